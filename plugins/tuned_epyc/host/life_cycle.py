@@ -1,5 +1,7 @@
 """What the unit does, and what `reset` does."""
 
+from typing import Callable
+
 from tuned_epyc.host import active_profile, boot_entry, boot_record, journal, published, systemd
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
@@ -37,8 +39,13 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
 
 def _wait_for_new_plan(host: Host) -> None:
     """A restart of TuneD withdraws the plan and publishes it again. Waiting that out means that nothing moves."""
+    _wait_until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH))
+
+
+def _wait_until(host: Host, is_done: Callable[[], bool]) -> None:
+    """Gives up quietly after the grace period."""
     for _ in range(GRACE_SECONDS * _LOOKS_PER_SECOND):
-        if host.exists(published.PLAN) or not host.exists(journal.PATH):
+        if is_done():
             return
         host.sleep(1 / _LOOKS_PER_SECOND)
 
@@ -77,9 +84,7 @@ def _turn_off(host: Host) -> None:
         # With no D-Bus, a reload makes the daemon roll back and read the emptied files.
         _forget_profiles(host)
         host.run("systemctl", "kill", "--kill-who=main", "--signal=HUP", systemd.TUNED)
-        for _ in range(GRACE_SECONDS * _LOOKS_PER_SECOND):
-            if host.exists(published.PLAN):
-                host.sleep(1 / _LOOKS_PER_SECOND)
+        _wait_until(host, lambda: not host.exists(published.PLAN))
     _forget_profiles(host)
 
 

@@ -10,11 +10,11 @@ from typing import List, NamedTuple
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
+from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
 
-_V2, _V1 = "/sys/fs/cgroup", "/sys/fs/cgroup/cpuset"
-# What epyc-kvm-host confines, and the slice that it leaves open.
-_CONFINED = ("user.slice", "system.slice", "init.scope")
+_V1 = cgroups.MOUNT + "/cpuset"
+# The slice that epyc-kvm-host leaves open.
 _OPEN = "machine.slice"
 
 _BATCH_VARIABLES = ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID")
@@ -36,27 +36,15 @@ def cpuset(host: Host) -> Cpuset:
     entries = [line.split(":", 2) for line in (host.get("/proc/self/cgroup") or "").splitlines()]
     v1 = [path for _, controllers, path in entries if "cpuset" in controllers.split(",")]
     if v1:
-        cpus = _effective(host, _V1, v1[0], "cpuset.effective_cpus")
+        cpus = cgroups.effective_cpus(host, v1[0], _V1, "cpuset.effective_cpus")
         return Cpuset(cpus, cpus, v1[0])
     path = next((path for _, controllers, path in entries if not controllers), "/")
-    cpus = _effective(host, _V2, path)
-    limits = [group for group in _lineage(path) if host.get(f"{_V2}{group}/cpuset.cpus")]
+    cpus = cgroups.effective_cpus(host, path)
+    limits = [group for group in cgroups.lineage(path) if host.get(f"{cgroups.MOUNT}{group}/cpuset.cpus")]
     owner = limits[0].strip("/") if limits else "/"
-    if owner in _CONFINED and not in_batch_job() and not _MANAGED_CGROUP.search(path):
-        return Cpuset(cpus, cpus | _effective(host, _V2, "/" + _OPEN), owner)
+    if owner in cgroups.CONFINED and not in_batch_job() and not _MANAGED_CGROUP.search(path):
+        return Cpuset(cpus, cpus | cgroups.effective_cpus(host, "/" + _OPEN), owner)
     return Cpuset(cpus, cpus, owner or "/")
-
-
-def _lineage(path: str) -> List[str]:
-    """The cgroup, then each of its parents."""
-    parts = [part for part in path.split("/") if part]
-    return ["/" + "/".join(parts[:depth]) for depth in range(len(parts), -1, -1)]
-
-
-def _effective(host: Host, mount: str, path: str, name: str = "cpuset.cpus.effective") -> CpuSet:
-    """A cgroup without the controller has its parent's CPUs. A container sees its own cgroup as the root."""
-    texts = (host.get(f"{mount}{group}/{name}") for group in _lineage(path))
-    return cpulist.parse(next((text for text in texts if text), "")) or host.cpus("online")
 
 
 def enter(host: Host, wanted: CpuSet) -> None:

@@ -1,18 +1,14 @@
 """Confines a hypervisor's own services by cpuset. Guests live in other slices, and so inherit nothing."""
 
-import re
 from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.host import systemd, tasks
+from tuned_epyc.host import cgroups, systemd, tasks
 from tuned_epyc.host.knobs import Context, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.planning import profiles
-
-CGROUPS = "/sys/fs/cgroup"
-_UNITS = ("init.scope", "system.slice", "user.slice")
 
 
 class Pin(NamedTuple):
@@ -27,8 +23,8 @@ class SliceKnob(Knob):
 
     def read(self, host: Host) -> Optional[str]:
         unit = self.arguments[0]
-        if host.exists(f"{CGROUPS}/{unit}"):
-            cpus = cpulist.parse(host.get(f"{CGROUPS}/{unit}/cpuset.cpus") or "")
+        if host.exists(f"{cgroups.MOUNT}/{unit}"):
+            cpus = cpulist.parse(host.get(f"{cgroups.MOUNT}/{unit}/cpuset.cpus") or "")
         else:
             cpus = cpulist.parse(systemd.show(host, [unit], "AllowedCPUs")[0]["AllowedCPUs"])
         return "" if cpus >= host.cpus("possible") else cpulist.to_text(cpus)
@@ -57,7 +53,7 @@ class SliceKnob(Knob):
 
 
 def is_unified(host: Host) -> bool:
-    return "cpuset" in (host.get(CGROUPS + "/cgroup.controllers") or "").split()
+    return "cpuset" in (host.get(cgroups.MOUNT + "/cgroup.controllers") or "").split()
 
 
 def state(context: Context) -> List[Statement]:
@@ -66,7 +62,7 @@ def state(context: Context) -> List[Statement]:
     expected = f"host services {context.on_housekeeping}"
     if not is_unified(context.host):
         return [Statement("services.confined", expected, [], "it needs cgroup v2 with the cpuset controller")]
-    return [Statement("services.confined", expected, [_want(context, unit) for unit in _UNITS])]
+    return [Statement("services.confined", expected, [_want(context, unit) for unit in cgroups.CONFINED])]
 
 
 def _want(context: Context, unit: str) -> Want:
@@ -91,20 +87,13 @@ def _pins(host: Host, processes: List[Task]) -> Iterator[Pin]:
     for pid, tid, mask in tasks.user_masks(host, processes):
         if not mask >= online:
             cgroup, task = tasks.cgroup(host, pid, tid), tasks.read(host, pid, tid)
-            if task and not mask >= _cgroup_cpus(host, cgroup):
+            if task and not mask >= cgroups.effective_cpus(host, cgroup):
                 yield Pin(task, cgroup, mask)
-
-
-def _cgroup_cpus(host: Host, cgroup: str) -> CpuSet:
-    """Those of the nearest ancestor that has the controller."""
-    while cgroup and not host.exists(f"{CGROUPS}{cgroup}/cpuset.cpus.effective"):
-        cgroup = re.sub(r"/?[^/]*$", "", cgroup, count=1)
-    return cpulist.parse(host.get(f"{CGROUPS}{cgroup}/cpuset.cpus.effective") or "")
 
 
 def _pin_again(host: Host, pin: Pin) -> None:
     pid, tid = pin.task.pid, pin.task.tid
-    now, permitted = tasks.read(host, pid, tid), _cgroup_cpus(host, pin.cgroup)
+    now, permitted = tasks.read(host, pid, tid), cgroups.effective_cpus(host, pin.cgroup)
     kept = pin.cpus & permitted
     was_reset = now and now.started == pin.task.started and tasks.allowed(host, pid, tid) == permitted
     if was_reset and kept and kept != permitted:
