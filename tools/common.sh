@@ -2,7 +2,13 @@
 # What the scripts in this folder share. They run from the top of the source tree.
 
 as_root() {
-    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+    if [ "$(id -u)" = 0 ]; then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        refuse "Installing packages needs root, and there is no sudo." "Run this as root, or install sudo."
+    fi
 }
 
 # Sets $scratch to a folder that goes when the script ends. Two runs at once share nothing.
