@@ -1,6 +1,7 @@
 """Layouts, and what `epyc-tune pin` prints."""
 
 import json
+import os
 import random
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 from machines import EPYC_7702_TEXT, M32, M32_TEXT, epyc_tune, machine, plan_for, without
 from tuned_epyc import cpulist
+from tuned_epyc.cli.pin import EXAMPLE
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import layout, openmp, pool, slurm
@@ -90,6 +92,33 @@ def test_hosts_multiply_the_ranks():
     assert pin(ALTERNATING, "--hosts", 3, "--format", "intelmpi", "--", "./a").endswith("-np 24 -ppn 8 ./a")
 
 
+@pytest.mark.parametrize(
+    ("options", "job", "warning"),
+    [
+        ("srun", {}, ""),
+        ("srun", {"SLURM_NTASKS": "16"}, ""),
+        ("srun", {"SLURM_NTASKS": "8"}, "(SLURM_NTASKS)"),
+        ("srun", {"SLURM_CPUS_PER_TASK": "1"}, "SLURM_CPUS_PER_TASK"),
+        ("openmpi", {}, "Add --hosts 2."),
+        ("intelmpi --hosts 1", {}, ""),
+    ],
+)
+def test_a_slurm_job_that_would_defeat_the_line_is_warned_of(options, job, warning):
+    variables = {"PATH": os.environ["PATH"], "SLURM_JOB_NUM_NODES": "2", **job}
+    done = epyc_tune("pin", "--topology", ALTERNATING, "--profile", "hpc", "--format", *options.split(), env=variables)
+    assert (done.returncode, bool(done.stderr), warning in done.stderr) == (0, bool(warning), True)
+
+
+@pytest.mark.parametrize("line", EXAMPLE.splitlines())
+def test_an_example_starts_nothing_when_pin_refuses(tmp_path, line):
+    for name, body in (("epyc-tune", "exit 2"), ("stream", "echo ran"), ("solver", "echo ran")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": str(tmp_path)}
+    done = subprocess.run(["/bin/sh", "-c", line], cwd=tmp_path, env=variables, stdout=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stdout) == (2, b"")
+
+
 def test_a_command_stays_text():
     line = pin(M32_TEXT, "--format", "srun", "--", "a b", "$(exit 1)", "--", "it's")
     show = 'srun() { shift 2; printf "%s\\n" "$@"; }; eval "$1"'
@@ -163,7 +192,10 @@ def test_ranks_never_overlap_cross_an_l3_or_leave_the_pool():
         (["--format", "slurm", "--smt"], "whole node"),
         (["--slurm-socket", "l3cache"], "--format slurm"),
         (["--hosts", "2", "--format", "rankfile"], "one host"),
-        (["omp"], "no use for 'omp'"),
+        (["--hosts", "2", "--format", "srun"], "every node of the job"),
+        (["./a"], "no use for './a'"),
+        (["omp"], "Write --format omp."),
+        (["--format", "openmpi", "--smt", "off"], "--smt takes no value"),
     ],
 )
 def test_refusals(options, message):

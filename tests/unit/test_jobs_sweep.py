@@ -99,6 +99,24 @@ def test_no_verdict_when_every_run_fails(sweep):
     assert "No verdict" in done.stdout
 
 
+def test_a_lone_layout_is_not_marked_best(sweep):
+    text = sweep("true", "--cores-per-l3", 1).stdout
+    assert ("No verdict" in text, "\n* " in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [(["--", "mpirun", "./a"], "Use --launcher"), (["--launcher", "srun", "--", "true"], "(SLURM_NTASKS)")],
+)
+def test_a_launcher_that_would_ignore_the_layout_is_warned_of_once(tmp_path, words, warning):
+    for name in ("mpirun", "srun"):
+        (tmp_path / name).write_text("#!/bin/sh\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_NTASKS": "9999"}
+    done = epyc_tune("sweep", "--runs", 2, *words, env=variables)
+    assert (done.returncode, done.stderr.count(warning)) == (0, 1)
+
+
 def test_an_interrupted_sweep_reports_what_it_has(sweep):
     done = sweep("[ $EPYC_THREADS = 1 ] || { kill $PPID; exec sleep 600; }", "--format", "json")
     assert done.returncode == 128 + signal.SIGTERM
@@ -113,7 +131,9 @@ def test_wall_time_timeouts_and_bad_figures():
     assert measure("sleep 0.2").figure >= 0.2
     assert measure("sleep 600", timeout=1) == (None, "stopped after 1 s")
     assert measure("kill -KILL $$") == (None, "killed by signal 9")
-    assert measure("echo 1,5", r"\S+") == (None, "the match '1,5' is not a number")
+    assert measure("echo 1,5", r"(\S+)") == (None, "the match '1,5' is not a number")
+    assert measure("echo Triad 3", "Triad").failure.endswith("put the figure in parentheses")
+    assert measure("echo 1.5D+03", r"\S+").figure == 1500
     assert measure("echo nan", r"\S+").figure is None
     assert measure(r"printf '\377 7.5\r\n' >&2", r" (\S+)$").figure == 7.5
 

@@ -8,10 +8,10 @@ from typing import List
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import described, options
-from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launch, layout_report, openmp, openmpi, slurm
+from tuned_epyc.jobs import allocation, arguments, launch, layout_report, openmp, openmpi, slurm
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.layout import Layout, Request
@@ -20,12 +20,13 @@ from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
 
-EXAMPLE = """eval "$(epyc-tune pin --cores-per-l3 2 --format omp)"; ./stream
-eval "$(epyc-tune pin --threads-per-rank 4 --format openmpi)" ./solver
+EXAMPLE = """places=$(epyc-tune pin --cores-per-l3 2 --format omp) && eval "$places" && ./stream
+launch=$(epyc-tune pin --threads-per-rank 4 --format openmpi) && eval "$launch" ./solver
 epyc-tune pin --format appfile -- ./solver input.dat > appfile"""
 
 _FORMATS = ("text", "json", "cpulist", "omp", "openmpi", "rankfile", "appfile", "intelmpi", "srun", "slurm")
 _TAKE_A_COMMAND = ("openmpi", "appfile", "intelmpi", "srun")
+_TAKE_HOSTS = ("openmpi", "intelmpi")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    _check_command(args)
     _check_options(args)
     plan = options.plan_in_force(args, profiles.HPC)
     if args.format == "slurm":
@@ -63,14 +65,25 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_OK
 
 
-def _check_options(args: argparse.Namespace) -> None:
+def _check_command(args: argparse.Namespace) -> None:
+    """Any stray word is taken for the program, so the likely slips are caught first."""
+    stray = args.command[0] if args.command else None
+    if args.smt and stray in ("on", "off", "both"):
+        raise UserError("pin's --smt takes no value", "Give --smt alone to use SMT siblings, or leave it out.")
+    if args.format == "text" and stray in _FORMATS:
+        raise UserError(f"{quoted(stray)} is a format, not a program", f"Write --format {stray}.")
     command = arguments.command(args)
     if command and args.format not in _TAKE_A_COMMAND:
         fix = f"Put options before --. A command goes with --format {', '.join(_TAKE_A_COMMAND)}."
         raise UserError(f"--format {args.format} has no use for {quoted(command[0])}", fix)
+
+
+def _check_options(args: argparse.Namespace) -> None:
     if args.format == "slurm" and (args.cores_per_l3 or args.threads_per_rank or args.smt or args.near or args.cpus):
         raise UserError("--format slurm describes the whole node, not a job", "To bind a job, use --format srun.")
-    if args.hosts and args.format not in ("openmpi", "intelmpi"):
+    if args.hosts and args.format == "srun":
+        raise UserError("srun starts ranks on every node of the job", "Leave out --hosts, and give sbatch --nodes.")
+    if args.hosts and args.format not in _TAKE_HOSTS:
         raise UserError(f"--format {args.format} describes one host", "Use --hosts with --format openmpi or intelmpi.")
     if args.slurm_socket and args.format != "slurm":
         raise UserError("--slurm-socket applies only to the node line", "Add --format slurm.")
@@ -83,7 +96,7 @@ def _node_line(args: argparse.Namespace, plan: Plan) -> str:
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
     topology = described.without_made_up_memory(topology, args.topology)
-    return slurm.node_line(topology, name, kind, plan.housekeeping if plan.isolated else NO_CPUS)
+    return slurm.node_line(topology, name, kind, pools.reserved(plan))
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
@@ -107,6 +120,10 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) 
         )
     if args.format == "appfile" and not arguments.command(args):
         found.append("The appfile starts ./a.out. Name your program after --.")
+    if args.format == "srun":
+        found += allocation.srun_warnings(os.environ, layout)
+    if args.format in _TAKE_HOSTS and not args.hosts:
+        found += allocation.one_host_warnings(os.environ)
     return found
 
 

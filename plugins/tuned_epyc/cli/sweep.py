@@ -2,6 +2,7 @@
 each. Name the best layout, or say that the difference is within the noise."""
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -12,7 +13,7 @@ from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launch, openmp, openmpi, sweep_report, trial
+from tuned_epyc.jobs import allocation, arguments, launch, openmp, openmpi, sweep_report, trial
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.layout import Layout, Request
@@ -27,6 +28,8 @@ from tuned_epyc.render import terminal
 
 EXAMPLE = r"""epyc-tune sweep --pattern 'Triad:\s+(\S+)' -- ./stream
 epyc-tune sweep --launcher openmpi --cores-per-l3 2,4,8 --smt off -- ./solver input.dat"""
+
+_MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     restore_locale(host)
     scope.enter(host, pool.cpus)
     setups = [_setup(args.launcher, plan, pool, series.layout, command) for series in results]
-    options.warn(pools.warnings(pool, plan, pool.cpus, several_threads=True))
+    options.warn(pools.warnings(pool, plan, pool.cpus, several_threads=True) + _launch_warnings(args, results))
     interrupted = _measure(args, results, setups, pattern)
     sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(pattern), results)
     if args.format == "json":
@@ -70,6 +73,18 @@ def _check_options(args: argparse.Namespace) -> None:
         raise UserError("one run of a layout cannot show the noise", "Use --runs 2 or more.")
     if args.threads_per_rank > 1 and not args.launcher:
         raise UserError("--threads-per-rank needs MPI ranks", "Add --launcher, or leave it out for an OpenMP program.")
+
+
+def _launch_warnings(args: argparse.Namespace, results: List[Series]) -> List[str]:
+    found = []
+    program = os.path.basename(arguments.command(args)[0])
+    if program.partition(".")[0] in _MPI_LAUNCHERS:
+        found.append(
+            f"{program} places ranks its own way, not by the layout. Use --launcher, and name only the program."
+        )
+    if args.launcher == "srun":
+        found += [text for series in results for text in allocation.srun_warnings(os.environ, series.layout)]
+    return list(dict.fromkeys(found))
 
 
 def _pattern(text: Optional[str]) -> Optional[Pattern[str]]:

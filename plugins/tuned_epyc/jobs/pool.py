@@ -37,7 +37,12 @@ def usable(plan: Plan, cpuset: Cpuset, mask: CpuSet) -> CpuSet:
     mask &= cpuset.cpus & plan.topology.online
     if mask == plan.housekeeping & cpuset.cpus:
         return plan.isolated & cpuset.reachable or mask
-    return mask & plan.isolated or mask if mask >= plan.housekeeping else mask
+    return (mask & plan.isolated or mask) if mask >= plan.housekeeping else mask
+
+
+def reserved(plan: Plan) -> CpuSet:
+    """Where nothing is isolated, the system keeps no CPU to itself."""
+    return plan.housekeeping if plan.isolated else NO_CPUS
 
 
 def only(pool: Pool, plan: Plan, cpus: CpuSet) -> Pool:
@@ -63,7 +68,7 @@ def near(pool: Pool, plan: Plan, name: str) -> Pool:
 
 def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> List[str]:
     found = []
-    housekeeping = used & plan.housekeeping if plan.isolated else NO_CPUS
+    housekeeping = used & reserved(plan)
     if housekeeping:
         found.append(f"CPUs {cpulist.to_text(housekeeping)} are housekeeping CPUs, which the system uses too.")
     if several_threads and used & pool.unbalanced:

@@ -63,24 +63,23 @@ def _failures(series: Series) -> List[str]:
 
 
 def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:
-    ranked = verdict.judged(sweep.results, sweep.higher)
-    if len(ranked) < 2:
+    if not best:
         return ["No verdict: that takes two layouts with two good runs each."]
     request = best[0].layout.request
     if len(best) > 1:
         tied = "all layouts" if len(best) == len(sweep.results) else "the layouts marked *"
         text = f"Tie: the difference between {tied} is within the noise. The smallest is {label(request)}."
     else:
-        gain = f" by {abs(best[0].mean / ranked[1].mean - 1):.1%}" if ranked[1].mean else ""
-        text = f"Best: {label(request)}, ahead of {label(ranked[1].layout.request)}{gain}."
+        second = verdict.judged(sweep.results, sweep.higher)[1]
+        gain = f" by {abs(best[0].mean / second.mean - 1):.1%}" if second.mean else ""
+        text = f"Best: {label(request)}, ahead of {label(second.layout.request)}{gain}."
     threads = f" --threads-per-rank {request.threads_per_rank}" if request.threads_per_rank > 1 else ""
     options = f"--cores-per-l3 {request.cores_per_l3}{threads}{' --smt' if request.smt else ''}"
     return [*terminal.wrap(text), f"  epyc-tune pin {options}"]
 
 
 def to_json(sweep: Sweep) -> Dict[str, Any]:
-    compared = len(verdict.judged(sweep.results, sweep.higher)) > 1
-    best = verdict.leaders(sweep.results, sweep.higher) if compared else []
+    best = verdict.leaders(sweep.results, sweep.higher)
     return {
         "schema_version": SCHEMA_VERSION,
         "command": sweep.command,

@@ -107,7 +107,11 @@ def _matched(pattern: Pattern[str], output: Iterable[str]) -> Outcome:
     if text is None:
         return Outcome(None, "no line of the output matches the pattern")
     try:
-        figure = float(text)
+        # Fortran writes 1.5D+03.
+        figure = float(text.upper().replace("D", "E"))
     except ValueError:
         figure = math.nan
-    return Outcome(figure) if math.isfinite(figure) else Outcome(None, f"the match {quoted(text)} is not a number")
+    if math.isfinite(figure):
+        return Outcome(figure)
+    hint = "" if pattern.groups else "; put the figure in parentheses"
+    return Outcome(None, f"the match {quoted(text)} is not a number{hint}")

@@ -40,6 +40,8 @@ def judged(results: Sequence[Series], higher: bool) -> List[Series]:
 def leaders(results: Sequence[Series], higher: bool) -> List[Series]:
     """The layout with the best mean and all that cannot be told from it, the one with the fewest threads first."""
     ranked = judged(results, higher)
+    if len(ranked) < 2:
+        return []  # There is nothing to compare.
     tied = [series for series in ranked if not differ(ranked[0].figures, series.figures)]
     return sorted(tied, key=lambda series: (len(series.layout.threads), series.layout.request.smt))
 
