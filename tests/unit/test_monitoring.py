@@ -43,3 +43,9 @@ def test_the_health_check_drains_a_node_that_drifted(tmp_path, status, node, rea
     told = subprocess.check_output([os.path.join(ROOT, "contrib/slurm/health-check")], env=environment).decode()
     expected = ["update", "NodeName=n7", "State=DRAIN", f"Reason=epyc-verify: {reason}"] if reason else []
     assert told.splitlines() == expected
+
+
+def test_the_health_check_says_at_once_that_it_cannot_find_scontrol(tmp_path):
+    check = os.path.join(ROOT, "contrib/slurm/health-check")
+    done = subprocess.run([check], env={"PATH": str(tmp_path)}, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, b"Link it into /usr/local/bin" in done.stderr) == (2, True)
