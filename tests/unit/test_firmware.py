@@ -74,6 +74,7 @@ def look(tmp_path):
         ("c_states", "hpc", DEEP, PASSED, "offers C2"),
         ("c_states", "hpc", NO_DEEP, ADVICE, "no C-state"),
         ("c_states", "lowlatency", {**NO_DEEP, "/proc/cmdline": "ro idle=poll"}, UNAVAILABLE, "idle=poll hides"),
+        ("c_states", "lowlatency", {**DEEP, "/proc/cmdline": "ro idle=nomwait"}, ADVICE, "offers C2"),
         ("smt", "kvm-host", {f"{CPU_FOLDER}/smt/control": "off"}, ADVICE, "off in the kernel"),
         ("iommu", "lowlatency", {f"{ACPI}/IVRS": ""}, ADVICE, "is on"),
         ("iommu", "kvm-host", {f"{ACPI}/IVRS": ""}, PASSED, "is on"),
@@ -255,3 +256,20 @@ def test_every_check_is_documented(look):
     with open(os.path.join(ROOT, "docs", "firmware.md"), encoding="utf-8") as stream:
         documented = set(re.findall(r"`firmware\.(\w+)`", stream.read()))
     assert documented == set().union(*found)
+
+
+def test_siblings_that_the_kernel_keeps_offline_still_need_the_iommu(look):
+    nosmt = without(genoa(sockets=2, threads=2), range(192, 384))
+    check = look({f"{ACPI}/IVRS": ""}, topology=nosmt)["iommu"]
+    assert (check.status, check.expected) == (PASSED, "IOMMU on")
+
+
+@pytest.mark.parametrize("sockets, status", [(1, PASSED), (2, ADVICE)])
+def test_the_slots_of_a_socket_count_only_if_it_has_a_processor(look, sockets, status):
+    dimms = [dimm(gib, f"P{socket} CHANNEL {name}") for socket, gib in enumerate((64, 0)) for name in "ABCDEFGHIJKL"]
+    assert look(entries(dimms), topology=genoa(sockets=sockets))["dimms"].status == status
+
+
+def test_empty_slots_with_no_name_are_not_taken_for_an_empty_socket(look):
+    dimms = [dimm(64, f"P0 CHANNEL {name}") for name in "ABCD"] + [dimm(0)] * 8
+    assert look(entries(dimms))["dimms"].status == ADVICE

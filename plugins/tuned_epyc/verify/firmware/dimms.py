@@ -27,19 +27,25 @@ def _look(slots: Sequence[Slot], topology: Topology) -> Finding:
     sizes = [units.human_size(size) for size in sorted({slot.size for slot in fitted} - {0})]
     faults = _channel_faults(slots, topology) if len(fitted) < len(slots) else []
     faults += [f"DIMMs of {' and '.join(sizes)} are mixed"] if len(sizes) > 1 else []
-    speed = min((slot.speed for slot in fitted if slot.speed), default=0)
+    speed = dmi.speed(slots)
     actual = f"{len(fitted)} of {len(slots)} memory slots are filled" + (f", at {speed} MT/s" if speed else "")
     return Finding(not faults, f"{actual}; {faults[0]}" if faults else actual, tuple(faults))
 
 
 def _channel_faults(slots: Sequence[Slot], topology: Topology) -> List[str]:
-    named = [(_CHANNEL.match(slot.bank), slot.fitted) for slot in slots]
-    if not all(match for match, _ in named):
+    if not all(_CHANNEL.match(slot.bank) for slot in slots):
         return _count_faults(sum(slot.fitted for slot in slots), topology)
+    named = [(_CHANNEL.match(slot.bank), slot.fitted) for slot in _with_a_processor(slots, topology)]
     counts = Counter(match.group() for match, fitted in named if match and fitted)
     most = max(counts.values())
     short = sorted({match.group() for match, _ in named if match and counts[match.group()] < most})
     return [f"{name} has {units.count(counts[name], 'DIMM')}, against {most}" for name in short]
+
+
+def _with_a_processor(slots: Sequence[Slot], topology: Topology) -> Sequence[Slot]:
+    """A board lists the slots of an empty socket too. A named bank starts with its socket: P0, P1."""
+    used = {slot.bank[:2] for slot in slots if slot.fitted}
+    return [slot for slot in slots if slot.bank[:2] in used] if len(used) >= len(topology.sockets) else slots
 
 
 def _count_faults(fitted: int, topology: Topology) -> List[str]:

@@ -35,7 +35,7 @@ def _power(host: Host, socket: int) -> Finding:
 def _clocks(host: Host, socket: int) -> Finding:
     """HSMP gives the clocks and not the P-state. Memory that runs below its configured speed is not in P0."""
     fabric, memory = hsmp.ask(host, socket, hsmp.FCLK_MCLK)
-    speed = min((slot.speed for slot in dmi.slots(host) if slot.fitted and slot.speed), default=0)
+    speed = dmi.speed(dmi.slots(host))
     if not speed:
         raise Unseen("DMI does not give the memory's speed")
     actual = f"runs its fabric at {fabric} MHz and its memory at {2 * memory} of {speed} MT/s"

@@ -36,9 +36,13 @@ def _possible(topology: Topology, counts: Sequence[int]) -> List[int]:
     return list(dict.fromkeys(gcd(count, dies) for count in counts))
 
 
-def _nodes_per_socket(topology: Topology) -> int:
+def _require_all_cores(topology: Topology) -> None:
     if topology.parked_cores:
         raise Unseen("offline cores hide part of the machine")
+
+
+def _nodes_per_socket(topology: Topology) -> int:
+    _require_all_cores(topology)
     return len(topology.nodes_of(topology.sockets[0]))
 
 
@@ -68,7 +72,7 @@ def _l3_as_numa(topology: Topology) -> Finding:
 
 
 def _symmetry(topology: Topology) -> Finding:
-    _nodes_per_socket(topology)
+    _require_all_cores(topology)
     nodes = topology.nodes_of(topology.online)
     sockets = [(f"socket {i}", len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
     faults = _smaller(sockets) + _smaller([(n.name, len(topology.cores_in(n.cpus)), n.memory or 0) for n in nodes])

@@ -10,7 +10,7 @@ from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, on_off
 _SMT = {LOWLATENCY: False, EDA: False, KVM_HOST: True}
 _BOOST = {LOWLATENCY: False, HPC: True}
 _C_STATES = {LOWLATENCY: False, HPC: True}
-_HIDE_C_STATES = ("idle=", "cpuidle.off=", "processor.max_cstate=")
+_HIDE_C_STATES = ("idle=poll", "idle=halt", "cpuidle.off=", "processor.max_cstate=")
 
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:

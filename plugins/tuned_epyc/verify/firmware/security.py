@@ -10,7 +10,7 @@ from tuned_epyc.verify.firmware import features
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, on_off
 
 _ACPI, _KVM = "/sys/firmware/acpi/tables", "/sys/module/kvm_amd"
-# Without the IOMMU's interrupt remapping, an APIC id has 8 bits.
+# Without the IOMMU's interrupt remapping, an APIC id has 8 bits. Offline CPUs, as with nosmt, use up ids too.
 _MOST_CPUS_WITHOUT_IOMMU = 255
 # The setting's parameter of kvm_amd, the pool of ASIDs that its guests draw on, and what to enable.
 _SEV = {
@@ -22,7 +22,7 @@ _SEV = {
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:
     if plan.profile in (LOWLATENCY, KVM_HOST):
-        iommu = plan.profile == KVM_HOST or len(plan.topology.online) > _MOST_CPUS_WITHOUT_IOMMU
+        iommu = plan.profile == KVM_HOST or len(plan.topology.online | plan.topology.offline) > _MOST_CPUS_WITHOUT_IOMMU
         fix = "Disable the IOMMU in the firmware, unless you need VFIO or its protection from stray DMA."
         fix = "Enable the IOMMU in the firmware." if iommu else fix
         yield Rule("firmware.iommu", f"IOMMU {on_off(iommu)}", fix, lambda: _iommu(host, iommu))
