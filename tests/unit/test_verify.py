@@ -254,7 +254,7 @@ def test_a_nic_whose_irqs_are_on_another_node_is_advice(booted):
     host = booted(settings="nic = eth0", topology=topology)
     host.add_irq(30, "eth0-rx-0", "2", device="0000:41:00.0")
     check = verdict(host)[1]["irq.nic"]
-    assert (check.status, check.actual) == ("advice", "eth0, on node 1, has 1 IRQs on CPUs 2")
+    assert (check.status, check.actual) == ("advice", "eth0, on node 1, has 1 IRQ on CPUs 2")
 
 
 def test_a_task_that_spans_both_sets_is_a_stray_and_a_pinned_one_is_not(booted):
@@ -329,3 +329,11 @@ def test_a_kernel_thread_that_starts_before_the_reboot_is_no_failure(booted):
     reboot(host)
     host.add_task(502, "jbd2/sdb1-8", KERNEL)
     assert failure(host, "kthread.affinity").actual == "jbd2/sdb1-8 (pid 502): 0-31"
+
+
+@pytest.mark.parametrize("argument", ["rcu_nocbs=2-N", "rcu_nocbs=0-15:2/4"])
+def test_a_list_in_the_kernels_own_syntax_is_named_and_does_not_end_the_run(booted, argument):
+    host = booted()
+    host.put("/proc/cmdline", f"{argument} {host.read('/proc/cmdline')}")
+    assert failure(host, "boot.cmdline").actual == f"{argument} is not in the plan"
+    assert verdict(host)[1]["kernel.rcu_nocbs"].status == "unavailable"

@@ -2,7 +2,7 @@
 
 from typing import List
 
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.concerns.irqs import is_managed
@@ -63,7 +63,7 @@ def _nics(context: Context) -> Check:
         numbers = [irq.number for irq in context.irqs if irq.device and irq.device == device.address]
         cpus = cpulist.union(interrupts.effective(context.host, number) or NO_CPUS for number in numbers)
         nodes = ", ".join(node.name for node in topology.nodes_of(device.cpus))
-        line = f"{name}, on {nodes}, has {len(numbers)} IRQs on CPUs {cpulist.to_text(cpus) or 'none'}"
+        line = f"{name}, on {nodes}, has {units.count(len(numbers), 'IRQ')} on CPUs {cpulist.to_text(cpus) or 'none'}"
         (lines if cpus <= device.cpus else far).append(line)
     fix = "Use housekeeping = core-per-node, or place its IRQs yourself and list it in irq_keep."
     found = none_of("irq.nic", "each nic's IRQs are on its node", far, fix, ADVICE)

@@ -5,15 +5,16 @@ from typing import List
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.concerns import hugepages
 from tuned_epyc.host.concerns.kthreads import HIDDEN
 from tuned_epyc.host.knobs import Context
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning import profiles
 from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, unavailable
+from tuned_epyc.verify.firmware import features
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
-_HYPERVISOR_FEATURE = "009F"
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -49,12 +50,16 @@ def _rcu(context: Context, late: str) -> Check:
     """No file shows the set, but a CPU's callbacks can be offloaded only if it has an rcuo thread."""
     expected = context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs")
     names = [task.name for task in context.processes if task.is_kernel]
+    wanted = f"RCU offloaded: {cpulist.to_text(expected)}"
     if not names:
-        return unavailable("kernel.rcu_nocbs", f"RCU offloaded: {cpulist.to_text(expected)}", HIDDEN)
+        return unavailable("kernel.rcu_nocbs", wanted, HIDDEN)
     threads = frozenset(int(name.partition("/")[2]) for name in names if re.fullmatch(r"rcuo[ps]/[0-9]+", name))
     # Newer kernels start the threads for all CPUs once any is offloaded.
     booted = context.plan._replace(boot_args=tuple(context.host.command_line()))
-    asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
+    try:
+        asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
+    except UserError:  # The kernel also takes 2-N and 0-15:2/4. Such an argument is not ours, and boot.cmdline says so.
+        return unavailable("kernel.rcu_nocbs", wanted, "the kernel was booted with an rcu_nocbs that is no plain list")
     return _same_cpus(context, "kernel.rcu_nocbs", "RCU offloaded", expected, threads & asked, late)
 
 
@@ -76,6 +81,6 @@ def _clock(host: Host) -> Check:
     if actual is None:
         return unavailable("kernel.clocksource", "tsc", "the kernel does not show its clock source")
     fix = f"See why in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {_CLOCK}`."
-    if _HYPERVISOR_FEATURE in (host.get(CPU_FOLDER + "/modalias") or "").partition("feature:")[2].split(","):
+    if features.has(host, features.HYPERVISOR):
         return judged("kernel.clocksource", actual in ("tsc", "kvm-clock"), "tsc or kvm-clock", actual, fix, ADVICE)
     return judged("kernel.clocksource", actual == "tsc", "tsc", actual, fix)
