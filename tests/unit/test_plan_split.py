@@ -131,3 +131,15 @@ def test_kvm_host_warns_of_what_it_cannot_confine():
     assert warned(plan_for(host, "kvm-host").warnings, "cgroup v1")
     assert warned(plan_for(host, "kvm-host").warnings, "node 3", "core-per-node")
     assert not warned(plan_for(host, "kvm-host", housekeeping="core-per-node").warnings, "node 3")
+
+
+@pytest.mark.parametrize("isolated, near", [("36-47", "isolated CPUs 36-39"), ("8-15", "no isolated CPU")])
+def test_the_plan_says_which_isolated_cpus_are_near_a_nic(isolated, near):
+    host = NPS4._replace(devices=(Device("0000:c1:00.0", "network", ("eth0",), NPS4.nodes[4].cpus),))
+    assert plan_for(host, nic="eth0", isolated_cores=isolated).reasons[-1] == f"The nic eth0 is on node 4, with {near}."
+
+
+@pytest.mark.parametrize("kind, warns", [("storage", True), ("gpu", True), ("network", False), ("other", False)])
+def test_an_address_that_is_not_a_nic_warns(kind, warns):
+    host = NPS4._replace(devices=(Device("0000:c1:00.0", kind, (), NPS4.nodes[4].cpus),))
+    assert bool(warned(plan_for(host, nic="c1:00.0").warnings, f"is a {kind} device")) == warns

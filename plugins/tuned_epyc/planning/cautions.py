@@ -36,8 +36,11 @@ def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iter
     if generations.is_epyc(topology.processor) and largest > generations.MOST_CORES_PER_CCX:
         yield f"An L3 is reported over {largest} cores, which no EPYC has. Give the real CCXs in ccx_map."
     for name in settings.nic:
-        if topology.device(name) is None:
+        device = topology.device(name)
+        if device is None:
             yield f"nic names {name}, which is not on this machine."
+        elif device.kind in ("storage", "gpu"):  # A card with an FPGA may be of any other kind.
+            yield f"nic names {name}, which is a {device.kind} device. `epyc-tune topology` lists the NICs."
 
 
 def _about_sharing(topology: Topology, split: Split) -> Iterator[str]:

@@ -38,7 +38,7 @@ def make(topology: Topology, profile: str, settings: Settings) -> Plan:
     housekeeping, isolated = split.at_next_boot(topology, settings, chosen)
     arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
     warnings = cautions.warnings(topology, profile, settings, chosen) + hugepages.warnings(topology, pages)
-    reasons = chosen.reasons
+    reasons = chosen.reasons + tuple(split.near_nics(topology, settings, chosen))
     if not generations.is_epyc(topology.processor):
         reasons += ("This processor is not known to be an EPYC; each L3 cache counts as a CCX.",)
     return Plan(

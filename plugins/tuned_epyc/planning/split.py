@@ -1,6 +1,6 @@
 """Divides the CPUs into housekeeping and isolated, for now and for the next boot."""
 
-from typing import List, NamedTuple, Tuple
+from typing import Iterator, List, NamedTuple, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
@@ -70,6 +70,17 @@ def nic_cpus(topology: Topology, settings: Settings) -> CpuSet:
     """The CPUs of the nodes that the workload's NICs are on."""
     devices = filter(None, map(topology.device, settings.nic))
     return union(node.cpus for device in devices for node in topology.nodes_of(device.cpus))
+
+
+def near_nics(topology: Topology, settings: Settings, split: Split) -> Iterator[str]:
+    """Where to pin the threads that use each NIC."""
+    for name in settings.nic if split.isolated else ():
+        device = topology.device(name)
+        nodes = topology.nodes_of(device.cpus) if device else ()
+        if nodes:
+            near = cpulist.to_text(union(node.cpus for node in nodes) & split.isolated)
+            cpus = f"isolated CPUs {near}" if near else "no isolated CPU"
+            yield f"The nic {name} is on {', '.join(node.name for node in nodes)}, with {cpus}."
 
 
 def _check_exist(key: str, cpus: CpuSet, topology: Topology) -> None:
