@@ -8,7 +8,8 @@ import jsonschema
 import pytest
 
 from fake_host import busy_host
-from machines import ROOT
+from machines import ROOT, epyc_tune
+from tuned_epyc import VERSION
 from tuned_epyc.host import tuned_bridge
 from tuned_epyc.verify import output, run
 from tuned_epyc.verify.check import FAILED, Check
@@ -64,3 +65,20 @@ def test_a_failure_shows_its_fix_and_a_waiver_its_reason(results):
     assert "sysctl.vm.swappiness (failed): ticket 7" in text
     assert "fix:      Confine it with `taskset -apc 0-7 PID`" in text
     assert "\x1b" not in text
+
+
+def test_the_command_tells_its_version():
+    done = epyc_tune("verify", "--version")
+    assert (done.returncode, done.stdout) == (0, f"epyc-verify {VERSION}\n")
+
+
+def test_an_unknown_option_shows_the_options_of_the_command():
+    done = epyc_tune("verify", "--json")
+    assert (done.returncode, "--format {text,json,prometheus}" in done.stderr) == (2, True)
+    assert done.stderr.endswith("unrecognized arguments: --json\n")
+    assert epyc_tune("--json").returncode == 2
+
+
+def test_half_an_id_is_answered_with_where_to_find_ids():
+    done = epyc_tune("verify", "--waive", "smt")
+    assert (done.returncode, "`epyc-verify -v`" in done.stderr, "UTF-8" in done.stderr) == (2, True, False)

@@ -51,13 +51,15 @@ def build_parser(only: Optional[Sequence[str]] = None) -> argparse.ArgumentParse
             command.description = module.__doc__
             command.epilog = "example:\n" + "\n".join("  " + line for line in module.EXAMPLE.splitlines())
             module.add_arguments(command)
-            command.set_defaults(handler=module.run)
+            command.set_defaults(handler=module.run, refuse=command.error)
     return parser
 
 
 def main(argv: List[str]) -> int:
     parser = build_parser(only=argv[:1])
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # Under the command's own usage, which lists what it does take.
+        getattr(args, "refuse", parser.error)(f"unrecognized arguments: {' '.join(unknown)}")
     if "handler" not in args:
         parser.print_help(sys.stderr)
         return EXIT_USAGE

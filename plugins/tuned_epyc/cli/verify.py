@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 
-from tuned_epyc import files
+from tuned_epyc import VERSION, files
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
@@ -23,7 +23,9 @@ EXAMPLE = "epyc-verify --waive sysctl.vm.swappiness --format json"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_format(parser, "text", "json", "prometheus")
     parser.add_argument(
-        "--output", metavar="FILE", help="replace this file with the result in one step, and print nothing"
+        "--output",
+        metavar="FILE",
+        help="replace this file with the result in one step, and print nothing; a missing folder is made",
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show every check in full")
     parser.add_argument(
@@ -33,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help=f"show this check, but do not let it fail the run; repeatable, and added to those in {waivers.PATH}",
     )
+    parser.add_argument("--version", action="version", version=f"epyc-verify {VERSION}")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,6 +11,8 @@ from tuned_epyc.verify.check import ADVICE, PASSED, Check
 
 PATH = "/etc/tuned/epyc-waivers.conf"
 
+_OPTION = "--waive"
+_ID = "Give a check's whole id, such as firmware.smt; `epyc-verify -v` lists them."
 _LINE = re.compile(r"([a-z]+\.[^\s=]+?):?(?:(?:\s*=\s*|\s+)(.*))?", re.IGNORECASE)
 
 
@@ -20,12 +22,13 @@ def read(host: Host, from_options: Sequence[str] = ()) -> Dict[str, str]:
     lines = data.decode("utf-8-sig", "replace").splitlines()
     given = [(f"{PATH}, line {number}", line.strip()) for number, line in enumerate(lines, 1)]
     waivers = {}
-    for place, line in given + [("--waive", option) for option in from_options]:
+    for place, line in given + [(_OPTION, option) for option in from_options]:
         if not line or line.startswith("#"):
             continue
         match = _LINE.fullmatch(line)
         if not match:
-            raise UserError(f"{place}: {quoted(line)} is not a waiver", "Write a check's id = the reason, in UTF-8.")
+            fix = _ID if place == _OPTION else f"{_ID} Follow it with = and the reason, and save the file as UTF-8."
+            raise UserError(f"{place}: {quoted(line)} is not a waiver", fix)
         if match.group(1).lower() in (profile.ACTIVE, profile.PUBLISHED):
             raise UserError(f"{place}: {match.group(1)} cannot be waived", "Without it nothing else is checked.")
         waivers[match.group(1).lower()] = (match.group(2) or "").strip("#\"' ") or "no reason given"
