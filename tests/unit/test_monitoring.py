@@ -1,5 +1,6 @@
 """The alert rules, the metrics file and Slurm's health check."""
 
+import configparser
 import json
 import os
 import subprocess
@@ -18,6 +19,13 @@ CHECKS = [
 
 def test_the_alerts_fire_when_they_should():
     subprocess.run([PROMTOOL, "test", "rules", os.path.join(ROOT, "tests/unit/epyc.rules.test.yml")], check=True)
+
+
+def test_a_run_that_hangs_is_ended_before_the_next_is_due():
+    units = configparser.ConfigParser(interpolation=None)
+    units.read(os.path.join(ROOT, "systemd", f"epyc-metrics.{kind}") for kind in ("service", "timer"))
+    limit, period = units["Service"]["TimeoutStartSec"], units["Timer"]["OnUnitActiveSec"]
+    assert int(limit.removesuffix("min")) < int(period.removesuffix("min"))
 
 
 def test_output_does_not_replace_a_link(tmp_path):
