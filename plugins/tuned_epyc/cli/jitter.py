@@ -13,6 +13,7 @@ from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import page, preflight, sampler, session, stored, summary, text
+from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.result import Run
 from tuned_epyc.render import terminal
 
@@ -101,7 +102,7 @@ def _measure(args: argparse.Namespace) -> Run:
     warnings = preflight.check(host, places, bool(args.force))
     options.warn(warnings)
     print(f"Measuring {summary.cpu_names(request.cpus)} for {summary.duration(request.duration_ns)}.", file=sys.stderr)
-    with _Progress(request.duration_ns / 1e9) as progress:
+    with Progress(request.duration_ns / 1e9) as progress:
         found = session.measure(host, program, request, places, progress.show)
     if request.fifo and not found.cpus and not host.is_root():
         raise UserError(f"--fifo: {found.unmeasured[0].reason}", "Run it as root, or raise `ulimit -r` to 1.")
@@ -123,24 +124,3 @@ def _request(args: argparse.Namespace, cpus: CpuSet) -> sampler.Request:
         raise UserError(problem, f"Use --events {_MOST_EVENTS // len(cpus)}, or fewer CPUs.")
     duration_ns, threshold_ns = round((args.duration or _DURATION_S) * 1e9), round(args.threshold or _THRESHOLD_NS)
     return sampler.Request(cpus, duration_ns, threshold_ns, events, bool(args.fifo))
-
-
-class _Progress:
-    """One line that is rewritten on a terminal; in a log, a line for each tenth of a long run."""
-
-    def __init__(self, total_s: float) -> None:
-        self._total_s, self._live = total_s, sys.stderr.isatty()
-        self._step_s = 1.0 if self._live else max(total_s / 10, 5)
-        self._next_s = 0.0 if self._live else self._step_s
-
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        print("\r\033[K" * self._live, end="", file=sys.stderr, flush=True)
-
-    def show(self, elapsed_s: float) -> None:
-        if self._next_s <= elapsed_s < self._total_s:
-            self._next_s += self._step_s
-            line = f"{elapsed_s:.0f} of {self._total_s:.10g} s; Ctrl-C stops and reports"
-            print(line, end="\r" if self._live else "\n", file=sys.stderr, flush=True)
