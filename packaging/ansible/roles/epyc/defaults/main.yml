@@ -1,0 +1,11 @@
+---
+# meta/argument_specs.yml describes these.
+epyc_state: present
+epyc_profile: epyc-lowlatency
+epyc_settings: {}
+epyc_child_profile: ""
+epyc_waivers: {}
+epyc_package_files: []
+epyc_reboot: true
+epyc_reboot_timeout: 1800
+epyc_metrics: false

@@ -1,0 +1,44 @@
+---
+argument_specs:
+  main:
+    short_description: Install, activate and verify a TuneD profile for AMD EPYC, or remove it
+    options:
+      epyc_state:
+        description: Whether the host is tuned, or has the profile and the packages taken off.
+        type: str
+        choices: [present, absent]
+        default: present
+      epyc_profile:
+        description: The profile. On RHEL 8, ours for EDA is epyc-eda-base.
+        type: str
+        choices: [epyc-lowlatency, epyc-hpc, epyc-kvm-host, epyc-eda, epyc-eda-base]
+        default: epyc-lowlatency
+      epyc_settings:
+        description: The whole of the profile's settings file. See epyc-variables.conf(5).
+        type: dict
+        default: {}
+      epyc_child_profile:
+        description: Sections of a tuned.conf, other than [main], to lay over the profile.
+        type: str
+        default: ""
+      epyc_waivers:
+        description: The whole of the waivers file, as check ids with their reasons.
+        type: dict
+        default: {}
+      epyc_package_files:
+        description: Packages on the control node to install. With none, the host's repositories are used.
+        type: list
+        elements: path
+        default: []
+      epyc_reboot:
+        description: Whether a host that needs a reboot gets one.
+        type: bool
+        default: true
+      epyc_reboot_timeout:
+        description: How many seconds a host may take to come back.
+        type: int
+        default: 1800
+      epyc_metrics:
+        description: Whether epyc-metrics.timer runs.
+        type: bool
+        default: false

@@ -1,0 +1,23 @@
+---
+# Only what the host's own parser could not see, or would see too late.
+- name: Refuse a setting that would be cut short
+  ansible.builtin.fail:
+    msg: "epyc_settings: {{ item.key }}: write a plain name, and a value with no '#', which would start a comment."
+  loop: "{{ epyc_settings | dict2items }}"
+  when: item.key | string is not match('[\w-]+\Z') or '#' in item.value | string
+
+- name: Refuse a setting that YAML has turned into a number
+  ansible.builtin.fail:
+    msg: >-
+      epyc_settings: {{ item.key }} was read as {{ item.value }}. Put it in quotes:
+      YAML takes a PCI address such as 0000:41:00.0, or a mask such as 0xff, for a number.
+  loop: "{{ epyc_settings | dict2items }}"
+  when: >-
+    [item.value] | flatten | select('float') | list | length > 0
+    or (item.value is integer and item.key | lower is match('housekeeping|isolated.cores'))
+
+- name: Refuse a waiver that would stop epyc-verify
+  ansible.builtin.fail:
+    msg: "epyc_waivers: {{ item }} is not a check that can be waived. `epyc-verify -v` shows the ids; profile.* is barred."
+  loop: "{{ epyc_waivers | list }}"
+  when: item | string | lower is not match('(?!profile[.])[a-z]+[.][^\s=]+\Z')

@@ -1,0 +1,34 @@
+---
+# The role's own values. Users set those in defaults/main.yml.
+
+# Commands, not modules: zypper's is not built in, and apt's cannot upgrade two .deb files that need each other.
+_epyc_managers:
+  apt:
+    suffix: .deb
+    command: [apt-get, -y, -o, DPkg::Lock::Timeout=600, -o, Dpkg::Options::=--force-confold]
+    install: [install, --allow-downgrades]
+    idle: 0 upgraded, 0 newly installed, 0 to remove
+  dnf:
+    suffix: .rpm
+    command: [dnf, -y, --setopt=clean_requirements_on_remove=False]
+    install: [install]
+    idle: Nothing to do
+  zypper:
+    suffix: .rpm
+    command: [zypper, --non-interactive]
+    install: [install, --oldpackage, --allow-unsigned-rpm]
+    idle: Nothing to do
+_epyc_manager_name: "{{ ansible_facts.pkg_mgr | replace('dnf5', 'dnf') }}"
+_epyc_manager: "{{ _epyc_managers[_epyc_manager_name] }}"
+_epyc_manager_environment: {LC_ALL: C, DEBIAN_FRONTEND: noninteractive}
+_epyc_cache: /var/cache/tuned-profiles-epyc/
+_epyc_files: "{{ epyc_package_files | select('search', (_epyc_manager.suffix | regex_escape) ~ '$') | list }}"
+
+# A child is named after its text. An edit is then a new profile, and one that TuneD refuses is never the active one.
+_epyc_child_prefix: epyc-ansible-
+_epyc_child_name: "{{ _epyc_child_prefix }}{{ ((epyc_profile ~ epyc_child_profile) | hash('sha256'))[:8] }}"
+_epyc_name: "{{ _epyc_child_name if epyc_child_profile else epyc_profile }}"
+
+# These follow the latest run of verify.yml.
+_epyc_verdict: "{{ _epyc_verify.stdout | from_json }}"
+_epyc_failed: "{{ _epyc_verdict.checks | selectattr('status', '==', 'failed') | list }}"

@@ -1,0 +1,146 @@
+"""The Ansible role, with packages from a clone, from a bare host to a verified one and back. The tests are steps."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import steps
+from faults import FAULTS, SETTINGS
+from harness import host, ssh
+from steps import ISOLATED, out
+
+FIRST, SECOND = "node-a", "node-b"
+# A connection that the reboot cuts without a word must end by itself.
+SSH_OPTIONS = (*ssh.OPTIONS, "ControlMaster=auto", "ControlPersist=120", "ServerAliveInterval=20")
+STATE = "find /etc/tuned /boot/grub/grub.cfg /var/lib/dpkg/status -printf '%p %s %T@\\n' | sort; ls /var/cache"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release():
+    """The packages and the role, from a clone that is gone. Autouse, so that the guest is not held meanwhile."""
+    # Not tmp_path: ssh's socket needs a short name.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        host.run("git", "clone", "-q", host.REPOSITORY.as_uri(), folder / "clone")
+        host.run("make", "-C", folder / "clone", "deb", "JITTER=yes", f"DIST={folder}")
+        shutil.copytree(folder / "clone/packaging/ansible", folder / "ansible")
+        shutil.rmtree(folder / "clone")
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def debs(release):
+    return sorted(str(deb) for deb in release.glob("*.deb") if "-dbgsym_" not in deb.name)
+
+
+@pytest.fixture(scope="module")
+def play(release, guest):
+    """Runs site.yml, sees that it ends with this status, and gives what it printed."""
+    (release / "ansible.cfg").write_text(
+        f"[defaults]\nhome = {release}/home\ntimeout = 30\ninterpreter_python = /usr/bin/python3\nnocolor = true\n"
+        f"[ssh_connection]\npipelining = true\ntransfer_method = piped\ncontrol_path_dir = {release}\n"
+        f"ssh_args = -F none {' '.join(f'-o{option}' for option in SSH_OPTIONS)}\n"
+    )
+    environment = {**os.environ, "ANSIBLE_CONFIG": str(release / "ansible.cfg"), "LC_ALL": "C.UTF-8"}
+    login = f"ansible_host=127.0.0.1 ansible_port={guest.ssh_port} ansible_user=root"
+
+    def run(*options, status=0, hosts=(FIRST,), **variables):
+        (release / "hosts").write_text("[epyc]\n" + "".join(f"{name} {login}\n" for name in hosts))
+        variables = {"epyc_settings": {"hugepages": 8, "load_balance": False}, "epyc_reboot_timeout": 600, **variables}
+        command = ["ansible-playbook", "-i", "hosts", f"--private-key={guest.ssh_key}", "-e", json.dumps(variables)]
+        command += [*options, "ansible/site.yml"]
+        done = subprocess.run(
+            command, cwd=release, env=environment, input="", capture_output=True, text=True, timeout=1500, check=False
+        )
+        print(done.stdout, done.stderr)
+        assert done.returncode == status
+        return done.stdout
+
+    return run
+
+
+def changes(output):
+    return int(re.search(rf"^{FIRST} +: ok=\d+ +changed=(\d+)", output, re.MULTILINE).group(1))
+
+
+def reboots(output):
+    return len(re.findall(r"^TASK \[epyc : Reboot\] \*+\n(?:(?!TASK).*\n)*?changed:", output, re.MULTILINE))
+
+
+@pytest.fixture
+def without_a_reboot(guest):
+    before = guest.boot_id()
+    yield
+    assert guest.boot_id() == before
+
+
+def test_check_mode_changes_nothing_on_a_bare_host(guest, play, debs, without_a_reboot):
+    before = out(guest, STATE)
+    assert "Would install" in play("--check", epyc_package_files=debs)
+    assert out(guest, STATE) == before
+
+
+def test_a_bare_host_is_verified_after_one_reboot(guest, play, debs):
+    before = guest.boot_id()
+    try:
+        output = play(epyc_package_files=debs)
+    finally:
+        guest.reconnect()
+    assert reboots(output) == 1
+    assert guest.boot_id() != before
+    assert steps.verify(guest, 0)["profile.active"]["actual"] == "epyc-lowlatency"
+    assert out(guest, "cat /sys/devices/system/cpu/isolated") == ISOLATED
+    assert out(guest, "cat /proc/sys/vm/nr_hugepages") == "8"
+
+
+def test_the_packages_need_no_checkout(guest, release):
+    assert not (release / "clone").exists()
+    guest.run("ls /usr/share/doc/tuned-profiles-epyc/README.md* /usr/share/man/man8/epyc-tune.8.gz")
+    assert len(json.loads(out(guest, "epyc-tune jitter --cpus 5 --duration 1 --format json"))["cpus"]) == 1
+
+
+def test_a_second_run_changes_nothing(play, debs, without_a_reboot):
+    assert changes(play(epyc_package_files=debs)) == 0
+
+
+def test_the_rollout_stops_at_a_host_that_fails_verify(guest, play, without_a_reboot):
+    (fault,) = (fault for fault in FAULTS if fault.check == "sysctl.vm.stat_interval")
+    guest.run(fault.inject)
+    try:
+        output = play(status=2, hosts=(FIRST, SECOND), epyc_batches=1)
+    finally:
+        guest.run(fault.repair)
+    assert re.search(rf"fatal: \[{FIRST}\].*{fault.check} \(failed\)", output)
+    assert SECOND not in output
+    assert changes(output) == 0
+
+
+def test_a_misspelt_setting_is_refused_and_the_old_file_stays(guest, play):
+    before = out(guest, f"cat {SETTINGS}")
+    assert "Did you mean 'housekeeping'?" in play(status=2, epyc_settings={"housekeping": "auto"})
+    assert out(guest, f"cat {SETTINGS}") == before
+
+
+def test_new_settings_and_a_child_profile_need_no_reboot(guest, play, without_a_reboot):
+    play(epyc_settings={"hugepages": 12}, epyc_child_profile="[sysctl]\nvm.swappiness=1\n")
+    assert out(guest, "cat /proc/sys/vm/nr_hugepages /proc/sys/vm/swappiness").split() == ["12", "1"]
+
+
+def test_removal_leaves_no_package_profile_or_boot_argument(guest, play, without_a_reboot):
+    ours = set(json.loads(out(guest, "cat /run/tuned-epyc/plan.json"))["boot_args"])
+
+    def in_grub():
+        return ours & set(re.split(r'[\s"]', out(guest, "cat /boot/grub/grub.cfg")))
+
+    assert in_grub() == ours
+    play(epyc_state="absent", epyc_reboot=False)
+    assert in_grub() == set()
+    assert not re.search(r"^.i +tuned-profiles-epyc", out(guest, "dpkg -l"), re.MULTILINE)
+    assert "epyc" not in out(guest, "cat /etc/tuned/active_profile")
+    assert out(guest, "find /etc/tuned /var/cache -name 'epyc-ansible-*' -o -name tuned-profiles-epyc") == ""
