@@ -8,6 +8,7 @@ import pytest
 
 from machines import EPYC_7702, EPYC_7702_TEXT, M32, M32_TEXT, epyc_tune, machine, plan_for, without
 from planner import lstopo, planned, refusal, refused, snapshot, split, warned
+from tuned_epyc import process
 from tuned_epyc.cpulist import parse, to_text
 from tuned_epyc.machine import hwloc, hwloc_xml
 
@@ -40,6 +41,37 @@ def test_this_machine_is_whole_even_from_one_cpu():
     mine = {min(os.sched_getaffinity(0))}
     done = epyc_tune("topology", "--format", "json", preexec_fn=lambda: os.sched_setaffinity(0, mine))
     assert len(parse(json.loads(done.stdout)["online"])) == os.sysconf("SC_NPROCESSORS_ONLN")
+
+
+def live_export(monkeypatch, source):
+    """Real lstopo, with the options for this machine, on another."""
+    run = process.run
+    monkeypatch.setattr(process, "run", lambda words, *rest, **named: run([*words, "-i", str(source)], *rest, **named))
+    return hwloc.export()
+
+
+def test_reading_this_machine_does_not_rank_its_cpus(tmp_path, monkeypatch):
+    for folder in (snapshot(tmp_path, M32) / "sys/devices/system/cpu").glob("cpu[0-9]*"):
+        (folder / "cpufreq").mkdir()
+        (folder / "cpufreq/cpuinfo_max_freq").write_text("3000000\n")
+    assert "<cpukind" in hwloc.export(str(tmp_path))
+    version = [int(part) for part in re.findall(r"\d+", process.run(["lstopo-no-graphics", "--version"]).out)]
+    assert ("<cpukind" in live_export(monkeypatch, tmp_path)) == (version < [2, 8])
+
+
+def test_this_machine_is_whole_even_from_a_cpuset(tmp_path, monkeypatch):
+    confined, changes = re.subn(r'allowed_cpuset="\w+"', 'allowed_cpuset="0x000000ff"', lstopo(M32_TEXT))
+    (tmp_path / "machine.xml").write_text(confined)
+    assert (changes, hwloc_xml.parse(live_export(monkeypatch, tmp_path / "machine.xml")).online) == (1, M32.online)
+
+
+def test_binary_sizes_reach_hwloc_as_bytes(monkeypatch):
+    """That of RHEL 8, RHEL 9 and Debian 11 refuses GiB."""
+    run, commands = process.run, []
+    monkeypatch.setattr(process, "run", lambda words, *a, **named: commands.append(words) or run(words, *a, **named))
+    found = hwloc.load("pack:1 [numa(memory=128GiB)] l3:2(size=32mib) core:2 pu:2")
+    assert (found.nodes[0].memory, found.l3_bytes) == (128 << 30, 32 << 20)
+    assert "pack:1 [numa(memory=137438953472)] l3:2(size=33554432) core:2 pu:2" in commands[0]
 
 
 def test_without_an_l3_a_socket_is_a_ccx():

@@ -6,7 +6,7 @@ import re
 from typing import List, Optional
 from xml.etree.ElementTree import ParseError
 
-from tuned_epyc import cpulist, files, process
+from tuned_epyc import cpulist, files, process, units
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine import hwloc_xml
 from tuned_epyc.machine.model import Topology
@@ -59,8 +59,8 @@ def read_file(path: str) -> bytes:
 def export(source: Optional[str] = None) -> str:
     """hwloc's XML for the source, in the one format that the installed hwloc writes."""
     if source is None:
-        # Ranking CPUs reads ACPI CPPC registers, which interrupts each CPU. hwloc before 2.8 lacks the option.
-        result = _lstopo(["--no-cpukinds"])
+        # Ranking CPUs reads ACPI CPPC registers, which interrupts each CPU. hwloc before 2.8 lacks the flag.
+        result = _lstopo(["--flags", "no_cpukinds"])
         result = _lstopo([]) if result.status else result
     elif is_file(source):
         return export_capture(read_file(source), source)
@@ -78,7 +78,7 @@ def export_capture(data: bytes, name: str) -> str:
     if not result.status:
         return result.out
     if re.search(rb'<topology version="[3-9]', data[:1000]):
-        fix = "Install hwloc 3, or capture the machine with `lstopo-no-graphics --export-xml-flags v2 machine.xml`."
+        fix = "Install hwloc 2.10 or later, or capture with `lstopo-no-graphics --export-xml-flags v2 machine.xml`."
         raise UserError(f"{name} is in hwloc's XML format 3, which the installed hwloc cannot read", fix)
     if b"<topology" in data[:1000] and b"</topology>" not in data[-1000:]:
         raise UserError(f"{name} is cut off", _CAPTURE)
@@ -94,7 +94,9 @@ def _input_options(source: str) -> List[str]:
     if not re.search(r":\s*[0-9]|^[0-9 ]+$", source):
         raise UserError(f"the topology file {source} does not exist", "Check the path. " + _CAPTURE)
     _check_synthetic_size(source)
-    return ["--if", "synthetic", "--input", source]
+    # hwloc before 2.8 knows no GiB.
+    in_bytes = re.sub(r"(?i)(?<=[a-z]=)[0-9]+[kmgt]ib", lambda size: str(units.parse_size(size.group())), source)
+    return ["--if", "synthetic", "--input", in_bytes]
 
 
 def _check_synthetic_size(description: str) -> None:
@@ -107,7 +109,8 @@ def _check_synthetic_size(description: str) -> None:
 
 
 def _lstopo(options: List[str], capture: str = "") -> process.Result:
-    result = process.run(["lstopo-no-graphics", *_EXPORT, *options], _ENVIRONMENT, stdin=capture)
+    """The options come first, since --flags would undo an earlier --disallowed."""
+    result = process.run(["lstopo-no-graphics", *options, *_EXPORT], _ENVIRONMENT, stdin=capture)
     if result.status == process.NOT_FOUND:
         fix = "Install hwloc: `apt install hwloc-nox`, `dnf install hwloc` or `zypper install hwloc`."
         raise UserError("hwloc's lstopo-no-graphics is not on the PATH", fix)
