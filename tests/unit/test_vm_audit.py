@@ -104,6 +104,13 @@ def test_a_guest_that_names_no_page_size_counts_against_the_hosts_pages():
     assert supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None).room == (96 * GIB, 100 * GIB)
 
 
+def test_on_a_live_host_it_gets_the_kernels_default_size(tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("HugePages_Surp:        0\nHugepagesize:    1048576 kB\n")
+    bare = edited(SMALL, "<nosharepages/>", "<hugepages/>")
+    assert supply.pool_for(PLAN, [], Host(str(tmp_path)), bare).page_bytes == GIB
+
+
 def test_free_huge_pages_of_a_live_host(tmp_path):
     for node, free in enumerate([10, 40]):
         folder = tmp_path / f"sys/devices/system/node/node{node}/hugepages/hugepages-1048576kB"

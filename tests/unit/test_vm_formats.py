@@ -50,6 +50,8 @@ def test_the_map_shows_the_guests():
         ("--vcpus 2 --memory 1G --name a/b", "cannot name a guest"),
         ("--vcpus 2 --memory 1G --name 'a\nb'", "cannot name a guest"),
         ("--vcpus 2 --memory 1G --device 99:00.0", "no PCI device"),
+        ("--vcpus 2 --memory 1G --device pci_0000_c1_00_0", "such as 0000:c1:00.0"),
+        ("--vcpus 121 --memory 1G", "121 vCPUs take 121 whole cores; a multiple of 2"),
         ("--vcpus 2 --memory 200G", "only from nodes in which the guest has a core"),
         ("--guest vcpu=2,memory=1G", "Did you mean 'vcpus'"),
         ("--guest vcpus=2", "both vcpus and memory"),
@@ -60,11 +62,19 @@ def test_the_map_shows_the_guests():
         ("--vcpus 2 --memory 1G --output x", "--format libvirt"),
         ("--audit", "no guests to audit"),
         ("--domain /nonexistent.xml", "cannot read the domain file"),
+        ("--domain name-of-a-guest", "virsh dumpxml"),
     ],
 )
 def test_bad_usage(arguments, cause):
     done = vm(*shlex.split(arguments), status=2)
     assert (done.stdout, cause in done.stderr) == ("", True), done.stderr
+
+
+@pytest.mark.parametrize(("threads", "vcpus", "used"), [(2, 3, 1), (4, 6, 2), (4, 3, 1), (4, 8, None), (2, 1, None)])
+def test_the_warning_about_unused_threads(threads, vcpus, used):
+    said = vm("--vcpus", vcpus, "--memory", "1G", host=f"pack:1 l3:4 core:4 pu:{threads}").stderr
+    found = re.findall(r"only (\d) of each core's (\d) threads.*multiple of (\d)", said)
+    assert found == ([(str(used), str(threads), str(threads))] if used else [])
 
 
 def test_output_writes_a_file_for_each_guest_and_overwrites_none(tmp_path):
@@ -111,6 +121,7 @@ def test_proxmox():
         "numa0": "cpus=0-119,hostnodes=0,memory=102400,policy=bind",
         "numa1": "cpus=120-239,hostnodes=1,memory=102400,policy=bind",
         "hugepages": "1024",
+        "keephugepages": "1",
     }
 
 

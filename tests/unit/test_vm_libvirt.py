@@ -179,6 +179,17 @@ def test_a_named_epyc_model_and_huge_pages_stay(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("setting", "size", "assumed"),
+    [("hugepage_size=2M", "2048", True), ("hugepage_size=1G", "1048576", True), ("hugepages=32G", "2048", False)],
+)
+def test_an_assumed_size_of_huge_page_is_told(tmp_path, setting, size, assumed):
+    old = OLD.replace("<iothreads>", "<memoryBacking><hugepages/></memoryBacking><iothreads>")
+    done = retuned(tmp_path, old, "--set", setting)
+    assert ElementTree.fromstring(done.stdout).find("memoryBacking/hugepages/page").get("size") == size
+    assert ("names no size" in done.stderr) == assumed
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "not valid XML"),

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if args.audit:
         return _audit(args, plan, defined, warnings)
     live = Host() if args.topology is None else None
-    result = (_place if args.domain is None else _retune)(args, plan, defined, live)
+    result = _place(args, plan, defined, live) if args.domain is None else _retune(args, plan, defined, live, warnings)
     warnings += _cautions(args, result, live)
     vm_output.show(args, result, warnings)
     options.warn(warnings)
@@ -103,7 +103,7 @@ def _defined(args: argparse.Namespace, warnings: List[str]) -> List[Domain]:
     """A file stands in for libvirt's domain of the same name."""
     paths = [path for group in args.existing or [] for path in group]
     paths += [args.domain] if args.audit and args.domain is not None else []
-    saved = [domain.parse(domain.read_text(path), path) for path in paths]
+    saved = [known for _, known in map(domain.read, paths)]
     if args.connect is None and (args.topology is not None or args.format in _WITHOUT_LIBVIRT):
         if args.audit and not saved:
             raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
@@ -145,9 +145,11 @@ def _place(args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Op
     return Result(plan, requests, guests, defined, None)
 
 
-def _retune(args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Optional[Host]) -> Result:
-    text = domain.read_text(args.domain)
-    old = domain.parse(text, args.domain)
+def _retune(
+    args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Optional[Host], warnings: List[str]
+) -> Result:
+    text, old = domain.read(args.domain)
+    warnings += [] if live else cautions.about_assumed_pages(plan, old)
     vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
     memory = old.memory if args.memory is None else request.memory(args.memory)
     wanted = Request(old.name, vcpus, memory, tuple(filter(None, map(plan.topology.device, old.devices))))

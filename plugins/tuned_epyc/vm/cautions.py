@@ -30,8 +30,12 @@ def about_guests(topology: Topology, requests: Sequence[Request], guests: Sequen
 def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator[str]:
     if guest.memory != request.memory:
         yield f"memory is rounded up to {units.exact_size(guest.memory)}, for equal cells of whole pages."
-    if request.vcpus > 1 and request.threads(topology) < topology.threads_per_core:
-        yield "each vCPU takes a whole core, since a guest's cores must all be alike. An even count takes half as many."
+    if request.idles_threads(topology):
+        most = topology.threads_per_core
+        yield (
+            f"vCPUs run on only {request.threads(topology)} of each core's {most} threads, since a guest's cores "
+            f"must all be alike. A multiple of {most} vCPUs uses them all."
+        )
     if len(topology.ccxs_in(guest.cpus)) < guest.shape.sockets * guest.shape.dies:
         size = units.count(guest.shape.cores * guest.shape.threads, "vCPU")
         yield f"the CCXs hold unequal shares, so the guest is told of an L3 for each {size}, though more share one."
@@ -53,6 +57,15 @@ def about_host(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
     loose = sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)})
     if loose:
         yield f"{_names(loose)}: not pinned, and so free to run on the same CPUs. Retune with --domain."
+
+
+def about_assumed_pages(plan: Plan, retuned: Domain) -> Iterator[str]:
+    """For a host that cannot be asked."""
+    if retuned.default_pages and not plan.hugepages:
+        yield (
+            f"{quoted(retuned.name)}: <hugepages/> names no size, and now gets {plan.settings.hugepage_size} pages. "
+            "If the host's are of another size, give it with --set hugepage_size=SIZE."
+        )
 
 
 def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[str]:

@@ -76,8 +76,10 @@ def _arrangements(pool: Pool, request: Request, counts: List[int], size: int, ro
         if size == 1:
             yield from ([(menu.picks[cores], cores)] for menu in menus if cores in menu.picks)
         else:
-            yield from filter(None, [_equal_cells(menus, cores, size)])
-            if request.devices or not _equal_cells(menus, cores, size):
+            equal = _equal_cells(menus, cores, size)
+            if equal:
+                yield equal
+            if request.devices or not equal:
                 yield _unequal_cells(menus, cores, size)
 
 

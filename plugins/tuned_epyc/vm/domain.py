@@ -1,5 +1,6 @@
 """What a libvirt domain's XML says about its place on the host."""
 
+import os
 from typing import Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Tuple
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
@@ -42,6 +43,14 @@ class Domain(NamedTuple):
     @property
     def cpus(self) -> CpuSet:
         return union(self.allowed)
+
+
+def read(path: str) -> Tuple[str, Domain]:
+    """The text of a domain's file, and what it says."""
+    if not os.path.lexists(path):
+        raise UserError(f"cannot read the domain file {path}: it does not exist", "Give a file, not a name. " + _DUMP)
+    text = read_text(path)
+    return text, parse(text, path)
 
 
 def read_text(path: str, what: str = "domain file") -> str:

@@ -20,10 +20,15 @@ _GLYPHS = string.ascii_lowercase + string.digits
 _GUESSED = "The host does not report its dies, so the pairing of neighbouring CCXs is a guess."
 
 
+def _names(domains: Sequence[Domain]) -> List[str]:
+    """A running guest can be listed twice."""
+    return list(dict.fromkeys(domain.name for domain in domains))
+
+
 def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain]) -> List[Group]:
     """The host, then the new guests in their order, then those already pinned."""
     pinned = [domain for domain in defined if supply.is_pinned(plan.topology, domain)]
-    names = list(dict.fromkeys(domain.name for domain in pinned))
+    names = _names(pinned)
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + " (defined)" * bool(guests), union(d.cpus for d in pinned if d.name == name)) for name in names]
     marked = (Group(label, glyph, cpus) for (label, cpus), glyph in zip(users, itertools.cycle(_GLYPHS)))
@@ -92,7 +97,7 @@ def _guest_json(guest: Guest) -> Dict[str, object]:
 
 
 def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool) -> str:
-    names = list(dict.fromkeys(domain.name for domain in domains))
+    names = _names(domains)
     lines = []
     for name in names:
         own = [f"      {fault.kind}: {terminal.printable(fault.message)}" for fault in faults if fault.guest == name]
@@ -107,6 +112,6 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
 def audit_json(domains: Sequence[Domain], faults: Sequence[Fault]) -> Dict[str, object]:
     return {
         "schema_version": SCHEMA_VERSION,
-        "audited": list(dict.fromkeys(domain.name for domain in domains)),
+        "audited": _names(domains),
         "faults": [dict(fault._asdict()) for fault in faults],
     }

@@ -25,6 +25,10 @@ class Request(NamedTuple):
         """vCPUs on each core. A guest's cores are all alike, so an odd count gets a core for each vCPU."""
         return math.gcd(self.vcpus, topology.threads_per_core)
 
+    def idles_threads(self, topology: Topology) -> bool:
+        """Another count of vCPUs would use its cores better."""
+        return self.vcpus > 1 and self.threads(topology) < topology.threads_per_core
+
 
 class Order(NamedTuple):
     """Guests of one size, as typed."""
@@ -105,5 +109,6 @@ def _claim_names(order: Order, in_use: Set[str]) -> List[str]:
 def _device(topology: Topology, name: str) -> Device:
     device = topology.device(name)
     if device is None or not device.address:
-        raise UserError(f"the host has no PCI device {quoted(name)}", "Take its address from `epyc-tune topology`.")
+        fix = "Write its address as `lspci -D` does, such as 0000:c1:00.0. USB and other chipset devices are left out."
+        raise UserError(f"the host has no PCI device {quoted(name)}", fix)
     return device

@@ -60,8 +60,9 @@ def _options(zones: List[_Left]) -> str:
 
 def _hints(pool: Pool, request: Request, left: List[_Left]) -> List[str]:
     hints = []
-    if request.vcpus > 1 and request.threads(pool.topology) < pool.topology.threads_per_core:
-        hints.append("An odd count of vCPUs takes a whole core for each.")
+    if request.idles_threads(pool.topology):
+        better = f"a multiple of {pool.topology.threads_per_core} would use every thread"
+        hints.append(f"{request.vcpus} vCPUs take {units.count(pool.cores_for(request), 'whole core')}; {better}.")
     if pool.cores_for(request) * max(zone.room for zone in left) < request.memory <= sum(zone.room for zone in left):
         hints.append("Memory comes only from nodes in which the guest has a core.")
     if pool.page_bytes and request.memory > sum(zone.room for zone in left):

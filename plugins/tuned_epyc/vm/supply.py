@@ -1,11 +1,13 @@
 """What the guests that are already defined leave of the host."""
 
+import re
 from typing import Counter, Dict, Iterable, List, Optional, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import geography, pool
 from tuned_epyc.vm.domain import Domain
@@ -16,8 +18,10 @@ HOST_PERCENT = 5
 
 def pool_for(plan: Plan, defined: Sequence[Domain], live: Optional[Host], retuned: Optional[Domain] = None) -> Pool:
     """`live` is the machine itself, whose free huge pages count instead of the plan's."""
-    page = plan.hugepages.page_bytes if plan.hugepages else retuned.page_bytes if retuned else None
-    defined = [domain._replace(page_bytes=page) if page and domain.default_pages else domain for domain in defined]
+    default = _default_page(plan, live)
+    defined = [domain._replace(page_bytes=default) if domain.default_pages else domain for domain in defined]
+    present = (default if retuned.default_pages else retuned.page_bytes) if retuned else None
+    page = plan.hugepages.page_bytes if plan.hugepages else present
     own = [domain for domain in defined if retuned and domain.name == retuned.name]
     others = [domain for domain in defined if domain not in own]
     if page and live:
@@ -29,6 +33,12 @@ def pool_for(plan: Plan, defined: Sequence[Domain], live: Optional[Host], retune
     else:
         room = _ordinary_memory(plan.topology, live, others)
     return pool.make(plan, page, room, union(_taken(plan.topology, domain) for domain in others))
+
+
+def _default_page(plan: Plan, live: Optional[Host]) -> int:
+    """libvirt gives a bare <hugepages/> the kernel's default size."""
+    found = re.search(r"Hugepagesize: *([0-9]+) kB", live.get("/proc/meminfo") or "") if live else None
+    return int(found.group(1)) * units.KIB if found else hugepages.SIZES[plan.settings.hugepage_size]
 
 
 def is_pinned(topology: Topology, domain: Domain) -> bool:
@@ -76,7 +86,7 @@ def _ordinary_memory(topology: Topology, live: Optional[Host], others: List[Doma
     used = memory_by_node(topology, (domain for domain in _once(others) if not (live and domain.page_bytes)))
     room = {}
     for zone in geography.zones(topology):
-        huge = sum(_pages_bytes(live, zone.id, p, "nr_hugepages") for p in (2 * units.MIB, units.GIB)) if live else 0
+        huge = sum(_pages_bytes(live, zone.id, p, "nr_hugepages") for p in hugepages.SIZES.values()) if live else 0
         total = UNKNOWN_ROOM if zone.node.memory is None else zone.node.memory * (100 - HOST_PERCENT) // 100
         room[zone.id] = total - huge - used[zone.id]
     return room

@@ -23,7 +23,8 @@ def config(guest: Guest, sev: str) -> str:
     for number, cell in enumerate(guest.cells):
         place = f"hostnodes={cell.node},memory={cell.memory // units.MIB},policy=bind"
         lines.append(f"numa{number}: cpus={cpulist.to_text(cell.vcpus)},{place}")
-    lines += [f"hugepages: {guest.page_bytes // units.MIB}"] if guest.page_bytes else []
+    # Without keephugepages, starting a guest cuts the host's reservation back to the kernel command line's.
+    lines += [f"hugepages: {guest.page_bytes // units.MIB}", "keephugepages: 1"] if guest.page_bytes else []
     lines += [f"hostpci{number}: {device.address}" for number, device in enumerate(guest.devices)]
     if sev != "off":
         lines += ["machine: q35", "bios: ovmf", f"amd-sev: type={_SEV_TYPES[sev]},no-debug=1,no-key-sharing=1"]
