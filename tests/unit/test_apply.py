@@ -2,6 +2,8 @@
 
 import errno
 import shutil
+import signal
+import threading
 
 import pytest
 
@@ -220,6 +222,32 @@ def test_kvm_host_names_the_task_that_loses_its_pin(host):
     for outcome in (life_cycle.dry_run(host), life_cycle.apply(host)):
         assert [note.rpartition(": ")[2] for note in outcome.notes if "pinning" in note] == ["trader (pid 90, CPUs 12)"]
     assert host.read("/sys/fs/cgroup/system.slice/cpuset.cpus") == "0-7"
+
+
+def test_a_restart_of_the_unit_waits_until_the_pins_are_back(host):
+    host.add_task(90, "trader", mask="3", cgroup="/system.slice/trader.service")
+    systemctl, seen = host.run, []
+
+    def reset_pin_and_terminate(*command):
+        if "set-property" in command and "system.slice" in command:
+            host.add_task(90, "trader", mask="0-7", cgroup="/system.slice/trader.service")
+            host.put("/sys/fs/cgroup/system.slice/cpuset.cpus.effective", "0-7")
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+        return systemctl(*command)
+
+    host.run = reset_pin_and_terminate
+    usual = signal.signal(signal.SIGTERM, lambda *_: seen.append(host.mask_of(90)))
+    try:
+        host.apply(plan_for(M32, "kvm-host"))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert seen == ["3"]
+
+
+def test_a_managed_irqs_thread_stays_with_it_from_the_first_run(host):
+    host.add_task(82, "irq/32-nvme0q5", KERNEL, "17")
+    host.apply(PLAN)
+    assert host.mask_of(82) == "17"
 
 
 def test_a_trimmed_service_runs_its_own_stop_command(host):

@@ -24,9 +24,12 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool 
     errors: List[Tuple[str, OSError]] = []
     if plan:
         context = concerns.context(host, plan, journal)
-        first, errors = concerns.statements(context, concerns.FIRST)
-        for statement in first:
-            run.enforce(statement)
+        for concern in concerns.FIRST:
+            found, failed = concerns.statements(context, [concern])
+            for statement in found:
+                run.enforce(statement)
+            first, errors = first + found, errors + failed
+        context = context._replace(fixed=frozenset(journal.fixed))
         statements, more_errors = concerns.statements(context, concerns.REST)
         errors += more_errors
     run.outcome.failures.extend(f"{name}: {error}" for name, error in errors)

@@ -22,9 +22,10 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 
 # Until it is banned, irqbalance keeps moving IRQs, so nothing else is worth reading before that is done.
-FIRST = (irqbalance,)
+# Only a write shows that an IRQ is managed, and so that its thread must stay with it.
+FIRST = (irqbalance, irqs)
 # Huge pages early, before memory fragments further.
-REST = (hugepages, irqs, workqueues, kthreads, priorities, scheduler, boost, slices, services)
+REST = (hugepages, workqueues, kthreads, priorities, scheduler, boost, slices, services)
 
 
 def context(host: Host, plan: Plan, journal: Journal) -> Context:

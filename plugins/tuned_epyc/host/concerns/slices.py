@@ -1,5 +1,6 @@
 """Confines a hypervisor's own services by cpuset. Guests live in other slices, and so inherit nothing."""
 
+import signal
 from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
@@ -30,6 +31,14 @@ class SliceKnob(Knob):
         return "" if cpus >= host.cpus("possible") else cpulist.to_text(cpus)
 
     def write(self, host: Host, value: str) -> None:
+        """A restart of the unit must wait, since the pins are held only in memory."""
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            self._confine(host, value)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def _confine(self, host: Host, value: str) -> None:
         """Before Linux 6.2 any change of cpusets resets the masks of the tasks in them, so pins are put back."""
         pins = list(_pins(host, tasks.processes(host)))
         # The kernel will not empty a cpuset that has tasks, and systemd only logs that. So it is widened first.
