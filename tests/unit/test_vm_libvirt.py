@@ -213,6 +213,20 @@ def test_a_bad_domain_is_refused(tmp_path, text, cause):
     assert (done.stdout, cause in done.stderr) == ("", True), done.stderr
 
 
+@pytest.mark.parametrize(
+    ("before", "added", "change"),
+    [
+        ("<shares>", "<vcpusched vcpus='0-7' scheduler='batch'/>", "--vcpus=4"),
+        ("<iothreads>", "<memoryBacking><source type='anonymous'/></memoryBacking>", "--set=hugepages=32G"),
+        ("<iothreads>", "<memoryBacking><allocation mode='ondemand'/></memoryBacking>", "--set=hugepages=32G"),
+    ],
+)
+def test_a_change_that_libvirt_would_refuse(tmp_path, before, added, change):
+    old = OLD.replace(before, added + before)
+    accepted(retuned(tmp_path, old).stdout)
+    assert retuned(tmp_path, old, change, status=2).stdout == ""
+
+
 @pytest.mark.parametrize(("mode", "policy"), [("sev", "0x0003"), ("sev-es", "0x0007")])
 def test_sev_comes_from_the_capabilities(tmp_path, mode, policy):
     (tmp_path / "caps.xml").write_text(CAPABILITIES)

@@ -53,6 +53,7 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     root = document.child("domain")
     _check_kind(root)
     _check(root, guest)
+    _check_tuning(root, guest)
     _size(root, guest)
     _backing(root, guest, launch is not None)
     _pins(root, guest, text)
@@ -82,6 +83,18 @@ def _check(root: Element, guest: Guest) -> None:
     for node in (node for target in targets for node in target.all("node") if node.text not in cells):
         problem = f"a PCI expander bus is tied to guest cell {node.text}, which the retuned guest does not have"
         raise UserError(problem, "Take the <node> element out of that controller.")
+
+
+def _check_tuning(root: Element, guest: Guest) -> None:
+    """libvirt would refuse the result."""
+    for sched in (sched for tune in root.all("cputune") for sched in tune.all("vcpusched")):
+        if max(cpulist.parse(sched.get("vcpus") or ""), default=0) >= len(guest.pins):
+            problem = "<vcpusched> names vCPUs that the resized guest does not have"
+            raise UserError(problem, f"Keep its vcpus within 0-{len(guest.pins) - 1}.")
+    for backing in root.all("memoryBacking") if guest.page_bytes else ():
+        clash = backing.find("source", type="anonymous") or backing.find("allocation", mode="ondemand")
+        if clash:
+            raise UserError(f"libvirt allows no huge pages with {clash.opening}", "Take it out of <memoryBacking>.")
 
 
 def _size(root: Element, guest: Guest) -> None:
