@@ -240,3 +240,6 @@ def test_slurm_socket_follows_slurm_conf(tmp_path, monkeypatch, text, kind):
     monkeypatch.setenv("SLURM_CONF", "/slurm.conf")
     (tmp_path / "slurm.conf").write_text(text)
     assert slurm.configured_socket(Host(str(tmp_path))) == kind
+    (tmp_path / "run/slurm/conf").mkdir(parents=True)
+    (tmp_path / "slurm.conf").rename(tmp_path / "run/slurm/conf/slurm.conf")
+    assert slurm.configured_socket(Host(str(tmp_path))) == kind

@@ -28,6 +28,8 @@ def intel_mpi(layout: Layout, hosts: int = 1) -> Launch:
         "I_MPI_PIN_DOMAIN": f"[{_masks(layout)}]",
         # Otherwise ranks stay inside mpirun's own mask, which may be the housekeeping CPUs.
         "I_MPI_PIN_RESPECT_CPUSET": "0",
+        # Otherwise a scheduler's count of tasks on each host outranks -ppn.
+        "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0",
         **openmp.inside_rank(layout),
     }
     words = ["mpiexec.hydra", "-np", str(hosts * len(layout.ranks)), "-ppn", str(len(layout.ranks))]
