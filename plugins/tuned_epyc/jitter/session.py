@@ -7,6 +7,7 @@ import time
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
+from tuned_epyc.host.concerns.scheduler import FAIR_SERVER
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import causes, counters, result
 from tuned_epyc.jitter.preflight import Places
@@ -19,7 +20,6 @@ OnProgress = Callable[[float], None]
 _STEP_S = 0.1
 # The tick stops only some ticks after a task has started.
 _SETTLE_S = 0.2
-_FAIR_SERVER = "/sys/kernel/debug/sched/fair_server"
 
 
 class Snapshot(NamedTuple):
@@ -140,7 +140,7 @@ def _causes(
 
 def fair_server(host: Host, cpu: int) -> Optional[bool]:
     """Whether it runs on the CPU; None without root, without debugfs, or under lockdown."""
-    runtime = host.get(f"{_FAIR_SERVER}/cpu{cpu}/runtime")
+    runtime = host.get(f"{FAIR_SERVER}/cpu{cpu}/runtime")
     if runtime is not None:
         return runtime != "0"
-    return False if host.exists(os.path.dirname(_FAIR_SERVER)) and not host.exists(_FAIR_SERVER) else None
+    return False if host.exists(os.path.dirname(FAIR_SERVER)) and not host.exists(FAIR_SERVER) else None

@@ -4,7 +4,7 @@ import os
 from typing import List, NamedTuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.host import scope
 from tuned_epyc.host.scope import Cpuset
@@ -41,8 +41,7 @@ def usable(plan: Plan, cpuset: Cpuset, mask: CpuSet) -> CpuSet:
 
 
 def reserved(plan: Plan) -> CpuSet:
-    """Where nothing is isolated, the system keeps no CPU to itself."""
-    return plan.housekeeping if plan.isolated else NO_CPUS
+    return plan.reserved
 
 
 def only(pool: Pool, plan: Plan, cpus: CpuSet) -> Pool:

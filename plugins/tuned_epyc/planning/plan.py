@@ -22,6 +22,11 @@ class Plan(NamedTuple):
     reasons: Tuple[str, ...]
     warnings: Tuple[str, ...]
 
+    @property
+    def reserved(self) -> CpuSet:
+        """What guests and jobs must leave to the host. Where nothing is isolated, it keeps no CPU to itself."""
+        return self.housekeeping if self.isolated else NO_CPUS
+
     def boot_cpus(self, name: str, flag: str = "") -> CpuSet:
         """The CPUs in a boot argument, such as nohz_full, or isolcpus if it has the flag domain."""
         for argument in self.boot_args:

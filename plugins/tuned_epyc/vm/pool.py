@@ -75,8 +75,7 @@ class Pool(NamedTuple):
 
 
 def host_cpus(plan: Plan) -> CpuSet:
-    """With housekeeping = none, the host keeps no CPU to itself."""
-    return plan.housekeeping if plan.isolated else NO_CPUS
+    return plan.reserved
 
 
 def make(plan: Plan, page_bytes: Optional[int], room: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:

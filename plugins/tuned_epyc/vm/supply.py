@@ -5,6 +5,7 @@ from typing import Counter, Dict, Iterable, List, Optional, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.host.concerns.hugepages import path_of
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import hugepages
@@ -70,8 +71,7 @@ def memory_by_node(topology: Topology, domains: Iterable[Domain]) -> Counter[int
 
 
 def _pages_bytes(live: Host, node: int, page: int, name: str) -> int:
-    path = f"/sys/devices/system/node/node{node}/hugepages/hugepages-{page // units.KIB}kB/{name}"
-    return int(live.get(path) or 0) * page
+    return int(live.get(path_of(node, page, name)) or 0) * page
 
 
 def _free_pages(topology: Topology, live: Host, page: int, own: List[Domain], others: List[Domain]) -> Dict[int, int]:

@@ -25,8 +25,8 @@ class PagesKnob(FileKnob):
             raise OSError(errno.ENOMEM, found)
 
 
-def path_of(node: int, page_bytes: int) -> str:
-    return f"/sys/devices/system/node/node{node}/hugepages/hugepages-{page_bytes // units.KIB}kB/nr_hugepages"
+def path_of(node: int, page_bytes: int, name: str = "nr_hugepages") -> str:
+    return f"/sys/devices/system/node/node{node}/hugepages/hugepages-{page_bytes // units.KIB}kB/{name}"
 
 
 def state(context: Context) -> List[Statement]:

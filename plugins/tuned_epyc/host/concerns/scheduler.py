@@ -6,6 +6,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.host.knobs import Context, Statement, files_statement, unreadable
 
 _DEBUGFS = "/sys/kernel/debug"
+FAIR_SERVER = _DEBUGFS + "/sched/fair_server"
 # A sysctl until Linux 5.13.
 _MIGRATION_COST = ("/proc/sys/kernel/sched_migration_cost_ns", _DEBUGFS + "/sched/migration_cost_ns")
 
@@ -14,7 +15,7 @@ def state(context: Context) -> List[Statement]:
     host, settings, found = context.host, context.plan.settings, []
     if settings.fair_server == "off" and context.plan.isolated:
         cpus = context.plan.isolated & context.online
-        paths = [f"{_DEBUGFS}/sched/fair_server/cpu{cpu}/runtime" for cpu in sorted(cpus)]
+        paths = [f"{FAIR_SERVER}/cpu{cpu}/runtime" for cpu in sorted(cpus)]
         expected = f"no fair server on CPUs {cpulist.to_text(cpus)}"
         absent = _why_absent(context, "the kernel has no fair server")
         found.append(
