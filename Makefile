@@ -149,6 +149,6 @@ test-matrix: guest-setup
 		|| failed="$$failed other-modules"; \
 	[ -z "$$failed" ] || { echo "Failed:$$failed" >&2; exit 1; }
 
-bench: all guest-setup deb
+bench: guest-setup all deb
 	$(PYTEST) -s tests/bench
 	EPYC_DIST="$(DIST)" $(BIN)/python tests/bench/jitter_bench.py
