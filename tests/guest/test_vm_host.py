@@ -144,7 +144,9 @@ def test_threads_and_memory_sit_where_planned(host, running):
     threads = threads_of(host, running)
     assert [dict(threads)[f"CPU {vcpu}/KVM"] for vcpu in range(8)] == PINS
     assert any(name.startswith("IO iothread") for name, _ in threads)
-    assert {cpus for name, cpus in threads if not name.startswith("CPU ")} == {HOST_CPUS}
+    assert {cpus for name, cpus in threads if not name.startswith(("CPU ", "TC "))} == {HOST_CPUS}
+    # libvirt's thread contexts, which fault in the memory, keep to their own node's share of those CPUs.
+    assert {cpus for name, cpus in threads if name.startswith("TC ")} <= {"0-1", "8-9"}
     maps = host.run(f"grep huge /proc/{running}/numa_maps").stdout
     assert sorted(re.findall(r"bind\S*:(\d) .* N(\d)=(\d+)", maps)) == [("0", "0", "64"), ("1", "1", "64")]
 
