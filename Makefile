@@ -69,6 +69,7 @@ install-main: manual
 	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
+	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)
 	for hook in $(LINK_HOOKS); do install -D -p -m 755 systemd/link-up "$(DESTDIR)$$hook" || exit; done
 	$(call put-tree,contrib,/usr/share/$(NAME))
@@ -102,7 +103,6 @@ PYTEST := $(BIN)/python -m pytest
 # vermin sees syntax and imports, not behaviour.
 ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* apply verify tuned_profiles boot_entry jobs_pin jobs_run)
 EPYC_GUEST_RELEASES ?= $(or $(EPYC_GUEST_RELEASE),11 12 13)
-EVERY_RELEASE := $(addprefix tests/guest/,test_lowlatency.py test_profiles.py test_life_cycle.py)
 
 setup:
 	@tools/setup
@@ -136,19 +136,9 @@ guest-setup: setup
 test-guest: guest-setup deb
 	EPYC_DIST="$(DIST)" EPYC_GUEST_RELEASE=12 $(PYTEST) tests/guest/test_harness.py tests/guest/test_lowlatency.py
 
-# A sampler built here needs a newer C library than Debian 11 has.
 test-matrix: guest-setup
-	failed=; \
-	for release in $(EPYC_GUEST_RELEASES); do \
-		$(MAKE) deb DIST=build/matrix/$$release $$([ $$release != 11 ] || echo JITTER=no) && \
-		EPYC_DIST=build/matrix/$$release EPYC_GUEST_RELEASE=$$release $(PYTEST) $(EVERY_RELEASE) \
-			|| failed="$$failed Debian-$$release"; \
-	done; \
-	$(MAKE) deb DIST=build/matrix/12 && \
-	EPYC_DIST=build/matrix/12 EPYC_GUEST_RELEASE=12 $(PYTEST) tests/guest $(addprefix --ignore=,$(EVERY_RELEASE)) \
-		|| failed="$$failed other-modules"; \
-	[ -z "$$failed" ] || { echo "Failed:$$failed" >&2; exit 1; }
+	tools/test-matrix $(EPYC_GUEST_RELEASES)
 
 bench: guest-setup all deb
-	$(PYTEST) -s tests/bench
+	EPYC_DIST="$(DIST)" $(PYTEST) -s tests/bench
 	EPYC_DIST="$(DIST)" $(BIN)/python tests/bench/jitter_bench.py

@@ -28,7 +28,7 @@ FILES = [
     "/sys/devices/system/node/node*/hugepages/*/nr_hugepages",
     "/sys/block/vd*/queue/scheduler",
     "/sys/block/vd*/queue/read_ahead_kb",
-    "/run/systemd/system/irqbalance.service.d/*",
+    "/run/tuned-epyc/irqbalance.env",
 ]
 
 

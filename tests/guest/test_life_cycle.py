@@ -142,7 +142,7 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
 def test_removal_while_active_leaves_no_argument_and_a_healthy_tuned(guest):
     guest.run("DEBIAN_FRONTEND=noninteractive apt-get -qy remove tuned-profiles-epyc", timeout=600)
     assert not has_our_arguments(guest)
-    guest.run("systemctl is-active avahi-daemon && ! ls /run/systemd/system/irqbalance.service.d/*")
+    guest.run("systemctl is-active avahi-daemon && ! systemctl cat irqbalance | grep epyc")
     guest.run("systemctl restart tuned && tuned-adm profile balanced")
     assert out(guest, "tuned-adm active").endswith("balanced")
     assert "epyc" not in out(

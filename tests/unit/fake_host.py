@@ -116,7 +116,7 @@ class FakeHost(Host):
 
     def changed(self, what):
         self.changes.append(what)
-        if len(self.changes) == self.die_after:
+        if self.die_after and len(self.changes) >= self.die_after:
             self.die_after = None
             raise Killed(what)
 

@@ -1,10 +1,12 @@
 """As much of systemctl as the unit uses, over a fake tree."""
 
 import os
+from pathlib import Path
 
 from tuned_epyc.process import Result
 
 RUNTIME = "/run/systemd/system/"
+SHIPPED_DROP_IN = Path(__file__).resolve().parents[2] / "systemd/irqbalance.conf"
 
 
 class FakeSystemd:
@@ -28,7 +30,8 @@ class FakeSystemd:
             return Result(0, "\n\n".join(map(self._show, names)) + "\n", "")
         if verb == "is-active":
             return Result(0, self.units[names[0]]["ActiveState"], "")
-        getattr(self, "_" + verb.replace("-", "_"))(*names)
+        for each in [[name] for name in names] if verb in ("mask", "stop") else [names]:
+            getattr(self, "_" + verb.replace("-", "_"))(*each)
         if verb == "daemon-reload" or (verb in ("mask", "unmask") and "--no-reload" not in arguments):
             self.seen_masked = set(filter(self._is_masked, self.units))
         self.host.changed(f"systemctl {verb} {' '.join(names)}")
@@ -47,9 +50,7 @@ class FakeSystemd:
         return "\n".join(lines)
 
     def _environment_files(self):
-        drop_ins = self.host.glob(RUNTIME + "irqbalance.service.d/*.conf")
-        ours = [self.host.read(path).partition("=-")[2] for path in drop_ins]
-        return self.irqbalance_files + ours + self.later_drop_in
+        return [*self.irqbalance_files, SHIPPED_DROP_IN.read_text().partition("=-")[2].strip(), *self.later_drop_in]
 
     def _mask(self, name):
         if not self._is_masked(name):
@@ -60,7 +61,7 @@ class FakeSystemd:
         if self._is_masked(name):
             os.unlink(self.host.path(RUNTIME + name))
 
-    def _stop(self, name, *_):
+    def _stop(self, name):
         self.stopped_cleanly |= {name} - self.seen_masked
         for each in [name, *self.units[name].get("ConsistsOf", "").split()]:
             self.units[each].update(ActiveState="inactive", Job="")

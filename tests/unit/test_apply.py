@@ -12,6 +12,7 @@ from machines import EPYC_7702, M32, machine, plan_for, without
 from tuned_epyc import cpulist
 from tuned_epyc.host import life_cycle, published, tasks
 from tuned_epyc.host.system import CPU_FOLDER
+from tuned_epyc.process import Result
 
 HOUSEKEEPING = frozenset(range(8))
 PLAN = plan_for(M32)
@@ -248,6 +249,28 @@ def test_a_managed_irqs_thread_stays_with_it_from_the_first_run(host):
     host.add_task(82, "irq/32-nvme0q5", KERNEL, "17")
     host.apply(PLAN)
     assert host.mask_of(82) == "17"
+
+
+def test_a_boot_reloads_systemd_once_however_many_services_it_trims(host):
+    host.apply(PLAN)
+    assert len(host.systemd.seen_masked) == 3
+    assert host.changes.count("systemctl daemon-reload ") == 1
+
+
+def test_a_service_that_cannot_be_stopped_does_not_keep_the_others_running(host):
+    host.systemd.add("packagekit.service")
+    systemctl = host.run
+    host.run = lambda *words: Result(1, "", "no") if {"stop", "packagekit.service"} <= set(words) else systemctl(*words)
+    (failure,) = host.apply(PLAN).failures
+    assert "cannot set packagekit.service:" in failure
+    assert not {"cups.service", "cups.socket"} & host.systemd.running()
+
+
+def test_leaving_removes_the_drop_in_of_version_1_0(host):
+    host.apply(PLAN)
+    host.put("/run/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf", "[Service]")
+    host.apply()
+    assert host.glob("/run/systemd/system/irqbalance.service.d/*") == []
 
 
 def test_a_trimmed_service_runs_its_own_stop_command(host):

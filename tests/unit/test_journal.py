@@ -45,7 +45,7 @@ def test_a_kill_after_each_change_ends_in_the_right_state(tmp_path, profile, kil
             assert settled(host) == tuned, point
         assert host.apply().failures == []
         assert host.state() == original, point
-    assert point > 12
+    assert point == len(host.changes) + 1 > 12
 
 
 def test_runs_at_once_take_turns(tmp_path):

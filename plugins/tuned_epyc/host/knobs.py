@@ -39,6 +39,10 @@ class Knob:
     def write(self, host: Host, value: str) -> None:
         raise NotImplementedError
 
+    @staticmethod
+    def prepare(host: Host, wants: Sequence["Want"]) -> None:
+        """Does ahead of a statement's writes what is cheaper for all at once. Each write finishes what this leaves."""
+
     def show(self, value: str) -> str:
         return value or "unset"
 

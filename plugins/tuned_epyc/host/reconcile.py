@@ -1,5 +1,6 @@
 """Makes the machine match a plan and, where the plan no longer asks for a change, puts the original back."""
 
+import contextlib
 import errno
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
@@ -57,6 +58,9 @@ class _Run:
             return
         # All originals are saved first: changing one knob can change another, as stopping a service stops its socket.
         self._begin({want.knob.key: self._original(want) for want in due})
+        if due:
+            with contextlib.suppress(OSError):  # The write that it concerns meets the error again.
+                due[0].knob.prepare(self.host, due)
         errors = [(want.knob, self._write(want)) for want in due]
         self.journal.save()
         self._fail(statement.id, [_Failure(knob, error) for knob, error in errors if error])

@@ -10,8 +10,9 @@ from tuned_epyc.host.published import RUN_FOLDER
 from tuned_epyc.host.system import Host
 
 UNIT = "irqbalance.service"
+# The package's drop-in names it, so that a boot needs no reload of systemd.
 ENVIRONMENT = RUN_FOLDER + "/irqbalance.env"
-# An EnvironmentFile outranks any Environment line, and the last file wins.
+# Version 1.0 wrote the same drop-in here, and an upgrade can leave it until the next boot.
 DROP_IN = f"/run/systemd/system/{UNIT}.d/zz-tuned-epyc.conf"
 
 _MASK, _LIST, _ARGUMENTS = "IRQBALANCE_BANNED_CPUS", "IRQBALANCE_BANNED_CPULIST", "IRQBALANCE_ARGS"
@@ -27,17 +28,18 @@ class BanKnob(Knob):
         return "irqbalance"
 
     def read(self, host: Host) -> Optional[str]:
-        return (host.get(ENVIRONMENT) or "") if host.exists(DROP_IN) else ""
+        return host.get(ENVIRONMENT) or ""
 
     def write(self, host: Host, value: str) -> None:
         if value:
             host.save(ENVIRONMENT, value + "\n")
-            host.save(DROP_IN, f"[Service]\nEnvironmentFile=-{ENVIRONMENT}\n")
         else:
             host.remove(DROP_IN)
             host.remove(ENVIRONMENT)
-        systemd.control(host, "daemon-reload")
-        if systemd.is_running(systemd.show(host, [UNIT], "ActiveState", "Job")[0]):
+        unit = systemd.show(host, [UNIT], "ActiveState", "Job", "NeedDaemonReload")[0]
+        if unit["NeedDaemonReload"] == "yes":
+            systemd.control(host, "daemon-reload")
+        if systemd.is_running(unit):
             systemd.control(host, "try-restart", UNIT)
 
     def show(self, value: str) -> str:

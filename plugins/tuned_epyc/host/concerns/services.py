@@ -1,7 +1,7 @@
 """Masks and stops the services of `trim_services`, for this boot only."""
 
 import os
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc.host import systemd
 from tuned_epyc.host.concerns.service_use import in_use
@@ -22,24 +22,50 @@ class UnitKnob(Knob):
     is_atomic = False
 
     def read(self, host: Host) -> Optional[str]:
-        return _value(host, self.arguments[0], systemd.show(host, self.arguments[:1], "ActiveState", "Job")[0])
+        return _value(host, self.arguments[0], _status(host, self.arguments[0]))
+
+    @staticmethod
+    def prepare(host: Host, wants: Sequence[Want]) -> None:
+        """A reload is the slowest step of the boot, so all units share one."""
+        _trim(host, [want.knob.arguments[0] for want in wants])
 
     def write(self, host: Host, value: str) -> None:
-        unit, (mask, activity) = self.arguments[0], value.split()
-        systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", unit)
         if value == _TRIMMED:
-            # Before the reload, after which systemd has forgotten the unit's ExecStop=.
-            systemd.control(host, "stop", "--", unit)
-        systemd.control(host, "daemon-reload")
-        now = systemd.show(host, [unit], "LoadState", "ActiveState", "Job")[0]
-        if value == _TRIMMED and systemd.is_running(now):  # Its socket has started it again.
-            systemd.control(host, "stop", "--", unit)
-        elif activity == "running" and now["LoadState"] == "loaded":
-            # Without waiting: it may be ordered after us, or after a trigger that is put back next.
-            systemd.control(host, "start", "--no-block", "--", unit)
+            _finish_trimming(host, self.arguments[0])
+        else:
+            _put_back(host, self.arguments[0], value)
 
     def show(self, value: str) -> str:
         return value.replace("unmasked ", "").replace(" ", " and ")
+
+
+def _trim(host: Host, names: Sequence[str]) -> None:
+    systemd.control(host, "mask", "--runtime", "--no-reload", "--", *names)
+    # Before the reload, after which systemd has forgotten a unit's ExecStop=.
+    systemd.control(host, "stop", "--", *names)
+    systemd.control(host, "daemon-reload")
+
+
+def _finish_trimming(host: Host, name: str) -> None:
+    unit = _status(host, name)
+    if unit["LoadState"] != "masked" or not _value(host, name, unit).startswith("masked"):
+        _trim(host, [name])
+        unit = _status(host, name)
+    if systemd.is_running(unit):  # Its socket started it again before the reload.
+        systemd.control(host, "stop", "--", name)
+
+
+def _put_back(host: Host, name: str, value: str) -> None:
+    mask, activity = value.split()
+    systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
+    systemd.control(host, "daemon-reload")
+    if activity == "running" and _status(host, name)["LoadState"] == "loaded":
+        # Without waiting: it may be ordered after us, or after a trigger that is put back next.
+        systemd.control(host, "start", "--no-block", "--", name)
+
+
+def _status(host: Host, name: str) -> Properties:
+    return systemd.show(host, [name], "LoadState", "ActiveState", "Job")[0]
 
 
 def _value(host: Host, name: str, unit: Properties) -> str:
