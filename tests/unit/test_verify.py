@@ -9,7 +9,7 @@ import pytest
 from fake_host import DEFAULT_IRQ, KERNEL, FakeHost, busy_host
 from machines import EPYC_7F32, M32, machine, without
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import life_cycle, tuned_bridge
+from tuned_epyc.host import life_cycle, published, tuned_bridge
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
 from tuned_epyc.verify import waivers
@@ -337,3 +337,14 @@ def test_a_list_in_the_kernels_own_syntax_is_named_and_does_not_end_the_run(boot
     host.put("/proc/cmdline", f"{argument} {host.read('/proc/cmdline')}")
     assert failure(host, "boot.cmdline").actual == f"{argument} is not in the plan"
     assert verdict(host)[1]["kernel.rcu_nocbs"].status == "unavailable"
+
+
+@pytest.mark.parametrize(("uptime", "status"), [(31, 0), (900, 1)])
+def test_verify_waits_for_the_plan_of_a_tuned_that_has_just_started(booted, uptime, status):
+    host = booted()
+    plan = host.read(published.PLAN)
+    host.remove(published.PLAN)
+    host.systemd.add("tuned.service", ActiveEnterTimestampMonotonic="30000000")
+    host.put("/proc/uptime", f"{uptime}.00 1.00")
+    host.on_sleep = lambda: host.put(published.PLAN, plan)
+    assert verdict(host)[0] == status

@@ -28,6 +28,24 @@ def wait_until_settled(host: Host) -> None:
         host.sleep(0.5)
 
 
+def wait_for_plan(host: Host) -> None:
+    """TuneD counts as started before it has applied the profile, as a health check at boot would find."""
+    for _ in range(_SETTLE_SECONDS * 2):
+        if host.exists(published.PLAN) or host.exists(published.REFUSED) or not _tuned_has_just_started(host):
+            return
+        host.sleep(0.5)
+        wait_until_settled(host)
+
+
+def _tuned_has_just_started(host: Host) -> bool:
+    try:
+        tuned = systemd.show(host, [systemd.TUNED], "ActiveState", "ActiveEnterTimestampMonotonic")[0]
+        age = float(host.read("/proc/uptime").split()[0]) - int(tuned["ActiveEnterTimestampMonotonic"] or 0) / 1e6
+    except OSError:
+        return False
+    return tuned["ActiveState"] == "active" and age < _SETTLE_SECONDS
+
+
 def active_check(host: Host, active: Active) -> Check:
     expected, names = "an epyc profile is active", " ".join(active.names)
     if active.error:

@@ -32,6 +32,7 @@ def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     checks = [profile.active_check(host, active)]
     if active.plan is None:
         return Result(active.names, None, checks)
+    profile.wait_for_plan(host)
     plan = published.read_plan(host)
     checks.append(profile.published_check(host, plan))
     if plan is None:
