@@ -13,6 +13,9 @@ SSH_READY = "guest-accepts-ssh"
 BOOT_TIMEOUT = 600
 APT_INSTALL = "DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends"
 DEBS = "/var/tmp/debs"
+NIC_MAC = "52:54:00:00:00:01"
+FIND_NIC = f"grep -ls {NIC_MAC} /sys/class/net/*/address"
+PLUG_TRIES = 4
 
 
 class Guest:
@@ -22,7 +25,7 @@ class Guest:
         self.ssh_key = ssh_key
         self.ssh_port = self._qemu.ssh_port
         self._ssh = Ssh(self.ssh_port, ssh_key, folder)
-        self._hotplugged = 0
+        self._hotplugged = False
 
     def run(self, command, check=True, timeout=120, input=None):
         """Run a shell command as root. The result has returncode, stdout and stderr."""
@@ -93,7 +96,7 @@ class Guest:
     def rollback(self, name="checkpoint"):
         """Return to a checkpoint, even from a hung guest. "booted" is the state in which every guest starts."""
         self.close()
-        self._hotplugged = 0
+        self._hotplugged = False
         self._qemu.start(name)
         self.run(f"date -s @{time.time()}")
 
@@ -102,24 +105,35 @@ class Guest:
 
     def hotplug_nic(self):
         """Plug in a virtio NIC that leads nowhere, and return its interface's name. The interface is down."""
-        number = self._hotplugged + 1
-        if number > qemu.SPARE_PORTS:
-            raise host.GuestError(f"the guest has only {qemu.SPARE_PORTS} spare PCIe ports")
-        nic, mac = f"nic{number}", _mac(number)
-        self.qmp("netdev_add", type="user", id=f"net{number}", restrict=True)
-        self.qmp("device_add", driver="virtio-net-pci", id=nic, netdev=f"net{number}", bus=f"port{number}", mac=mac)
-        self._hotplugged = number
-        find = f"grep -ls {mac} /sys/class/net/*/address"
-        found = self.run(f"until {find} >/dev/null; do sleep 0.5; done; udevadm settle; {find}")
-        return Path(found.stdout.strip()).parent.name
+        if self._hotplugged:
+            raise host.GuestError("the guest already has a hot-plugged NIC")
+        # QEMU can lose another CPU's write to its APIC while the NIC is mapped, which hangs the guest. Until that is
+        # over udev starts nothing, so a second try cannot hide a fault in the code under test.
+        self.run("udevadm control --stop-exec-queue")
+        self.checkpoint("unplugged")
+        for tries_left in reversed(range(PLUG_TRIES)):
+            try:
+                self._plug()
+                break
+            except host.GuestError:
+                if not tries_left:
+                    raise
+                host.say("the emulator hung at the hot-plug: trying again")
+                self.rollback("unplugged")
+        return Path(self.run(f"udevadm control --start-exec-queue; udevadm settle; {FIND_NIC}").stdout).parent.name
+
+    def _plug(self):
+        self.qmp("netdev_add", type="user", id="net1", restrict=True)
+        self.qmp("device_add", driver="virtio-net-pci", id="nic1", netdev="net1", bus="port1", mac=NIC_MAC)
+        self._hotplugged = True
+        every_cpu = "for cpu in $(seq 0 15); do taskset -c $cpu sleep 0.01; done"
+        self.run(f"until {FIND_NIC}; do sleep 1; done; {every_cpu}", timeout=45)
 
     def set_link(self, interface, up):
         """Plug or pull the cable of a NIC from hotplug_nic()."""
-        nics = {_mac(number): f"nic{number}" for number in range(1, self._hotplugged + 1)}
-        mac = self.run(f"cat /sys/class/net/{shlex.quote(interface)}/address").stdout.strip()
-        if mac not in nics:
+        if self.run(f"cat /sys/class/net/{shlex.quote(interface)}/address").stdout.strip() != NIC_MAC:
             raise host.GuestError(f"{interface} is not from hotplug_nic(), and ssh needs the first NIC")
-        self.qmp("set_link", name=nics[mac], up=up)
+        self.qmp("set_link", name="nic1", up=up)
 
     def console_tail(self):
         return self._qemu.log_tail()
@@ -134,10 +148,6 @@ class Guest:
         state = self.run("systemctl is-system-running --wait", check=False, timeout=timeout)
         if state.stdout.strip() not in ("running", "degraded"):
             raise self._qemu.error(f"systemd did not finish starting: {state.stdout}{state.stderr}")
-
-
-def _mac(number):
-    return f"52:54:00:00:00:{number:02x}"
 
 
 def _tar(folder):

@@ -12,7 +12,6 @@ from . import host
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
-SPARE_PORTS = 2
 
 # x-force-features lets topoext through, without which the kernel sees no L3 topology. It also lets through these,
 # which the emulator cannot run. Without invtsc the TSC counts as unstable and the tick never stops.
