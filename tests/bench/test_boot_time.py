@@ -1,0 +1,63 @@
+"""What epyc-lowlatency adds to the guest's boot, beside cpu-partitioning."""
+
+import statistics
+
+import harness
+import steps
+
+UNTUNED, STOCK, OURS = "untuned", "cpu-partitioning", "epyc-lowlatency"
+RUNS = 5
+TUNED_LOG = "/var/log/tuned/tuned.log"
+APPLIED = "static tuning from profile"
+
+
+def prepare(guest, configuration):
+    guest.rollback("booted")
+    if configuration == OURS:
+        guest.install_ours()
+    guest.run("tuned-adm off" if configuration == UNTUNED else f"tuned-adm profile {configuration}", timeout=300)
+    steps.settle(guest)
+    guest.run(f": >{TUNED_LOG}")
+    guest.checkpoint(configuration)
+
+
+def timestamp(guest, name, unit=""):
+    return int(steps.out(guest, f"systemctl show --value -p {name}TimestampMonotonic {unit}")) / 1e6
+
+
+def tuned_done(guest):
+    """TuneD counts as started before it has applied the profile, so only its log tells."""
+    steps.wait_for(guest, f"grep -q '{APPLIED}' {TUNED_LOG}")
+    logged = f"date +%s.%N -d \"$(grep '{APPLIED}' {TUNED_LOG} | tail -1 | cut -c1-23)\""
+    then, now, uptime = steps.out(guest, f"{logged}; date +%s.%N; cut -d' ' -f1 /proc/uptime").split()
+    return float(then) - float(now) + float(uptime)
+
+
+def boot(guest, configuration):
+    """Seconds from the kernel's start until systemd has finished and all of the tuning is in force."""
+    guest.rollback(configuration)
+    guest.reboot()
+    ends = {"systemd": timestamp(guest, "Finish")}
+    if configuration != UNTUNED:
+        ends["tuned"] = tuned_done(guest)
+        assert "nohz_full" in " ".join(steps.running_arguments(guest))
+    if configuration == OURS:
+        steps.settle(guest)
+        ends["unit"] = timestamp(guest, "ActiveEnter", "epyc-tune")
+        steps.verify(guest, 0)
+    print(configuration, {name: round(end, 1) for name, end in ends.items()}, flush=True)
+    return max(ends.values())
+
+
+def test_the_boot_is_no_slower_than_under_cpu_partitioning():
+    configurations = (UNTUNED, STOCK, OURS)
+    with harness.boot() as guest:
+        for configuration in configurations:
+            prepare(guest, configuration)
+        # In turns, so that a slow spell of the host falls on all three.
+        rounds = [{name: boot(guest, name) for name in configurations} for _ in range(RUNS)]
+    times = {name: sorted(each[name] for each in rounds) for name in configurations}
+    base = statistics.median(times[UNTUNED])
+    for name, runs in times.items():
+        print(f"{name}: {statistics.median(runs) / base:.2f} ({runs[0] / base:.2f} to {runs[-1] / base:.2f})")
+    assert statistics.median(times[OURS]) <= max(times[STOCK])
