@@ -18,11 +18,13 @@ def prepare(guest, configuration):
     guest.run("tuned-adm off" if configuration == UNTUNED else f"tuned-adm profile {configuration}", timeout=300)
     steps.settle(guest)
     guest.run(f": >{TUNED_LOG}")
+    # The harness's login would compete with whichever step comes last.
+    guest.write("/etc/systemd/system/ssh.service.d/last.conf", "[Unit]\nAfter=tuned.service epyc-tune.service\n")
     guest.checkpoint(configuration)
 
 
-def timestamp(guest, name, unit=""):
-    return int(steps.out(guest, f"systemctl show --value -p {name}TimestampMonotonic {unit}")) / 1e6
+def started(guest, unit):
+    return int(steps.out(guest, f"systemctl show --value -p ActiveEnterTimestampMonotonic {unit}")) / 1e6
 
 
 def tuned_done(guest):
@@ -34,16 +36,16 @@ def tuned_done(guest):
 
 
 def boot(guest, configuration):
-    """Seconds from the kernel's start until systemd has finished and all of the tuning is in force."""
+    """Seconds from the kernel's start until TuneD, the last service, has started and all of the tuning is in force."""
     guest.rollback(configuration)
     guest.reboot()
-    ends = {"systemd": timestamp(guest, "Finish")}
+    ends = {"started": started(guest, "tuned")}
     if configuration != UNTUNED:
-        ends["tuned"] = tuned_done(guest)
+        ends["applied"] = tuned_done(guest)
         assert "nohz_full" in " ".join(steps.running_arguments(guest))
     if configuration == OURS:
         steps.settle(guest)
-        ends["unit"] = timestamp(guest, "ActiveEnter", "epyc-tune")
+        ends["unit"] = started(guest, "epyc-tune")
         steps.verify(guest, 0)
     print(configuration, {name: round(end, 1) for name, end in ends.items()}, flush=True)
     return max(ends.values())
