@@ -62,6 +62,8 @@ class FakeSystemd:
             os.unlink(self.host.path(RUNTIME + name))
 
     def _stop(self, name):
+        if name not in self.units:
+            return
         self.stopped_cleanly |= {name} - self.seen_masked
         for each in [name, *self.units[name].get("ConsistsOf", "").split()]:
             self.units[each].update(ActiveState="inactive", Job="")
