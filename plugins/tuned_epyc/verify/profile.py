@@ -32,8 +32,10 @@ def wait_for_plan(host: Host) -> None:
     """TuneD counts as started before it has applied the profile, as a health check at boot would find."""
     for _ in range(_SETTLE_SECONDS * 2):
         if host.exists(published.PLAN) or host.exists(published.REFUSED) or not _tuned_has_just_started(host):
-            return
+            break
         host.sleep(0.5)
+    if host.exists(published.PLAN):
+        host.sleep(1)  # The plugin queues the unit just after it has published.
         wait_until_settled(host)
 
 

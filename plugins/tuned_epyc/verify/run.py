@@ -27,12 +27,14 @@ class Result(NamedTuple):
 
 def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     waived = waivers.read(host, waive)
+    had_plan = host.exists(published.PLAN)
     profile.wait_until_settled(host)
     active = active_profile.load(host)
     checks = [profile.active_check(host, active)]
     if active.plan is None:
         return Result(active.names, None, checks)
-    profile.wait_for_plan(host)
+    if not had_plan:
+        profile.wait_for_plan(host)
     plan = published.read_plan(host)
     checks.append(profile.published_check(host, plan))
     if plan is None:
