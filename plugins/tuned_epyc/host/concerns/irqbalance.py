@@ -36,8 +36,9 @@ class BanKnob(Knob):
         else:
             host.remove(DROP_IN)
             host.remove(ENVIRONMENT)
-        unit = systemd.show(host, [UNIT], "ActiveState", "Job", "NeedDaemonReload")[0]
-        if unit["NeedDaemonReload"] == "yes":
+        unit = systemd.show(host, [UNIT], "ActiveState", "Job", "NeedDaemonReload", "EnvironmentFiles")[0]
+        # Older versions of systemd do not notice a new drop-in folder, as after `make install`.
+        if unit["NeedDaemonReload"] == "yes" or (value and ENVIRONMENT not in unit["EnvironmentFiles"]):
             systemd.control(host, "daemon-reload")
         if systemd.is_running(unit):
             systemd.control(host, "try-restart", UNIT)

@@ -40,15 +40,19 @@ class UnitKnob(Knob):
 
 
 def _trim(host: Host, names: Sequence[str]) -> None:
-    systemd.control(host, "mask", "--runtime", "--no-reload", "--", *names)
-    # Before the reload, after which systemd has forgotten a unit's ExecStop=.
-    systemd.control(host, "stop", "--", *names)
+    try:
+        systemd.control(host, "mask", "--runtime", "--no-reload", "--", *names)
+    finally:
+        # Before any reload, after which systemd has forgotten a masked unit's ExecStop=.
+        masked = [name for name in names if _is_masked(host, name)]
+        if masked:
+            systemd.control(host, "stop", "--", *masked)
     systemd.control(host, "daemon-reload")
 
 
 def _finish_trimming(host: Host, name: str) -> None:
     unit = _status(host, name)
-    if unit["LoadState"] != "masked" or not _value(host, name, unit).startswith("masked"):
+    if unit["LoadState"] != "masked" or not _is_masked(host, name):
         _trim(host, [name])
         unit = _status(host, name)
     if systemd.is_running(unit):  # Its socket started it again before the reload.
@@ -68,8 +72,12 @@ def _status(host: Host, name: str) -> Properties:
     return systemd.show(host, [name], "LoadState", "ActiveState", "Job")[0]
 
 
+def _is_masked(host: Host, name: str) -> bool:
+    return os.path.realpath(host.path(f"/run/systemd/system/{name}")) == os.devnull
+
+
 def _value(host: Host, name: str, unit: Properties) -> str:
-    masked = os.path.realpath(host.path(f"/run/systemd/system/{name}")) == os.devnull
+    masked = _is_masked(host, name)
     return f"{'masked' if masked else 'unmasked'} {'running' if systemd.is_running(unit) else 'stopped'}"
 
 
