@@ -53,7 +53,10 @@ def test_the_health_check_drains_a_node_that_drifted(tmp_path, status, node, rea
     assert told.splitlines() == expected
 
 
-def test_the_health_check_says_at_once_that_it_cannot_find_scontrol(tmp_path):
+@pytest.mark.parametrize(("verdict", "status"), [(0, 0), (1, 2)])
+def test_the_health_check_always_says_that_it_cannot_find_scontrol(tmp_path, verdict, status):
+    (tmp_path / "epyc-verify").write_text(f"#!/bin/sh\nexit {verdict}\n")
+    (tmp_path / "epyc-verify").chmod(0o755)
     check = os.path.join(ROOT, "contrib/slurm/health-check")
     done = subprocess.run([check], env={"PATH": str(tmp_path)}, stderr=subprocess.PIPE, check=False)
-    assert (done.returncode, b"Link it into /usr/local/bin" in done.stderr) == (2, True)
+    assert (done.returncode, b"Link it into /usr/local/bin" in done.stderr) == (status, True)

@@ -15,7 +15,7 @@ from tuned_epyc.jitter.result import Cause, CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.jitter.sampler import Request, Sampler
 from tuned_epyc.jitter.switches import Tracker
 
-OnProgress = Callable[[float], None]
+Progress = Callable[[float], None]
 
 _STEP_S = 0.1
 # The tick stops only some ticks after a task has started.
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     threads: Dict[int, Dict[str, str]]  # By CPU: the status of our thread there.
 
 
-def measure(host: Host, program: str, request: Request, places: Places, progress: OnProgress) -> Run:
+def measure(host: Host, program: str, request: Request, places: Places, progress: Progress) -> Run:
     started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     # Opening and closing perf events interrupts every CPU, so both happen outside the run.
     tracker = Tracker(host, request.cpus)
@@ -67,7 +67,7 @@ def _stop_requests() -> Iterator[List[int]]:
             signal.signal(number, handler)
 
 
-def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: OnProgress) -> bool:
+def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: Progress) -> bool:
     """Whether it was stopped early."""
     sampler.start()
     began = time.monotonic()

@@ -11,6 +11,8 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.planning import profiles
 
+CGROUPS = cgroups.MOUNT
+
 
 class Pin(NamedTuple):
     task: Task
@@ -24,8 +26,8 @@ class SliceKnob(Knob):
 
     def read(self, host: Host) -> Optional[str]:
         unit = self.arguments[0]
-        if host.exists(f"{cgroups.MOUNT}/{unit}"):
-            cpus = cpulist.parse(host.get(f"{cgroups.MOUNT}/{unit}/cpuset.cpus") or "")
+        if host.exists(f"{CGROUPS}/{unit}"):
+            cpus = cpulist.parse(host.get(f"{CGROUPS}/{unit}/cpuset.cpus") or "")
         else:
             cpus = cpulist.parse(systemd.show(host, [unit], "AllowedCPUs")[0]["AllowedCPUs"])
         return "" if cpus >= host.cpus("possible") else cpulist.to_text(cpus)
@@ -62,7 +64,7 @@ class SliceKnob(Knob):
 
 
 def is_unified(host: Host) -> bool:
-    return "cpuset" in (host.get(cgroups.MOUNT + "/cgroup.controllers") or "").split()
+    return "cpuset" in (host.get(CGROUPS + "/cgroup.controllers") or "").split()
 
 
 def state(context: Context) -> List[Statement]:

@@ -8,13 +8,14 @@ from tuned_epyc.units import KIB, MIB
 from tuned_epyc.verify.firmware.rule import Unseen
 
 _ENTRIES = "/sys/firmware/dmi/entries"
-# Size at 0Ch; bank and type at 11h; extended size at 1Ch; configured speed at 20h.
-_FIELDS = struct.Struct("<12xH3xBB9xIH")
+# Size at 0Ch; locator, bank and type at 10h; extended size at 1Ch; configured speed at 20h.
+_FIELDS = struct.Struct("<12xH2xBBB9xIH")
 _UNKNOWN, _EXTENDED, _IN_KIB = 0xFFFF, 0x7FFF, 0x8000
 _ROM_TYPES = range(0x08, 0x0D)  # Some boards list their flash chip.
 
 
 class Slot(NamedTuple):
+    locator: str
     bank: str
     fitted: bool
     size: int  # Bytes; 0 where unknown.
@@ -32,7 +33,7 @@ def slots(host: Host) -> List[Slot]:
             raise Unseen("only root can read DMI" if needs_root else f"{path}: {error.strerror}") from None
     if not any(slot.fitted for slot in found):
         raise Unseen("DMI lists no memory" if host.exists(_ENTRIES) else "no DMI entries; try `modprobe dmi_sysfs`")
-    return found
+    return sorted(found)
 
 
 def speed(found: Sequence[Slot]) -> int:
@@ -43,9 +44,10 @@ def speed(found: Sequence[Slot]) -> int:
 def _parse(entry: bytes) -> List[Slot]:
     """An older, shorter entry lacks the later fields, which then read as zero."""
     length = entry[1] if len(entry) > 1 else 0
-    size, bank, kind, extended, rate = _FIELDS.unpack_from(entry[:length].ljust(_FIELDS.size, b"\0"))
+    size, locator, bank, kind, extended, rate = _FIELDS.unpack_from(entry[:length].ljust(_FIELDS.size, b"\0"))
     strings = dict(enumerate(entry[length:].decode("ascii", "replace").split("\0"), 1))
-    slot = Slot(strings.get(bank, "").strip(), size != 0, _bytes(size, extended), 0 if rate == _UNKNOWN else rate)
+    names = strings.get(locator, "").strip(), strings.get(bank, "").strip()
+    slot = Slot(*names, fitted=size != 0, size=_bytes(size, extended), speed=0 if rate == _UNKNOWN else rate)
     return [] if kind in _ROM_TYPES else [slot]
 
 
