@@ -15,7 +15,7 @@ from faults import FAULTS, SETTINGS
 from harness import host, ssh
 from steps import ISOLATED, out
 
-FIRST, SECOND = "node-a", "node-b"
+FIRST, SECOND, THIRD = "node-a", "node-b", "node-c"
 # A connection that the reboot cuts without a word must end by itself.
 SSH_OPTIONS = (*ssh.OPTIONS, "ControlMaster=auto", "ControlPersist=120", "ServerAliveInterval=20")
 STATE = "find /etc/tuned /boot/grub/grub.cfg /var/lib/dpkg/status -printf '%p %s %T@\\n' | sort; ls /var/cache"
@@ -121,9 +121,12 @@ def test_the_rollout_stops_at_a_host_that_fails_verify(guest, play, without_a_re
     assert changes(output) == 0
 
 
-def test_a_misspelt_setting_is_refused_and_the_old_file_stays(guest, play):
+def test_a_misspelt_setting_on_one_host_stops_all_and_the_old_file_stays(guest, play):
     before = out(guest, f"cat {SETTINGS}")
-    assert "Did you mean 'housekeeping'?" in play(status=2, epyc_settings={"housekeping": "auto"})
+    only_on_first = f"{{{{ {{'housekeping': 'auto'}} if inventory_hostname == '{FIRST}' else {{}} }}}}"
+    output = play(status=2, hosts=(FIRST, SECOND, THIRD), epyc_batches=2, epyc_settings=only_on_first)
+    assert re.findall(r"fatal: \[(.*?)\].*Did you mean 'housekeeping'", output) == [FIRST]
+    assert (SECOND in output, THIRD in output) == (True, False)
     assert out(guest, f"cat {SETTINGS}") == before
 
 

@@ -38,7 +38,7 @@ def test_without_grub_activation_says_so_and_no_reboot_is_promised(guest):
     guest.run("epyc-tune reset && mv /root/grub.cfg /boot/grub/")
 
 
-@pytest.mark.parametrize(("point", "then"), [(3, "reset"), (14, "apply"), (45, "reset")])
+@pytest.mark.parametrize(("point", "then"), [(2, "reset"), (14, "apply"), (45, "reset")])
 def test_a_killed_apply_can_be_finished_or_undone(guest, point, then):
     steps.configure_lowlatency(guest, EDITED)
     guest.run("systemctl stop irqbalance && systemctl mask --runtime epyc-tune")
@@ -89,7 +89,8 @@ def test_mending_the_file_recovers_from_it(guest):
 @pytest.fixture(scope="module")
 def late_nic(guest):
     """A hot-plugged NIC whose IRQs start on CPU 12, as if its driver had chosen that."""
-    guest.run("systemctl stop irqbalance && echo 1000 >/proc/irq/default_smp_affinity")
+    # Without the watch on networkd, only the udev rule can start the unit.
+    guest.run("systemctl stop irqbalance epyc-tune-link.path && echo 1000 >/proc/irq/default_smp_affinity")
     name = guest.hotplug_nic()
     return name, out(guest, f"ls /sys/class/net/{name}/device/../msi_irqs").split()
 
@@ -142,7 +143,7 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
 def test_removal_while_active_leaves_no_argument_and_a_healthy_tuned(guest):
     guest.run("DEBIAN_FRONTEND=noninteractive apt-get -qy remove tuned-profiles-epyc", timeout=600)
     assert not has_our_arguments(guest)
-    guest.run("systemctl is-active avahi-daemon && ! systemctl cat irqbalance | grep epyc")
+    guest.run("systemctl is-active avahi-daemon && test ! -e /run/tuned-epyc/irqbalance.env")
     guest.run("systemctl restart tuned && tuned-adm profile balanced")
     assert out(guest, "tuned-adm active").endswith("balanced")
     assert "epyc" not in out(
