@@ -36,7 +36,7 @@ def tuned_done(guest):
 
 
 def boot(guest, configuration):
-    """Seconds from the kernel's start until TuneD, the last service, has started and all of the tuning is in force."""
+    """Seconds from the kernel's start until TuneD, the last service, has started, and until all tuning is in force."""
     guest.rollback(configuration)
     guest.reboot()
     ends = {"started": started(guest, "tuned")}
@@ -48,7 +48,13 @@ def boot(guest, configuration):
         ends["unit"] = started(guest, "epyc-tune")
         steps.verify(guest, 0)
     print(configuration, {name: round(end, 1) for name, end in ends.items()}, flush=True)
-    return max(ends.values())
+    return ends["started"], max(ends.values())
+
+
+def show(end, times):
+    base = statistics.median(times[UNTUNED])
+    for name, runs in times.items():
+        print(f"{end}, {name}: {statistics.median(runs) / base:.2f} ({runs[0] / base:.2f} to {runs[-1] / base:.2f})")
 
 
 def test_the_boot_is_no_slower_than_under_cpu_partitioning():
@@ -58,8 +64,7 @@ def test_the_boot_is_no_slower_than_under_cpu_partitioning():
             prepare(guest, configuration)
         # In turns, so that a slow spell of the host falls on all three.
         rounds = [{name: boot(guest, name) for name in configurations} for _ in range(RUNS)]
-    times = {name: sorted(each[name] for each in rounds) for name in configurations}
-    base = statistics.median(times[UNTUNED])
-    for name, runs in times.items():
-        print(f"{name}: {statistics.median(runs) / base:.2f} ({runs[0] / base:.2f} to {runs[-1] / base:.2f})")
-    assert statistics.median(times[OURS]) <= max(times[STOCK])
+    up, tuned = ({name: sorted(each[name][end] for each in rounds) for name in configurations} for end in (0, 1))
+    show("TuneD has started", up)
+    show("all tuning is in force", tuned)
+    assert statistics.median(tuned[OURS]) <= max(tuned[STOCK])

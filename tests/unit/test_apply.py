@@ -4,6 +4,7 @@ import errno
 import shutil
 import signal
 import threading
+from unittest import mock
 
 import pytest
 
@@ -257,10 +258,31 @@ def test_a_boot_reloads_systemd_once_however_many_services_it_trims(host):
     assert host.changes.count("systemctl daemon-reload ") == 1
 
 
-def test_a_service_that_cannot_be_stopped_does_not_keep_the_others_running(host):
+def test_a_boot_calls_systemctl_no_more_often_for_more_services(host, tmp_path_factory):
+    busier = busy_host(tmp_path_factory.mktemp("busier"))
+    for name in ("ksmtuned", "bluetooth", "ModemManager"):
+        busier.systemd.add(name + ".service")
+    assert calls_of_a_boot(busier) == calls_of_a_boot(host)
+    assert len(busier.systemd.seen_masked) == len(host.systemd.seen_masked) + 3
+
+
+def calls_of_a_boot(host):
+    host.run = mock.Mock(wraps=host.run)
+    assert host.apply(PLAN).failures == []
+    return host.run.call_count
+
+
+def test_a_service_that_its_socket_starts_again_before_the_reload_is_stopped_again(host):
+    host.systemd._daemon_reload = lambda: host.systemd.units["cups.service"].update(ActiveState="active")
+    assert host.apply(PLAN).failures == []
+    assert "cups.service" not in host.systemd.running()
+
+
+@pytest.mark.parametrize("verb", ["mask", "stop"])
+def test_a_service_that_cannot_be_trimmed_does_not_keep_the_others_running(host, verb):
     host.systemd.add("packagekit.service")
     systemctl = host.run
-    host.run = lambda *words: Result(1, "", "no") if {"stop", "packagekit.service"} <= set(words) else systemctl(*words)
+    host.run = lambda *words: Result(1, "", "no") if {verb, "packagekit.service"} <= set(words) else systemctl(*words)
     (failure,) = host.apply(PLAN).failures
     assert "cannot set packagekit.service:" in failure
     assert not {"cups.service", "cups.socket"} & host.systemd.running()

@@ -40,8 +40,10 @@ class Knob:
         raise NotImplementedError
 
     @staticmethod
-    def prepare(host: Host, wants: Sequence["Want"]) -> None:
-        """Does ahead of a statement's writes what is cheaper for all at once. Each write finishes what this leaves."""
+    def prepare(host: Host, wants: Sequence["Want"]) -> Dict[Key, str]:
+        """Does what is cheaper for all of a statement's knobs at once, and gives those that it finished, with their
+        values as read back. The others are then written one by one."""
+        return {}
 
     def show(self, value: str) -> str:
         return value or "unset"

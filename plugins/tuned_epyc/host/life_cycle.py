@@ -1,10 +1,13 @@
 """What the unit does, and what `reset` does."""
 
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
-from tuned_epyc.host import active_profile, boot_entry, boot_record, journal, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, journal, published, systemd
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
+
+if TYPE_CHECKING:  # The functions import it themselves: it is slow to load, and a boot with a plan never needs it.
+    from tuned_epyc.host.active_profile import Active
 
 GRACE_SECONDS = 15
 _LOOKS_PER_SECOND = 5
@@ -26,6 +29,8 @@ def apply(host: Host) -> Outcome:
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
     """TuneD stays up when a profile fails to load, and only logs why."""
+    from tuned_epyc.host import active_profile
+
     active = active_profile.load(host)
     if active.error and _concerns_us(host, active):
         host.save(published.REFUSED, f"{active.error}\n")
@@ -50,12 +55,14 @@ def _wait_until(host: Host, is_done: Callable[[], bool]) -> None:
         host.sleep(1 / _LOOKS_PER_SECOND)
 
 
-def _concerns_us(host: Host, active: active_profile.Active) -> bool:
+def _concerns_us(host: Host, active: "Active") -> bool:
     """One that cannot even be found is ours if our tuning was never taken out."""
     return active.is_ours or (active.error is not None and boot_record.is_installed(host))
 
 
 def reset(host: Host) -> Outcome:
+    from tuned_epyc.host import active_profile
+
     active = active_profile.load(host)
     ours = _concerns_us(host, active)
     done = []
@@ -90,6 +97,8 @@ def _turn_off(host: Host) -> None:
 
 def _forget_profiles(host: Host) -> None:
     """What `tuned-adm off` leaves."""
+    from tuned_epyc.host import active_profile
+
     if active_profile.names(host):
         host.save("/etc/tuned/profile_mode", "manual\n")
         host.save(active_profile.ACTIVE, "")

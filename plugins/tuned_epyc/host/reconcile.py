@@ -1,6 +1,5 @@
 """Makes the machine match a plan and, where the plan no longer asks for a change, puts the original back."""
 
-import contextlib
 import errno
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
@@ -58,10 +57,7 @@ class _Run:
             return
         # All originals are saved first: changing one knob can change another, as stopping a service stops its socket.
         self._begin({want.knob.key: self._original(want) for want in due})
-        if due:
-            with contextlib.suppress(OSError):  # The write that it concerns meets the error again.
-                due[0].knob.prepare(self.host, due)
-        errors = [(want.knob, self._write(want)) for want in due]
+        errors = [(want.knob, self._write(want)) for want in self._left_by_prepare(due)]
         self.journal.save()
         self._fail(statement.id, [_Failure(knob, error) for knob, error in errors if error])
 
@@ -78,6 +74,18 @@ class _Run:
     def _begin(self, originals: Dict[Key, str]) -> None:
         self.journal.entries.update({key: Entry(original, None) for key, original in originals.items()})
         self.journal.save()
+
+    def _left_by_prepare(self, due: List[Want]) -> List[Want]:
+        try:
+            done = due[0].knob.prepare(self.host, due) if due else {}
+        except OSError:
+            return due  # The write that it concerns meets the error again.
+        for want in due:
+            key = want.knob.key
+            if key in done:
+                self.journal.entries[key] = self.journal.entries[key]._replace(written=done[key])
+                self.outcome.changes.append(_change(want.knob, want.actual, done[key]))
+        return [want for want in due if want.knob.key not in done]
 
     def _write(self, want: Want) -> Optional[OSError]:
         knob, entries = want.knob, self.journal.entries

@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc.host import systemd
 from tuned_epyc.host.concerns.service_use import in_use
-from tuned_epyc.host.knobs import Context, Knob, Statement, Want
+from tuned_epyc.host.knobs import Context, Key, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
 from tuned_epyc.planning import trimming
@@ -25,9 +25,13 @@ class UnitKnob(Knob):
         return _value(host, self.arguments[0], _status(host, self.arguments[0]))
 
     @staticmethod
-    def prepare(host: Host, wants: Sequence[Want]) -> None:
-        """A reload is the slowest step of the boot, so all units share one."""
-        _trim(host, [want.knob.arguments[0] for want in wants])
+    def prepare(host: Host, wants: Sequence[Want]) -> Dict[Key, str]:
+        """The boot waits for each call of systemctl, and longest for a reload, so all units share them."""
+        names = [want.knob.arguments[0] for want in wants]
+        _trim(host, names)
+        units = _show(host, names)
+        done = {name for name, unit in units.items() if _has_mask(host, name, unit) and not systemd.is_running(unit)}
+        return {want.knob.key: _TRIMMED for want, name in zip(wants, names) if name in done}
 
     def write(self, host: Host, value: str) -> None:
         if value == _TRIMMED:
@@ -52,7 +56,7 @@ def _trim(host: Host, names: Sequence[str]) -> None:
 
 def _finish_trimming(host: Host, name: str) -> None:
     unit = _status(host, name)
-    if unit["LoadState"] != "masked" or not _is_masked(host, name):
+    if not _has_mask(host, name, unit):
         _trim(host, [name])
         unit = _status(host, name)
     if systemd.is_running(unit):  # Its socket started it again before the reload.
@@ -76,6 +80,11 @@ def _is_masked(host: Host, name: str) -> bool:
     return os.path.realpath(host.path(f"/run/systemd/system/{name}")) == os.devnull
 
 
+def _has_mask(host: Host, name: str, unit: Properties) -> bool:
+    """Ours, and systemd has seen it."""
+    return unit["LoadState"] == "masked" and _is_masked(host, name)
+
+
 def _value(host: Host, name: str, unit: Properties) -> str:
     masked = _is_masked(host, name)
     return f"{'masked' if masked else 'unmasked'} {'running' if systemd.is_running(unit) else 'stopped'}"
@@ -85,8 +94,12 @@ def state(context: Context) -> List[Statement]:
     trim = context.plan.settings.trim_services
     if not trim.units:
         return []
-    groups = _groups(context, trim)
-    units = _show(context.host, sorted({name for group in groups.values() for name in group}))
+    owners = _show(context.host, list(trim.units))
+    groups = _groups(context, trim, owners)
+    names = sorted({name for group in groups.values() for name in group})
+    known = {unit["Id"]: unit for unit in owners.values()}
+    known.update(_show(context.host, [name for name in names if name not in known]))
+    units = {name: known[name] for name in names}
     skipped = _skipped(context.host, trim, groups, units)
     wants: Dict[str, Want] = {}
     for owner, group in groups.items():
@@ -102,10 +115,10 @@ def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
     return dict(zip(names, systemd.show(host, names, *_PROPERTIES)))
 
 
-def _groups(context: Context, trim: trimming.Trim) -> Dict[str, List[str]]:
+def _groups(context: Context, trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
     """For each installed unit: itself, then the sockets, paths and timers that would start it again."""
     groups = {}
-    for owner, unit in _show(context.host, list(trim.units)).items():
+    for owner, unit in owners.items():
         found = [] if unit["LoadState"] == "not-found" else [unit["Id"], *unit["TriggeredBy"].split()]
         held = sorted(key[1] for key in context.held if key[0] == UnitKnob.kind and key[2] == owner)
         if (found or held) and unit["Id"] not in trim.kept:
