@@ -140,5 +140,5 @@ test-matrix: guest-setup
 	tools/test-matrix $(EPYC_GUEST_RELEASES)
 
 bench: guest-setup all deb
-	EPYC_DIST="$(DIST)" $(PYTEST) -s tests/bench
 	EPYC_DIST="$(DIST)" $(BIN)/python tests/bench/jitter_bench.py
+	EPYC_DIST="$(DIST)" $(PYTEST) -s tests/bench

@@ -6,21 +6,32 @@ import harness
 import steps
 
 UNTUNED, STOCK, OURS = "untuned", "cpu-partitioning", "epyc-lowlatency"
+# Apart, because trimming costs a reload of systemd, and cpu-partitioning trims nothing.
+TRIMMING = f"{OURS} with a service to trim"
+PROFILES = {UNTUNED: None, STOCK: STOCK, OURS: OURS, TRIMMING: OURS}
 RUNS = 5
 TUNED_LOG = "/var/log/tuned/tuned.log"
 APPLIED = "static tuning from profile"
 
 
+def checkpoint(configuration):
+    return configuration.replace(" ", "-")
+
+
 def prepare(guest, configuration):
     guest.rollback("booted")
-    if configuration == OURS:
+    profile = PROFILES[configuration]
+    if configuration != TRIMMING:
+        # The image has it only to give the tests something to trim.
+        guest.run("dpkg --purge avahi-daemon", timeout=300)
+    if profile == OURS:
         guest.install_ours()
-    guest.run("tuned-adm off" if configuration == UNTUNED else f"tuned-adm profile {configuration}", timeout=300)
+    guest.run(f"tuned-adm profile {profile}" if profile else "tuned-adm off", timeout=300)
     steps.settle(guest)
     guest.run(f": >{TUNED_LOG}")
     # The harness's login would compete with whichever step comes last.
     guest.write("/etc/systemd/system/ssh.service.d/last.conf", "[Unit]\nAfter=tuned.service epyc-tune.service\n")
-    guest.checkpoint(configuration)
+    guest.checkpoint(checkpoint(configuration))
 
 
 def started(guest, unit):
@@ -37,16 +48,17 @@ def tuned_done(guest):
 
 def boot(guest, configuration):
     """Seconds from the kernel's start until TuneD, the last service, has started, and until all tuning is in force."""
-    guest.rollback(configuration)
+    guest.rollback(checkpoint(configuration))
     guest.reboot()
     ends = {"started": started(guest, "tuned")}
     if configuration != UNTUNED:
         ends["applied"] = tuned_done(guest)
         assert "nohz_full" in " ".join(steps.running_arguments(guest))
-    if configuration == OURS:
+    if PROFILES[configuration] == OURS:
         steps.settle(guest)
         ends["unit"] = started(guest, "epyc-tune")
         steps.verify(guest, 0)
+        assert ("avahi" in steps.out(guest, "ls /run/systemd/system")) == (configuration == TRIMMING)
     print(configuration, {name: round(end, 1) for name, end in ends.items()}, flush=True)
     return ends["started"], max(ends.values())
 
@@ -58,13 +70,13 @@ def show(end, times):
 
 
 def test_the_boot_is_no_slower_than_under_cpu_partitioning():
-    configurations = (UNTUNED, STOCK, OURS)
+    configurations = list(PROFILES)
     with harness.boot() as guest:
         for configuration in configurations:
             prepare(guest, configuration)
-        # In turns, so that a slow spell of the host falls on all three.
+        # In turns, so that a slow spell of the host falls on all of them.
         rounds = [{name: boot(guest, name) for name in configurations} for _ in range(RUNS)]
     up, tuned = ({name: sorted(each[name][end] for each in rounds) for name in configurations} for end in (0, 1))
     show("TuneD has started", up)
     show("all tuning is in force", tuned)
-    assert statistics.median(tuned[OURS]) <= max(tuned[STOCK])
+    assert [name for name in (OURS, TRIMMING) if statistics.median(tuned[name]) > max(tuned[STOCK])] == []
