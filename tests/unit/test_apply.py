@@ -278,6 +278,19 @@ def test_a_service_that_its_socket_starts_again_before_the_reload_is_stopped_aga
     assert "cups.service" not in host.systemd.running()
 
 
+def test_a_trimmed_service_is_reported_once(host):
+    reported = [line for line in host.apply(PLAN).changes if line.startswith("cups.service")]
+    assert reported == ["cups.service: running -> masked and stopped"]
+
+
+def test_a_service_that_is_unmasked_before_the_reload_is_masked_again(host):
+    lost = ["cups.service"]
+    host.systemd._daemon_reload = lambda: lost and host.systemd._unmask(lost.pop())
+    assert host.apply(PLAN).failures == []
+    assert not lost
+    assert "cups.service" in host.systemd.seen_masked
+
+
 @pytest.mark.parametrize("verb", ["mask", "stop"])
 def test_a_service_that_cannot_be_trimmed_does_not_keep_the_others_running(host, verb):
     host.systemd.add("packagekit.service")
