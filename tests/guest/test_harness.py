@@ -1,5 +1,7 @@
 """The guest is the machine that the other tests assume, and the harness can drive it."""
 
+import re
+
 import pytest
 
 import harness
@@ -64,3 +66,18 @@ def test_a_reboot_takes_its_arguments_from_grub(guest):
     guest.reboot()
     assert lines(guest, "cat /sys/devices/system/cpu/nohz_full") == ["4-7"]
     assert_is_the_emulated_epyc(guest)
+
+
+def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, capfd):
+    guest.run("sed -i '/^\\s*initrd/d' /boot/grub/grub.cfg")
+    guest.checkpoint()
+    with pytest.raises(harness.GuestError, match=r"(?s)the kernel panicked.*Unable to mount root"):
+        guest.reboot()
+    assert "resetting" not in capfd.readouterr().err
+
+    # The emulator's fault cannot be had on demand, so this panic stands in for it.
+    monkeypatch.setattr("harness.guest.STALE_CODE", re.compile("Unable to mount root"))
+    guest.rollback()
+    with pytest.raises(harness.GuestError, match="the kernel panicked"):
+        guest.reboot()
+    assert capfd.readouterr().err.count("resetting") == 1

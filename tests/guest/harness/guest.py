@@ -1,6 +1,7 @@
 """What a test does with a running guest."""
 
 import io
+import re
 import shlex
 import tarfile
 import time
@@ -16,6 +17,8 @@ DEBS = "/var/tmp/debs"
 NIC_MAC = "52:54:00:00:00:01"
 FIND_NIC = f"grep -ls {NIC_MAC} /sys/class/net/*/address"
 PLUG_TRIES = 4
+# A breakpoint that the kernel had already patched away. With no module loaded, the disk has not been touched.
+STALE_CODE = re.compile(r"int3: 0000 \[#1\].*Modules linked in:\n", re.DOTALL)
 
 
 class Guest:
@@ -67,15 +70,15 @@ class Guest:
 
     def power_on(self):
         self._qemu.start()
-        self._wait_for_boot(1, BOOT_TIMEOUT)
+        self._wait_for_boot(0, BOOT_TIMEOUT)
 
     def reboot(self, timeout=BOOT_TIMEOUT):
         """Shut down cleanly, boot through GRUB, and wait until systemd has started everything."""
         before = self.boot_id()
-        announced = self._qemu.console_text().count(SSH_READY)
+        start = len(self._qemu.console_text())
         # The shutdown can cut the connection before the command's status arrives.
         self.run("systemctl reboot", check=False)
-        self._wait_for_boot(announced + 1, timeout)
+        self._wait_for_boot(start, timeout)
         if self.boot_id() == before:
             raise self._qemu.error("the guest did not reboot")
 
@@ -142,8 +145,17 @@ class Guest:
         self._ssh.close()
         self._qemu.stop()
 
-    def _wait_for_boot(self, announcements, timeout):
-        self._qemu.wait_for_console(SSH_READY, announcements, timeout)
+    def _wait_for_boot(self, start, timeout):
+        try:
+            self._qemu.wait_for_console(SSH_READY, start, timeout)
+        except host.GuestError:
+            console = self._qemu.console_text()
+            if not STALE_CODE.search(console, start):
+                raise
+            # Once only, so that boot arguments that crash the kernel still fail the test.
+            host.say("the emulator ran stale code early in the boot: resetting")
+            self.qmp("system_reset")
+            self._qemu.wait_for_console(SSH_READY, len(console), timeout)
         self._ssh.close()
         state = self.run("systemctl is-system-running --wait", check=False, timeout=timeout)
         if state.stdout.strip() not in ("running", "degraded"):

@@ -12,6 +12,7 @@ from . import host
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
+PANIC_END = "end Kernel panic"
 
 # x-force-features lets topoext through, without which the kernel sees no L3 topology. It also lets through these,
 # which the emulator cannot run. Without invtsc the TSC counts as unstable and the tick never stops.
@@ -122,12 +123,14 @@ class Qemu:
     def console_text(self):
         return self.console.read_text(errors="replace")
 
-    def wait_for_console(self, text, count, timeout):
-        """Wait until the console has shown `text` this many times."""
+    def wait_for_console(self, text, start, timeout):
+        """Wait until the console shows `text` past its first `start` characters."""
         deadline = time.monotonic() + timeout
-        while self.console_text().count(text) < count:
+        while text not in self.console_text()[start:]:
             if self._process.poll() is not None:
                 raise self.error(f"QEMU exited {self._process.returncode}")
+            if PANIC_END in self.console_text()[start:]:
+                raise self.error("the kernel panicked")
             if time.monotonic() > deadline:
                 raise self.error(f"no {text!r} on the console after {timeout} s")
             time.sleep(0.2)
