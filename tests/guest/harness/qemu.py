@@ -126,10 +126,13 @@ class Qemu:
     def wait_for_console(self, text, start, timeout):
         """Wait until the console shows `text` past its first `start` characters."""
         deadline = time.monotonic() + timeout
-        while text not in self.console_text()[start:]:
+        while True:
+            shown = self.console_text()[start:]
+            if text in shown:
+                return
             if self._process.poll() is not None:
                 raise self.error(f"QEMU exited {self._process.returncode}")
-            if PANIC_END in self.console_text()[start:]:
+            if PANIC_END in shown:
                 raise self.error("the kernel panicked")
             if time.monotonic() > deadline:
                 raise self.error(f"no {text!r} on the console after {timeout} s")
