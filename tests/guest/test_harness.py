@@ -5,6 +5,7 @@ import re
 import pytest
 
 import harness
+from harness.guest import STALE_CODE
 
 
 def lines(guest, command):
@@ -66,6 +67,14 @@ def test_a_reboot_takes_its_arguments_from_grub(guest):
     guest.reboot()
     assert lines(guest, "cat /sys/devices/system/cpu/nohz_full") == ["4-7"]
     assert_is_the_emulated_epyc(guest)
+
+
+@pytest.mark.parametrize(
+    ("trap", "modules", "stale"), [("int3", "", True), ("int3", " ext4", False), ("invalid opcode", "", False)]
+)
+def test_only_a_breakpoint_before_any_module_counts_as_stale_code(trap, modules, stale):
+    console = f"[ 2.28] Oops: {trap}: 0000 [#1] SMP\n[ 2.28]  </TASK>\n[ 2.28] Modules linked in:{modules}\n"
+    assert bool(STALE_CODE.search(console)) == stale
 
 
 def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, capfd):
