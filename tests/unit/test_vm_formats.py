@@ -99,6 +99,7 @@ def test_qemu(tmp_path):
     subprocess.run(["shellcheck", "-e", "SC2016", "-"], input=script.encode(), check=True)
     assert set(qemu_options(script)) >= {
         ("-name", f"guest={NAME.replace(',', ',,')},debug-threads=on"),
+        ("-cpu", "host,topoext=on,host-phys-bits=on,host-cache-info=on"),
         ("-smp", "240,sockets=2,dies=15,cores=4,threads=2"),
         ("-numa", "node,nodeid=1,cpus=120-239,memdev=cell1"),
         ("-numa", "dist,src=0,dst=1,val=32"),
