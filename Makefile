@@ -66,7 +66,7 @@ install-main: manual
 		[ $(PROFILE_LINKS) = no ] || ln -sfT profiles/$$name "$(DESTDIR)/usr/lib/tuned/$$name" || exit; \
 	done
 	$(call put,644,profiles/*.conf,/etc/tuned)
-	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
+	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path systemd/*.target,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
 	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"

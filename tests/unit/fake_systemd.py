@@ -17,9 +17,11 @@ class FakeSystemd:
         self.later_drop_in = []
         self.seen_masked = set()  # As of the last reload.
         self.stopped_cleanly = set()  # With ExecStop=, which a masked unit no longer has.
+        self.while_tuned_starts = lambda: None
 
     def add(self, name, active=True, **properties):
         self.units[name] = {"ActiveState": "active" if active else "inactive", "UnitFileState": "enabled", **properties}
+        self.host.put("/usr/lib/systemd/system/" + name, "[Unit]")
 
     def running(self):
         return {name for name, unit in self.units.items() if unit["ActiveState"] == "active"}
@@ -70,6 +72,10 @@ class FakeSystemd:
 
     def _start(self, name):
         assert not self._is_masked(name)
+        if name == "epyc-tune-wait.target":
+            self.while_tuned_starts()
+            name = "tuned.service"
+            self.units[name]["Job"] = ""
         self.units[name]["ActiveState"] = "active"
 
     def _try_restart(self, name):

@@ -11,7 +11,9 @@ EXAMPLE = "epyc-tune apply --dry-run"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
+    mode.add_argument("--after-tuned", action="store_true", help="if TuneD is starting or stopping, wait for it first")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,4 +21,4 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         return outcomes.show(life_cycle.dry_run(host))
     outcomes.require_root(host, "apply")
-    return outcomes.show(life_cycle.apply(host))
+    return outcomes.show(life_cycle.apply_after_tuned(host) if args.after_tuned else life_cycle.apply(host))

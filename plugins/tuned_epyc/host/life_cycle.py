@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Callable
 
-from tuned_epyc.host import boot_entry, boot_record, journal, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, head_start, journal, published, systemd
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
+from tuned_epyc.planning import profiles
 
 if TYPE_CHECKING:  # The functions import it themselves: it is slow to load, and a boot with a plan never needs it.
     from tuned_epyc.host.active_profile import Active
@@ -25,6 +26,15 @@ def apply(host: Host) -> Outcome:
         if plan is None:
             _explain_absence(host, outcome)
     return outcome
+
+
+def apply_after_tuned(host: Host) -> Outcome:
+    with published.awaited(host):
+        trimmed = head_start.trim(host)
+        trouble = systemd.wait_for_tuned(host)
+    outcome = apply(host)
+    notes = [f"cannot wait for TuneD: {trouble}"] if trouble else []
+    return outcome._replace(changes=trimmed + outcome.changes, notes=notes + outcome.notes)
 
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
@@ -101,5 +111,5 @@ def _forget_profiles(host: Host) -> None:
 
     if active_profile.names(host):
         host.save("/etc/tuned/profile_mode", "manual\n")
-        host.save(active_profile.ACTIVE, "")
+        host.save(profiles.ACTIVE, "")
         host.save(active_profile.POST_LOADED, "")

@@ -42,6 +42,14 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool 
     return run.outcome
 
 
+def enforce(host: Host, statements: List[Statement], journal: Journal) -> Outcome:
+    """Only these, and nothing is put back."""
+    run = _Run(host, journal, dry_run=False)
+    for statement in statements:
+        run.enforce(statement)
+    return run.outcome
+
+
 class _Run:
     def __init__(self, host: Host, journal: Journal, dry_run: bool) -> None:
         self.host, self.journal, self.dry_run = host, journal, dry_run

@@ -7,7 +7,6 @@ from typing import List, Optional, Pattern
 
 from tuned_epyc import cpulist, files, process
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
 
 CPU_FOLDER = "/sys/devices/system/cpu"
@@ -60,6 +59,8 @@ class Host:
         return self.get("/proc/sys/kernel/random/boot_id") or "unknown"  # A chroot may have no /proc.
 
     def topology(self) -> Topology:
+        from tuned_epyc.machine import hwloc  # Slow to load, and the unit has no use for it.
+
         return hwloc.load()
 
     def is_root(self) -> bool:

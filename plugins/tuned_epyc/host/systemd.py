@@ -1,12 +1,17 @@
 """Asks and tells systemd."""
 
-from typing import Dict, List, Sequence
+from typing import Dict, List, Sequence, Set
 
+from tuned_epyc import process
 from tuned_epyc.host.system import Host
 
 UNIT = "epyc-tune.service"
 LINK_WATCH = "epyc-tune-link.path"
 TUNED = "tuned.service"
+AFTER_TUNED = "epyc-tune-wait.target"
+
+# Each folder of systemd's search path for units, its generators' too, lies directly under one of these.
+_UNIT_TREES = ("/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd", "/lib/systemd")
 
 Properties = Dict[str, str]
 
@@ -37,6 +42,11 @@ def _properties(block: str, names: Sequence[str]) -> Properties:
     return found
 
 
+def unit_files(host: Host) -> Set[str]:
+    """The name of every unit that has a file, and some other names. Far quicker than `show` for an absent unit."""
+    return {name for tree in _UNIT_TREES for folder in host.names(tree) for name in host.names(f"{tree}/{folder}")}
+
+
 def has_job(unit: Properties) -> bool:
     return unit["Job"] not in ("", "0")
 
@@ -44,6 +54,20 @@ def has_job(unit: Properties) -> bool:
 def is_running(unit: Properties) -> bool:
     """A unit that is only queued, as during boot, counts."""
     return unit["ActiveState"] in ("active", "activating", "reloading") or has_job(unit)
+
+
+def is_starting(host: Host, name: str) -> bool:
+    """One that is only queued counts."""
+    unit = show(host, [name], "ActiveState", "Job")[0]
+    return has_job(unit) and unit["ActiveState"] not in ("active", "deactivating")
+
+
+def wait_for_tuned(host: Host) -> str:
+    """For as long as After=tuned.service would. Gives the reason if it cannot."""
+    while True:
+        result = host.run("systemctl", "start", AFTER_TUNED)
+        if result.status != process.TIMED_OUT:
+            return (result.err or f"systemctl exited with status {result.status}") if result.status else ""
 
 
 def is_active(host: Host, unit: str) -> bool:

@@ -10,6 +10,7 @@ from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import UserError, suggest
 from tuned_epyc.host import boot_entry, boot_record, published, systemd
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.machine import hwloc  # noqa: F401 - Host would import it late.
 from tuned_epyc.planning import plan as planner
 from tuned_epyc.planning import profiles, settings, settings_file, stored
 from tuned_epyc.planning.plan import Plan
@@ -100,7 +101,9 @@ def deactivate() -> List[str]:
 
 
 def _trigger(host: Host) -> List[str]:
-    """Never waits: the unit is ordered after TuneD, so waiting would deadlock the boot."""
+    """Never waits: the unit waits for TuneD, so that would deadlock the boot."""
+    if published.is_awaited(host):
+        return []
     result = host.run("systemctl", "--no-block", "restart", systemd.UNIT)
     return [f"Cannot start {systemd.UNIT}: {result.err} Run `epyc-tune apply`."] if result.status else []
 

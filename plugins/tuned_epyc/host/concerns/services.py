@@ -91,20 +91,27 @@ def _value(host: Host, name: str, unit: Properties) -> str:
 
 
 def state(context: Context) -> List[Statement]:
-    trim = context.plan.settings.trim_services
+    held = [key for key in context.held if key[0] == UnitKnob.kind]
+    return trimmed(context.host, context.plan.settings.trim_services, held)
+
+
+def trimmed(host: Host, trim: trimming.Trim, held: Sequence[Key] = ()) -> List[Statement]:
+    """`held` are the knobs of the units that are already ours."""
     if not trim.units:
         return []
-    owners = _show(context.host, list(trim.units))
-    groups = _groups(context, trim, owners)
+    # The user's own may be instances of a template, which have no file.
+    possible = systemd.unit_files(host) | set(trim.added) | {key[2] for key in held}
+    owners = _show(host, [name for name in trim.units if name in possible])
+    groups = _groups(held, trim, owners)
     names = sorted({name for group in groups.values() for name in group})
     known = {unit["Id"]: unit for unit in owners.values()}
-    known.update(_show(context.host, [name for name in names if name not in known]))
+    known.update(_show(host, [name for name in names if name not in known]))
     units = {name: known[name] for name in names}
-    skipped = _skipped(context.host, trim, groups, units)
+    skipped = _skipped(host, trim, groups, units)
     wants: Dict[str, Want] = {}
     for owner, group in groups.items():
         for name in [] if owner in skipped else group:
-            actual = _value(context.host, name, units[name])
+            actual = _value(host, name, units[name])
             complies = actual == _TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
             wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [_TRIMMED]))
     notes = [f"{owner} is not trimmed: {reason}" for owner, reason in skipped.items()]
@@ -115,14 +122,14 @@ def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
     return dict(zip(names, systemd.show(host, names, *_PROPERTIES)))
 
 
-def _groups(context: Context, trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
+def _groups(held: Sequence[Key], trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
     """For each installed unit: itself, then the sockets, paths and timers that would start it again."""
     groups = {}
     for owner, unit in owners.items():
         found = [] if unit["LoadState"] == "not-found" else [unit["Id"], *unit["TriggeredBy"].split()]
-        held = sorted(key[1] for key in context.held if key[0] == UnitKnob.kind and key[2] == owner)
-        if (found or held) and unit["Id"] not in trim.kept:
-            groups[owner] = list(dict.fromkeys(found + held))
+        ours = sorted(key[1] for key in held if key[2] == owner)
+        if (found or ours) and unit["Id"] not in trim.kept:
+            groups[owner] = list(dict.fromkeys(found + ours))
     return groups
 
 
