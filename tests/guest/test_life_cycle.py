@@ -8,6 +8,9 @@ from steps import HOUSEKEEPING, activate, out, verify
 PROFILE = "epyc-lowlatency"
 SETTINGS = steps.settings_path(PROFILE)
 EDITED = "# ours\nhugepages = 8\n"
+# TuneD's start lasts until the test writes an exit status to this pipe.
+HOLD = "/run/systemd/system/tuned.service.d/hold.conf"
+GATE = "/run/gate"
 # The real apply, killed just after its Nth change to the machine.
 KILLED_APPLY = """
 import itertools, os, sys
@@ -36,6 +39,55 @@ def test_without_grub_activation_says_so_and_no_reboot_is_promised(guest):
     assert "no GRUB was found" in activate(guest, PROFILE)
     assert "plan --format cmdline" in verify(guest, 1)["boot.entry"]["fix"]
     guest.run("epyc-tune reset && mv /root/grub.cfg /boot/grub/")
+
+
+@pytest.fixture
+def untuned(guest):
+    """As early in a boot: the profile is chosen, and TuneD is yet to start. Gives a snapshot."""
+    steps.configure_lowlatency(guest, EDITED)
+    guest.run("systemctl stop irqbalance tuned epyc-tune")
+    guest.run(f"echo {PROFILE} >/etc/tuned/active_profile && mkfifo {GATE}")
+    guest.write(HOLD, f"[Service]\nExecStartPre=/bin/sh -c 'read -r status <{GATE}; exit $$status'\n")
+    guest.run("systemctl daemon-reload")
+    yield steps.snapshot(guest)
+    guest.run(f"rm {HOLD} {GATE} && systemctl unmask --runtime tuned && epyc-tune reset && systemctl start tuned")
+    steps.settle(guest)
+
+
+def hold_tuned(guest):
+    guest.run("systemctl --no-block start tuned")
+    steps.wait_for(guest, "systemctl list-jobs | grep -q epyc-tune-wait.target")
+
+
+def test_while_tuned_starts_only_services_are_trimmed_and_workloads_wait(guest, untuned):
+    hold_tuned(guest)
+    ordered = "-p Wants=epyc-tune.service -p After=epyc-tune.service -p Type=oneshot"
+    guest.run(f"systemd-run -q --no-block --unit=workload {ordered} cp /proc/$(pgrep -x kswapd1)/status /run/seen")
+    run = out(guest, "systemctl show -p InvocationID epyc-tune")
+    early = steps.differences(untuned, steps.snapshot(guest))
+    assert set(early) == {"masked", "unit avahi-daemon.service", "unit avahi-daemon.socket"}
+    guest.run("systemctl daemon-reexec && sleep 3")  # As an upgrade of libc would.
+    assert out(guest, "systemctl is-active epyc-tune workload || :").split() == ["activating", "inactive"]
+    guest.run(f"echo 0 >{GATE}")
+    verify(guest, 3)
+    assert out(guest, "systemctl show -p InvocationID epyc-tune") == run
+    steps.settle(guest)
+    assert "Cpus_allowed_list:\t8-11\n" in out(guest, "cat /run/seen")
+
+
+def test_the_services_come_back_if_tuned_fails_to_start(guest, untuned):
+    hold_tuned(guest)
+    assert out(guest, "systemctl is-active avahi-daemon || :") == "inactive"
+    guest.run(f"echo 1 >{GATE}")
+    steps.settle(guest)
+    assert steps.differences(untuned, steps.snapshot(guest)) == {}
+
+
+def test_with_tuned_masked_the_unit_touches_nothing(guest, untuned):
+    avahi = out(guest, "pgrep -o avahi-daemon")
+    guest.run("systemctl mask --runtime tuned && systemctl restart epyc-tune")
+    assert steps.differences(untuned, steps.snapshot(guest)) == {"masked": ([], ["/run/systemd/system/tuned.service"])}
+    assert out(guest, "pgrep -o avahi-daemon") == avahi
 
 
 @pytest.mark.parametrize(("point", "then"), [(2, "reset"), (14, "apply"), (45, "reset")])
@@ -67,9 +119,17 @@ def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
     verify(guest, 0)
 
 
-def test_a_broken_file_at_boot_leaves_the_machine_up_and_is_reported(guest):
-    guest.write(SETTINGS, "isolated_cores = 4-99\n")
+def test_at_shutdown_the_tuning_outlasts_a_workload(guest):
+    drain = "ExecStop=/bin/sh -c 'sleep 8; cat /proc/sys/vm/stat_interval >/root/at-stop'"
+    unit = f"[Unit]\nWants=epyc-tune.service\nAfter=epyc-tune.service\n[Service]\nRemainAfterExit=yes\n{drain}\n"
+    guest.write("/run/systemd/system/draining.service", unit + "Type=oneshot\n")
+    guest.run("systemctl start draining")
+    guest.write(SETTINGS, "isolated_cores = 4-99\n")  # For the next test, which so needs no boot of its own.
     guest.reboot()
+    assert out(guest, "cat /root/at-stop") == "3600"
+
+
+def test_a_broken_file_at_boot_leaves_the_machine_up_and_is_reported(guest):
     guest.checkpoint("refused")
     reason = "isolated_cores names CPU 16-99"
     assert out(guest, "systemctl is-failed epyc-tune") == "failed"

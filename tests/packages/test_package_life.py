@@ -42,6 +42,7 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert root.exists(f"{SITE}/tuned_epyc/planning/__pycache__/plan.*.pyc")
     assert root.exists(f"{SITE}/tuned/plugins/__pycache__/plugin_epyc.*.pyc")
     assert root.exists("/usr/lib/systemd/system/tuned.service.wants/epyc-tune.service")
+    assert root.exists("/usr/lib/systemd/system/epyc-tune-wait.target")
     assert root.exists("/usr/lib/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf")
     assert root.run("find /etc/systemd /usr/lib/systemd -path '*.wants/epyc*.timer'") == ""
     assert "nohz_full=4-7,12-15" in root.run("epyc-tune plan --format cmdline")

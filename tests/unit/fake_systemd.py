@@ -74,9 +74,9 @@ class FakeSystemd:
         assert not self._is_masked(name)
         if name == "epyc-tune-wait.target":
             self.while_tuned_starts()
-            name = "tuned.service"
-            self.units[name]["Job"] = ""
-        self.units[name]["ActiveState"] = "active"
+            self.units["tuned.service"]["Job"] = ""
+        else:
+            self.units[name]["ActiveState"] = "active"
 
     def _try_restart(self, name):
         lines = (line for path in self._environment_files() for line in (self.host.get(path) or "").splitlines())

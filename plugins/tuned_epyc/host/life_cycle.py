@@ -29,11 +29,14 @@ def apply(host: Host) -> Outcome:
 
 
 def apply_after_tuned(host: Host) -> Outcome:
+    notes = []
     with published.awaited(host):
         trimmed = head_start.trim(host)
-        trouble = systemd.wait_for_tuned(host)
+        try:
+            systemd.wait_for_tuned(host)
+        except OSError as error:
+            notes.append(f"cannot wait for TuneD: {error}")
     outcome = apply(host)
-    notes = [f"cannot wait for TuneD: {trouble}"] if trouble else []
     return outcome._replace(changes=trimmed + outcome.changes, notes=notes + outcome.notes)
 
 
@@ -89,7 +92,7 @@ def reset(host: Host) -> Outcome:
         published.withdraw(host)
         host.remove(published.REFUSED)
         outcome = reconcile(host, None, locked)
-    host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
+    host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH, systemd.AFTER_TUNED)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if set(record.arguments + record.earlier) & set((host.get("/proc/cmdline") or "").split()):
         outcome.notes.append("the running kernel keeps its boot arguments until the next boot")

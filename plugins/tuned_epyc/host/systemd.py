@@ -2,7 +2,6 @@
 
 from typing import Dict, List, Sequence, Set
 
-from tuned_epyc import process
 from tuned_epyc.host.system import Host
 
 UNIT = "epyc-tune.service"
@@ -62,12 +61,13 @@ def is_starting(host: Host, name: str) -> bool:
     return has_job(unit) and unit["ActiveState"] not in ("active", "deactivating")
 
 
-def wait_for_tuned(host: Host) -> str:
-    """For as long as After=tuned.service would. Gives the reason if it cannot."""
-    while True:
-        result = host.run("systemctl", "start", AFTER_TUNED)
-        if result.status != process.TIMED_OUT:
-            return (result.err or f"systemctl exited with status {result.status}") if result.status else ""
+def wait_for_tuned(host: Host) -> None:
+    """Until it has no job. A re-execution of systemd, or our limit on one command, can cut a try short."""
+    # In the default mode, the start could cancel a shutdown.
+    while host.run("systemctl", "start", "--job-mode=fail", AFTER_TUNED).status:
+        host.sleep(1)
+        if not has_job(show(host, [TUNED], "Job")[0]):
+            return
 
 
 def is_active(host: Host, unit: str) -> bool:
