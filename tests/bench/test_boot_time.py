@@ -39,7 +39,7 @@ def started(guest, unit):
 
 
 def tuned_done(guest):
-    """TuneD counts as started before it has applied the profile, so only its log tells."""
+    """TuneD can count as started before it has applied the profile, so only its log tells."""
     steps.wait_for(guest, f"grep -q '{APPLIED}' {TUNED_LOG}")
     logged = f"date +%s.%N -d \"$(grep '{APPLIED}' {TUNED_LOG} | tail -1 | cut -c1-23)\""
     then, now, uptime = steps.out(guest, f"{logged}; date +%s.%N; cut -d' ' -f1 /proc/uptime").split()

@@ -145,6 +145,15 @@ def test_a_wait_that_is_cut_short_is_taken_up_again(host, status):
     assert (cut, host.mask_of(KSWAPD)) == ([], "0-7")
 
 
+def test_the_wait_outlasts_a_systemd_that_refuses_every_call_for_a_while(host):
+    host.put(SETTINGS, "trim_services = none")
+    systemctl, refused = host.run, [Result(1, "", "Connection refused")] * 20
+    host.run = lambda *words: refused.pop() if refused else systemctl(*words)
+    outcome, _ = boot(host, plan_for(M32, trim_services="none"))
+    assert (refused, host.mask_of(KSWAPD)) == ([], "0-7")
+    assert not any("cannot wait" in note for note in outcome.notes)
+
+
 @pytest.mark.parametrize(("failing", "noted"), [({"start"}, False), ({"start", "tuned.service"}, True)])
 def test_without_the_target_the_plan_is_still_applied(host, failing, noted):
     host.systemd.add("tuned.service")

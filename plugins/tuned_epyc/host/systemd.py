@@ -11,6 +11,7 @@ AFTER_TUNED = "epyc-tune-wait.target"
 
 # Each folder of systemd's search path for units, its generators' too, lies directly under one of these.
 _UNIT_TREES = ("/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd", "/lib/systemd")
+_REEXECUTION_SECONDS = 30
 
 Properties = Dict[str, str]
 
@@ -66,8 +67,18 @@ def wait_for_tuned(host: Host) -> None:
     # In the default mode, the start could cancel a shutdown.
     while host.run("systemctl", "start", "--job-mode=fail", AFTER_TUNED).status:
         host.sleep(1)
-        if not has_job(show(host, [TUNED], "Job")[0]):
+        if not has_job(_show_when_back(host, TUNED, "Job")):
             return
+
+
+def _show_when_back(host: Host, unit: str, name: str) -> Properties:
+    """From version 257, systemctl fails at once while systemd re-executes."""
+    for _ in range(_REEXECUTION_SECONDS):
+        try:
+            return show(host, [unit], name)[0]
+        except OSError:
+            host.sleep(1)
+    return show(host, [unit], name)[0]
 
 
 def is_active(host: Host, unit: str) -> bool:

@@ -29,7 +29,7 @@ def wait_until_settled(host: Host) -> None:
 
 
 def wait_for_plan(host: Host) -> None:
-    """TuneD counts as started before it has applied the profile, as a health check at boot would find."""
+    """TuneD can count as started before it has applied the profile, as a health check at boot would find."""
     for _ in range(_SETTLE_SECONDS * 2):
         if host.exists(published.PLAN) or host.exists(published.REFUSED) or not _tuned_has_just_started(host):
             break

@@ -1,5 +1,5 @@
 ---
-# TuneD counts as started before it has published the plan, and the unit may work for longer than verify waits.
+# TuneD can count as started before it has published the plan, and the unit may work for longer than verify waits.
 - name: Wait for TuneD and epyc-tune.service
   ansible.builtin.shell: |
     for second in $(seq 600); do
