@@ -112,7 +112,9 @@ def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
     pid = steps.start(guest, "pinned", "taskset -c 5 sleep infinity")
     steps.settle(guest)
     before, tuned = steps.snapshot(guest), out(guest, "systemctl show -p MainPID tuned")
+    guest.run("systemctl stop epyc-tune-wait.target")  # Version 1.1 has none.
     steps.upgrade(guest)
+    assert out(guest, "systemctl is-active epyc-tune-wait.target || :") == "active"
     assert steps.differences(before, steps.snapshot(guest)) == {}
     assert (steps.affinity(guest, pid), out(guest, "systemctl show -p MainPID tuned")) == ("5", tuned)
     assert guest.run(f"cat {SETTINGS}").stdout.startswith(EDITED)

@@ -59,10 +59,11 @@ class Root:
         self.bring(apt.download(release, "tuned"), "tuned.deb")
         self.run("dpkg --force-depends --force-confnew -i /srv/tuned.deb")
 
-    def record_system_calls(self):
+    def record_system_calls(self, unit_state="inactive"):
         """Looks booted with systemd, and logs what is asked of it and of udev."""
+        answer = f'[ "$1" != is-active ] || echo {unit_state}\n'
         for program in ("systemctl", "udevadm"):
-            self.write(f"/usr/bin/{program}", f'#!/bin/sh\necho {program} "$@" >>{SYSTEM_CALLS}\n')
+            self.write(f"/usr/bin/{program}", f'#!/bin/sh\necho {program} "$@" >>{SYSTEM_CALLS}\n{answer}')
         self.run("chmod +x /usr/bin/systemctl /usr/bin/udevadm; mkdir -p /run/systemd/system")
 
     def system_calls(self):

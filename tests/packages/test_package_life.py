@@ -13,6 +13,7 @@ BOOT = "/etc/tuned/bootcmdline"
 SITE = "/usr/lib/python3/dist-packages"
 SAMPLER = f"/usr/libexec/{NAME}/epyc-sampler"
 RELOADS = ["systemctl daemon-reload", "udevadm control --reload"]
+CONFIGURED = [*RELOADS, "systemctl is-active epyc-tune.service"]
 
 
 @pytest.fixture(params=["apt", "dnf"])
@@ -65,14 +66,15 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert leftovers(root) == ([f"{SETTINGS}.rpmsave"] if isinstance(manager, Dnf) else [])
 
 
-def test_scripts_only_reload_and_a_failed_reset_does_not_stop_removal(root, manager):
+def test_scripts_restart_nothing_and_a_failed_reset_does_not_stop_removal(root, manager):
     root.record_system_calls()
     manager.install()
-    assert root.system_calls() == RELOADS
+    assert root.system_calls() == CONFIGURED
     activate(root)
+    root.record_system_calls("activating")
     manager.serve(2)
     manager.upgrade()
-    assert root.system_calls() == RELOADS
+    assert root.system_calls() == [*CONFIGURED, "systemctl --no-block start epyc-tune-wait.target"]
 
     root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
     manager.remove()
