@@ -8,10 +8,15 @@ import steps
 UNTUNED, STOCK, OURS = "untuned", "cpu-partitioning", "epyc-lowlatency"
 # Apart, because trimming costs a reload of systemd, and cpu-partitioning trims nothing.
 TRIMMING = f"{OURS} with a service to trim"
-PROFILES = {UNTUNED: None, STOCK: STOCK, OURS: OURS, TRIMMING: OURS}
+NOT_TRIMMING = f"{STOCK} with that service"
+PROFILES = {UNTUNED: None, STOCK: STOCK, OURS: OURS, NOT_TRIMMING: STOCK, TRIMMING: OURS}
+# Each against cpu-partitioning on a host with the same packages.
+RIVALS = {OURS: STOCK, TRIMMING: NOT_TRIMMING}
 RUNS = 5
 TUNED_LOG = "/var/log/tuned/tuned.log"
 APPLIED = "static tuning from profile"
+# The harness's login would compete with whichever step comes last, and that can be a run for a late NIC.
+LOGIN_LAST = "[Unit]\nAfter=tuned.service epyc-tune.service\n[Service]\nExecStartPre=/bin/sleep 7\n"
 
 
 def checkpoint(configuration):
@@ -21,7 +26,7 @@ def checkpoint(configuration):
 def prepare(guest, configuration):
     guest.rollback("booted")
     profile = PROFILES[configuration]
-    if configuration != TRIMMING:
+    if configuration not in (TRIMMING, NOT_TRIMMING):
         # The image has it only to give the tests something to trim.
         guest.run("dpkg --purge avahi-daemon", timeout=300)
     if profile == OURS:
@@ -29,8 +34,7 @@ def prepare(guest, configuration):
     guest.run(f"tuned-adm profile {profile}" if profile else "tuned-adm off", timeout=300)
     steps.settle(guest)
     guest.run(f": >{TUNED_LOG}")
-    # The harness's login would compete with whichever step comes last.
-    guest.write("/etc/systemd/system/ssh.service.d/last.conf", "[Unit]\nAfter=tuned.service epyc-tune.service\n")
+    guest.write("/etc/systemd/system/ssh.service.d/last.conf", LOGIN_LAST)
     guest.checkpoint(checkpoint(configuration))
 
 
@@ -79,4 +83,4 @@ def test_the_boot_is_no_slower_than_under_cpu_partitioning():
     up, tuned = ({name: sorted(each[name][end] for each in rounds) for name in configurations} for end in (0, 1))
     show("TuneD has started", up)
     show("all tuning is in force", tuned)
-    assert [name for name in (OURS, TRIMMING) if statistics.median(tuned[name]) > max(tuned[STOCK])] == []
+    assert [ours for ours, rival in RIVALS.items() if statistics.median(tuned[ours]) > max(tuned[rival])] == []
