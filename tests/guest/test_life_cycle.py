@@ -202,6 +202,17 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
     assert placed(guest, numbers)
 
 
+def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest):
+    lock, invocation = "/run/tuned-epyc/lock", "systemctl show --value -p InvocationID epyc-tune"
+    before = out(guest, f"systemctl start epyc-tune-link.service; systemctl start epyc-tune; {invocation}")
+    assert out(guest, f"flock {lock} sh -c 'touch /run/systemd/netif/links/1; sleep 6; {invocation}'") == before
+    steps.wait_for(guest, f'[ "$({invocation})" != {before} ]')
+    steps.settle(guest)
+    guest.run(f"rm {lock} && systemctl start epyc-tune-link.service")
+    steps.settle(guest)
+    assert out(guest, f"stat -c %a {lock}") == "600"
+
+
 def test_removal_while_active_leaves_no_argument_and_a_healthy_tuned(guest):
     guest.run("DEBIAN_FRONTEND=noninteractive apt-get -qy remove tuned-profiles-epyc", timeout=600)
     assert not has_our_arguments(guest)

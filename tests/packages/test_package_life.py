@@ -74,7 +74,7 @@ def test_scripts_restart_nothing_and_a_failed_reset_does_not_stop_removal(root, 
     root.record_system_calls("activating")
     manager.serve(2)
     manager.upgrade()
-    assert root.system_calls() == [*CONFIGURED, "systemctl --no-block start epyc-tune-wait.target"]
+    assert root.system_calls() == [*CONFIGURED, "systemctl --no-block --job-mode=fail start epyc-tune-wait.target"]
 
     root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
     manager.remove()
