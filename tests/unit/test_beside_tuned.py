@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from fake_host import KSWAPD, Killed, busy_host
 from machines import M32, ROOT, plan_for
 from tuned_epyc import process
-from tuned_epyc.host import life_cycle, published, tuned_bridge
+from tuned_epyc.host import life_cycle, published, systemd, tuned_bridge
 from tuned_epyc.planning import profiles
 from tuned_epyc.process import Result
 from tuned_host import install, load
@@ -152,6 +153,23 @@ def test_the_wait_outlasts_a_systemd_that_refuses_every_call_for_a_while(host):
     outcome, _ = boot(host, plan_for(M32, trim_services="none"))
     assert (refused, host.mask_of(KSWAPD)) == ([], "0-7")
     assert not any("cannot wait" in note for note in outcome.notes)
+
+
+def test_the_target_is_started_though_tuned_finished_while_systemd_was_away(host):
+    host.systemd.add("tuned.service")
+    systemctl, starts = host.run, [Result(0, "", ""), Result(1, "", "Connection refused")]
+    host.run = lambda *words: starts.pop() if systemd.AFTER_TUNED in words else systemctl(*words)
+    systemd.wait_for_tuned(host)
+    assert starts == []
+
+
+def test_a_hung_systemd_does_not_use_up_the_units_time(host, monkeypatch):
+    calls = []
+    monkeypatch.setattr(time, "monotonic", lambda: 120 * len(calls))
+    host.run = lambda *words: calls.append(words[1]) or Result(process.TIMED_OUT, "", "no answer")
+    with pytest.raises(OSError, match="no answer"):
+        systemd.wait_for_tuned(host)
+    assert calls == ["start", "show"]
 
 
 @pytest.mark.parametrize(("failing", "noted"), [({"start"}, False), ({"start", "tuned.service"}, True)])

@@ -1,5 +1,6 @@
 """Asks and tells systemd."""
 
+import time
 from typing import Dict, List, Sequence, Set
 
 from tuned_epyc.host.system import Host
@@ -65,18 +66,23 @@ def is_starting(host: Host, name: str) -> bool:
 def wait_for_tuned(host: Host) -> None:
     """Until it has no job. A re-execution of systemd, or our limit on one command, can cut a try short."""
     # In the default mode, the start could cancel a shutdown.
-    while host.run("systemctl", "start", "--job-mode=fail", AFTER_TUNED).status:
+    start = ("systemctl", "start", "--job-mode=fail", AFTER_TUNED)
+    while host.run(*start).status:
         host.sleep(1)
         if not has_job(_show_when_back(host, TUNED, "Job")):
+            host.run(*start)  # The order at shutdown still needs the target.
             return
 
 
 def _show_when_back(host: Host, unit: str, name: str) -> Properties:
     """From version 257, systemctl fails at once while systemd re-executes."""
+    deadline = time.monotonic() + _REEXECUTION_SECONDS
     for _ in range(_REEXECUTION_SECONDS):
         try:
             return show(host, [unit], name)[0]
         except OSError:
+            if time.monotonic() > deadline:  # A hung systemd makes each try slow.
+                raise
             host.sleep(1)
     return show(host, [unit], name)[0]
 
