@@ -71,6 +71,13 @@ def test_after_the_reboot_whole_ccxs_are_isolated(guest):
     ]
 
 
+def test_the_boot_never_started_the_trimmed_services_and_had_no_reload(guest):
+    assert out(guest, "systemctl show --value -p ExecMainStartTimestampMonotonic avahi-daemon") == "0"
+    assert out(guest, "systemctl is-enabled avahi-daemon || :") == "masked-runtime"
+    log = out(guest, "journalctl -b _PID=1")
+    assert "Started" in log and "Reloading" not in log
+
+
 def test_a_second_apply_writes_nothing(guest):
     assert out(guest, steps.read_only("epyc-tune apply")) == "Nothing to change."
 

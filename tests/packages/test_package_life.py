@@ -44,6 +44,7 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert root.exists(f"{SITE}/tuned/plugins/__pycache__/plugin_epyc.*.pyc")
     assert root.exists("/usr/lib/systemd/system/tuned.service.wants/epyc-tune.service")
     assert root.exists("/usr/lib/systemd/system/epyc-tune-wait.target")
+    root.run("test -x /usr/lib/systemd/system-generators/tuned-epyc-generator")
     assert root.exists("/usr/lib/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf")
     assert root.run("find /etc/systemd /usr/lib/systemd -path '*.wants/epyc*.timer'") == ""
     assert "nohz_full=4-7,12-15" in root.run("epyc-tune plan --format cmdline")

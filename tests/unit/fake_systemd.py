@@ -1,12 +1,16 @@
 """As much of systemctl as the unit uses, over a fake tree."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 from tuned_epyc.process import Result
 
 RUNTIME = "/run/systemd/system/"
-SHIPPED_DROP_IN = Path(__file__).resolve().parents[2] / "systemd/irqbalance.conf"
+GENERATED = "/run/systemd/generator"
+SHIPPED = Path(__file__).resolve().parents[2] / "systemd"
+SHIPPED_DROP_IN = SHIPPED / "irqbalance.conf"
 
 
 class FakeSystemd:
@@ -35,17 +39,26 @@ class FakeSystemd:
         for each in [[name] for name in names] if verb in ("mask", "stop") else [names]:
             getattr(self, "_" + verb.replace("-", "_"))(*each)
         if verb == "daemon-reload" or (verb in ("mask", "unmask") and "--no-reload" not in arguments):
-            self.seen_masked = set(filter(self._is_masked, self.units))
+            self.load()
         self.host.changed(f"systemctl {verb} {' '.join(names)}")
         return Result(0, "", "")
+
+    def load(self):
+        """As at boot and at each reload. The generator is the real one."""
+        folder = self.host.path(GENERATED)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.makedirs(folder)
+        assert subprocess.check_output([str(SHIPPED / "generator"), folder], stderr=subprocess.STDOUT) == b""
+        self.seen_masked = {name for name in self.units if self._is_masked(name) or os.path.islink(f"{folder}/{name}")}
 
     def _is_masked(self, name):
         return os.path.islink(self.host.path(RUNTIME + name))
 
     def _show(self, name):
         unit = {"Id": name, "LoadState": "loaded", **self.units.get(name, {"LoadState": "not-found"})}
-        if name in self.seen_masked:  # systemd forgets a masked unit's links.
-            unit = {"Id": name, "LoadState": "masked", "ActiveState": unit["ActiveState"]}
+        if name in self.seen_masked:  # systemd forgets a masked unit's own links.
+            kept = {key: unit[key] for key in ("Id", "ActiveState", "RequiredBy") if key in unit}
+            unit = {**kept, "LoadState": "masked"}
         lines = [f"{key}={value}" for key, value in unit.items()]
         if name == "irqbalance.service":
             lines += [f"EnvironmentFiles={path} (ignore_errors=yes)" for path in self._environment_files()]
@@ -71,7 +84,7 @@ class FakeSystemd:
             self.units[each].update(ActiveState="inactive", Job="")
 
     def _start(self, name):
-        assert not self._is_masked(name)
+        assert not self._is_masked(name) and name not in self.seen_masked
         if name == "epyc-tune-wait.target":
             self.while_tuned_starts()
             self.units["tuned.service"]["Job"] = ""

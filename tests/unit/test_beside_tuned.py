@@ -67,6 +67,50 @@ def test_it_ends_as_a_plain_run_would_with_one_reload(host, tmp_path_factory):
     assert host.changes.count("systemctl daemon-reload ") == 1
 
 
+def test_after_tuned_nothing_waits_on_systemd(host):
+    systemctl, calls = host.run, []
+    host.run = lambda *words: calls.append(words) or systemctl(*words)
+    boot(host, plan_for(M32))
+    late = calls[[systemd.AFTER_TUNED in words for words in calls].index(True) + 1 :]
+    # The one call is for the record that the next boot uses.
+    assert [words[1] for words in late] == ["show"]
+    assert "IRQBALANCE_BANNED_CPULIST=8-31" in host.read("/proc/700/environ")
+
+
+def test_an_early_ban_gives_way_to_the_published_plan(host):
+    boot(host, plan_for(M32, isolated_cores="12-15"))
+    assert "IRQBALANCE_BANNED_CPULIST=12-15" in host.read("/proc/700/environ").split("\0")
+
+
+def test_what_another_run_undid_meanwhile_is_done_again(host):
+    def tuned():
+        host.apply()
+        published.publish(host, plan_for(M32))
+
+    host.systemd.while_tuned_starts = tuned
+    life_cycle.apply_after_tuned(host)
+    assert life_cycle.dry_run(host).changes == []
+
+
+def test_an_early_step_that_failed_is_tried_again(host):
+    systemctl, failures = host.run, [Result(1, "", "no")]
+    host.run = lambda *words: failures.pop() if failures and "try-restart" in words else systemctl(*words)
+    outcome, _ = boot(host, plan_for(M32))
+    assert (failures, outcome.failures, life_cycle.dry_run(host).changes) == ([], [], [])
+
+
+def test_an_irq_to_keep_that_appears_while_tuned_starts_is_banned(host):
+    host.put(SETTINGS, "irq_keep = late?")
+
+    def tuned():
+        host.add_irq(40, "late1")
+        published.publish(host, plan_for(M32, irq_keep="late?"))
+
+    host.systemd.while_tuned_starts = tuned
+    life_cycle.apply_after_tuned(host)
+    assert "--banirq=40" in host.read("/proc/700/environ")
+
+
 @pytest.mark.parametrize(
     ("profile", "settings"),
     [
@@ -105,16 +149,16 @@ def test_what_tuned_does_not_confirm_is_put_back(host, plan):
     assert host.glob("/run/systemd/system/*") == []
 
 
-def test_a_refusal_after_an_early_trim_is_still_reported(host):
+def test_a_refused_plan_changes_nothing_early_and_is_reported(host):
     load(host, PROFILE, "isolated_cores = 4-99")
     outcome, stopped = boot(host)
-    assert stopped == SAFE <= host.systemd.running()
+    assert (stopped, outcome.changes) == (set(), [])
     assert "isolated_cores names CPU" in outcome.failures[0]
     assert host.exists(published.REFUSED)
 
 
-@pytest.mark.parametrize("point", range(1, 10))
-def test_a_kill_during_the_early_trim_can_be_undone(host, point):
+@pytest.mark.parametrize("point", range(1, 14))
+def test_a_kill_during_the_head_start_can_be_undone(host, point):
     before = host.state()
     host.changes, host.die_after = [], point
     with pytest.raises(Killed):

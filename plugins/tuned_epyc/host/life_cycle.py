@@ -1,11 +1,12 @@
 """What the unit does, and what `reset` does."""
 
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Optional
 
-from tuned_epyc.host import boot_entry, boot_record, head_start, journal, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, early_masks, head_start, journal, published, systemd
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
+from tuned_epyc.planning.plan import Plan
 
 if TYPE_CHECKING:  # The functions import it themselves: it is slow to load, and a boot with a plan never needs it.
     from tuned_epyc.host.active_profile import Active
@@ -18,26 +19,35 @@ def dry_run(host: Host) -> Outcome:
     return reconcile(host, published.read_plan(host), journal.Journal(host), dry_run=True)
 
 
-def apply(host: Host) -> Outcome:
+def apply(host: Host, ahead: head_start.HeadStart = head_start.NONE) -> Outcome:
     _wait_for_new_plan(host)
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
-        outcome = reconcile(host, plan, locked)
+        outcome = _match(host, plan, locked, ahead)
         if plan is None:
             _explain_absence(host, outcome)
     return outcome
 
 
+def _match(
+    host: Host, plan: Optional[Plan], locked: journal.Journal, ahead: head_start.HeadStart = head_start.NONE
+) -> Outcome:
+    notes = early_masks.take_over(host, locked)
+    outcome = reconcile(host, plan, locked, settled=ahead.settled_for(plan, locked))
+    notes += outcome.notes + early_masks.remember(host, plan, locked)
+    return outcome._replace(changes=ahead.changes + outcome.changes, notes=ahead.notes + notes)
+
+
 def apply_after_tuned(host: Host) -> Outcome:
     notes = []
     with published.awaited(host):
-        trimmed = head_start.trim(host)
+        ahead = head_start.run(host)
         try:
             systemd.wait_for_tuned(host)
         except OSError as error:
             notes.append(f"cannot wait for TuneD: {error}")
-    outcome = apply(host)
-    return outcome._replace(changes=trimmed + outcome.changes, notes=notes + outcome.notes)
+    outcome = apply(host, ahead)
+    return outcome._replace(notes=notes + outcome.notes)
 
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
@@ -91,7 +101,7 @@ def reset(host: Host) -> Outcome:
     with journal.locked(host) as locked:
         published.withdraw(host)
         host.remove(published.REFUSED)
-        outcome = reconcile(host, None, locked)
+        outcome = _match(host, None, locked)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH, systemd.AFTER_TUNED)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if set(record.arguments + record.earlier) & set((host.get("/proc/cmdline") or "").split()):

@@ -5,6 +5,7 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.host import concerns, knobs
+from tuned_epyc.host.concerns import Settled
 from tuned_epyc.host.journal import Entry, Journal
 from tuned_epyc.host.knobs import Key, Knob, Statement, Want
 from tuned_epyc.host.system import Host
@@ -17,7 +18,9 @@ class Outcome(NamedTuple):
     failures: List[str]
 
 
-def reconcile(host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool = False) -> Outcome:
+def reconcile(
+    host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool = False, settled: Optional[Settled] = None
+) -> Outcome:
     run = _Run(host, journal, dry_run)
     statements: List[Statement] = []
     first: List[Statement] = []
@@ -25,12 +28,12 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool 
     if plan:
         context = concerns.context(host, plan, journal)
         for concern in concerns.FIRST:
-            found, failed = concerns.statements(context, [concern])
+            found, failed = concerns.statements(context, [concern], settled)
             for statement in found:
                 run.enforce(statement)
             first, errors = first + found, errors + failed
         context = context._replace(fixed=frozenset(journal.fixed))
-        statements, more_errors = concerns.statements(context, concerns.REST)
+        statements, more_errors = concerns.statements(context, concerns.REST, settled)
         errors += more_errors
     run.outcome.failures.extend(f"{name}: {error}" for name, error in errors)
     if not errors:  # Otherwise what is still wanted is not known.

@@ -90,6 +90,12 @@ class Host:
             text = stream.read()
         files.replace(real, pattern.sub(replacement, text), os.stat(real).st_mode & 0o7777)
 
+    def link(self, path: str, target: str) -> None:
+        """Leaves whatever is already there."""
+        if not os.path.lexists(self.root + path):
+            files.make_folder(os.path.dirname(self.root + path))
+            os.symlink(target, self.root + path)
+
     def remove(self, path: str) -> None:
         if os.path.lexists(self.root + path):
             os.unlink(self.root + path)

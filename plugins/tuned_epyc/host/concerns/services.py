@@ -10,7 +10,10 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
 from tuned_epyc.planning import trimming
 
-_TRIMMED = "masked stopped"
+MASKS = "/run/systemd/system"
+TRIMMED = "masked stopped"
+# The original of a unit that was masked before the boot could start it.
+HELD_BACK = "unmasked unstarted"
 _DEPENDANTS = ("RequiredBy", "BoundBy", "ConsistsOf")
 _PROPERTIES = ("LoadState", "ActiveState", "Job", "TriggeredBy", *_DEPENDANTS)
 
@@ -22,7 +25,7 @@ class UnitKnob(Knob):
     is_atomic = False
 
     def read(self, host: Host) -> Optional[str]:
-        return _value(host, self.arguments[0], _status(host, self.arguments[0]))
+        return value_of(host, self.arguments[0], _status(host, self.arguments[0]))
 
     @staticmethod
     def prepare(host: Host, wants: Sequence[Want]) -> Dict[Key, str]:
@@ -31,16 +34,16 @@ class UnitKnob(Knob):
         _trim(host, names)
         units = _show(host, names)
         done = {name for name, unit in units.items() if _has_mask(host, name, unit) and not systemd.is_running(unit)}
-        return {want.knob.key: _TRIMMED for want, name in zip(wants, names) if name in done}
+        return {want.knob.key: TRIMMED for want, name in zip(wants, names) if name in done}
 
     def write(self, host: Host, value: str) -> None:
-        if value == _TRIMMED:
+        if value == TRIMMED:
             _finish_trimming(host, self.arguments[0])
         else:
             _put_back(host, self.arguments[0], value)
 
     def show(self, value: str) -> str:
-        return value.replace("unmasked ", "").replace(" ", " and ")
+        return "as at boot" if value == HELD_BACK else value.replace("unmasked ", "").replace(" ", " and ")
 
 
 def _trim(host: Host, names: Sequence[str]) -> None:
@@ -67,9 +70,16 @@ def _put_back(host: Host, name: str, value: str) -> None:
     mask, activity = value.split()
     systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
     systemd.control(host, "daemon-reload")
-    if activity == "running" and _status(host, name)["LoadState"] == "loaded":
+    is_due = _is_wanted(host, name) if value == HELD_BACK else activity == "running"
+    if is_due and _status(host, name)["LoadState"] == "loaded":
         # Without waiting: it may be ordered after us, or after a trigger that is put back next.
         systemd.control(host, "start", "--no-block", "--", name)
+
+
+def _is_wanted(host: Host, name: str) -> bool:
+    """Whether the boot would have started it."""
+    wanters = systemd.show(host, [name], "WantedBy")[0]["WantedBy"].split()
+    return any(map(systemd.is_running, systemd.show(host, wanters, "ActiveState", "Job")))
 
 
 def _status(host: Host, name: str) -> Properties:
@@ -77,7 +87,7 @@ def _status(host: Host, name: str) -> Properties:
 
 
 def _is_masked(host: Host, name: str) -> bool:
-    return os.path.realpath(host.path(f"/run/systemd/system/{name}")) == os.devnull
+    return os.path.realpath(host.path(f"{MASKS}/{name}")) == os.devnull
 
 
 def _has_mask(host: Host, name: str, unit: Properties) -> bool:
@@ -85,20 +95,16 @@ def _has_mask(host: Host, name: str, unit: Properties) -> bool:
     return unit["LoadState"] == "masked" and _is_masked(host, name)
 
 
-def _value(host: Host, name: str, unit: Properties) -> str:
+def value_of(host: Host, name: str, unit: Properties) -> str:
     masked = _is_masked(host, name)
     return f"{'masked' if masked else 'unmasked'} {'running' if systemd.is_running(unit) else 'stopped'}"
 
 
 def state(context: Context) -> List[Statement]:
-    held = [key for key in context.held if key[0] == UnitKnob.kind]
-    return trimmed(context.host, context.plan.settings.trim_services, held)
-
-
-def trimmed(host: Host, trim: trimming.Trim, held: Sequence[Key] = ()) -> List[Statement]:
-    """`held` are the knobs of the units that are already ours."""
+    host, trim = context.host, context.plan.settings.trim_services
     if not trim.units:
         return []
+    held = [key for key in context.held if key[0] == UnitKnob.kind]
     # The user's own may be instances of a template, which have no file.
     possible = systemd.unit_files(host) | set(trim.added) | {key[2] for key in held}
     owners = _show(host, [name for name in trim.units if name in possible])
@@ -111,9 +117,9 @@ def trimmed(host: Host, trim: trimming.Trim, held: Sequence[Key] = ()) -> List[S
     wants: Dict[str, Want] = {}
     for owner, group in groups.items():
         for name in [] if owner in skipped else group:
-            actual = _value(host, name, units[name])
-            complies = actual == _TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
-            wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [_TRIMMED]))
+            actual = value_of(host, name, units[name])
+            complies = actual == TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
+            wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [TRIMMED]))
     notes = [f"{owner} is not trimmed: {reason}" for owner, reason in skipped.items()]
     return [Statement("services.trimmed", f"services trimmed ({trim})", list(wants.values()), notes=notes)]
 
