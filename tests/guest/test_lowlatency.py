@@ -47,6 +47,15 @@ def test_switching_away_puts_back_every_value_and_service(guest):
     guest.run("systemctl start irqbalance")
 
 
+def test_a_socket_whose_service_was_idle_listens_again(guest):
+    guest.run("systemctl stop avahi-daemon.service")
+    activate(guest, PROFILE)
+    activate(guest, "balanced")
+    states = out(guest, "systemctl is-active avahi-daemon.socket avahi-daemon.service || :")
+    guest.run("systemctl start avahi-daemon.service")
+    assert states.split() == ["active", "inactive"]
+
+
 def test_before_the_reboot_verify_exits_3(guest):
     steps.configure_lowlatency(guest, "hugepages = 8\n")
     assert "Reboot to finish" in activate(guest, PROFILE)

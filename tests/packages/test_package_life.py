@@ -29,6 +29,7 @@ def activate(root):
     root.write(BOOT, 'TUNED_BOOT_CMDLINE="nohz_full=4-7,12-15"\nTUNED_BOOT_INITRD_ADD=\n')
     root.write("/var/lib/tuned-epyc/state", "")
     root.write("/run/tuned-epyc/state", "")
+    root.write("/run/tuned-epyc.masked", "")
 
 
 def leftovers(root):

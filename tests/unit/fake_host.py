@@ -99,7 +99,7 @@ class FakeHost(Host):
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
         found = {path[len(self.root) :]: self.read(path[len(self.root) :]) for path in paths}
         skipped = ("/lock", "/awaited.lock", "/plan.json", "/journal.json", "/effective_affinity_list")
-        skipped += (early_masks.RECORD, early_masks.TAKEN)
+        skipped += (early_masks.RECORD, early_masks.MASKED)
         return {path: text for path, text in found.items() if not path.endswith(skipped)}, self.systemd.running()
 
     def apply(self, plan=None):

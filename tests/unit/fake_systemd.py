@@ -36,7 +36,7 @@ class FakeSystemd:
             return Result(0, "\n\n".join(map(self._show, names)) + "\n", "")
         if verb == "is-active":
             return Result(0, self.units[names[0]]["ActiveState"], "")
-        for each in [[name] for name in names] if verb in ("mask", "stop") else [names]:
+        for each in [[name] for name in names] if verb in ("mask", "unmask", "stop") else [names]:
             getattr(self, "_" + verb.replace("-", "_"))(*each)
         if verb == "daemon-reload" or (verb in ("mask", "unmask") and "--no-reload" not in arguments):
             self.load()
@@ -88,7 +88,7 @@ class FakeSystemd:
         if name == "epyc-tune-wait.target":
             self.while_tuned_starts()
             self.units["tuned.service"]["Job"] = ""
-        else:
+        elif not any(name in self.units[masked].get("TriggeredBy", "").split() for masked in self.seen_masked):
             self.units[name]["ActiveState"] = "active"
 
     def _try_restart(self, name):

@@ -106,7 +106,7 @@ def test_the_unit_runs_and_undoes_the_masks_though_tuned_never_starts(host):
 
 
 @pytest.mark.parametrize("then", [None, PLAN], ids=["undone", "finished"])
-@pytest.mark.parametrize("point", range(1, 8))
+@pytest.mark.parametrize("point", range(1, 9))
 def test_a_kill_while_the_masks_are_taken_over_loses_nothing(host, point, then):
     power_on(host)
     host.die_after = point
@@ -118,6 +118,11 @@ def test_a_kill_while_the_masks_are_taken_over_loses_nothing(host, point, then):
         assert (host.systemd.seen_masked, life_cycle.dry_run(host).changes) == (SAFE, [])
     assert host.apply().failures == []
     assert (host.systemd.running() & SAFE, host.systemd.seen_masked) == (ENABLED, set())
+
+
+def linked_dependant(host):
+    host.put("/opt/till.service", "[Unit]\nRequires=cups.service")
+    host.link(LOCAL + "till.service", host.path("/opt/till.service"))
 
 
 DOUBTS = {
@@ -136,6 +141,11 @@ DOUBTS = {
     "a packaged one": lambda host: host.put("/lib/systemd/system/till.service", "[Unit]\n BindsTo = cups.socket"),
     "one by a drop-in": lambda host: host.put(LOCAL + "till.service.d/a.conf", "[Unit]\nRequisite=cups.service"),
     "one by a link": lambda host: host.link(LOCAL + "till.service.requires/cups.service", "../cups.service"),
+    "one on a second line": lambda host: host.put(LOCAL + "till.service", "Requires=a.service \\\n  cups.service"),
+    "one from /opt": linked_dependant,
+    "one in fstab": lambda host: host.put("/etc/fstab", "a:/b /b nfs noatime,x-systemd.requires=cups.service 0 0"),
+    "a container": lambda host: host.put("/etc/containers/systemd/a.container", "[Unit]\nRequires=cups.service"),
+    "an offline update": lambda host: host.link("/system-update", "/var/lib/PackageKit/prepared-update"),
     "a path in the record": lambda host: host.put(early_masks.RECORD, f"{PROFILE}\n../system/cups.service x"),
     "an empty record": lambda host: host.save(early_masks.RECORD, ""),
 }
@@ -147,8 +157,32 @@ def test_in_any_doubt_the_generator_writes_nothing(host, doubt):
     assert (power_on(host), host.names(GENERATED)) == (set(), [])
 
 
+def test_a_reload_masks_nothing_that_the_boot_did_not(host):
+    host.remove(TUNED_LINK)
+    power_on(host)
+    host.link(TUNED_LINK, "tuned.service")
+    host.systemd.load()
+    assert host.systemd.seen_masked == set()
+
+
+def test_a_package_installed_after_the_boot_masks_nothing_by_an_old_record(host):
+    shutil.rmtree(host.path("/run/systemd"))
+    host.remove(early_masks.MASKED)
+    host.systemd.load()
+    assert host.systemd.seen_masked == set()
+
+
+def test_an_edit_and_a_reload_before_the_unit_leave_no_service_unstarted(host):
+    power_on(host)
+    edit(host, "trim_services = none")
+    host.systemd.load()
+    run_unit(host, plan_for(M32, trim_services="none"))
+    assert host.systemd.running() & SAFE == ENABLED
+
+
 def test_needs_among_the_trimmed_and_mere_wishes_are_no_doubt(host):
     host.put("/usr/lib/systemd/system/cups.service", "[Unit]\nRequires=cups.socket")
+    host.link(LOCAL + "alias.service", host.path("/usr/lib/systemd/system/cups.service"))
     host.put(LOCAL + "till.service", "[Unit]\nWants=cups.service\nAfter=cups.service\n#Requires=cups.service")
     assert power_on(host) == SAFE
 

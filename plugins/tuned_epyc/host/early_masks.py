@@ -14,18 +14,18 @@ from tuned_epyc.planning.plan import Plan
 
 # The profile's name, then a line for each unit with its knob's arguments.
 RECORD = "/var/lib/tuned-epyc/trimmed"
-# From here on the generator masks nothing, so that a reload of systemd can undo a mask.
-TAKEN = published.RUN_FOLDER + "/masks-taken"
+# The generator's copy of it. At each reload of systemd it masks what is here.
+MASKED = "/run/tuned-epyc.masked"
 
-_GENERATED = "/run/systemd/generator"
-_MASKED = _GENERATED + "/tuned-epyc.masked"
 _NEEDERS = ("RequiredBy", "RequisiteOf", "BoundBy")
 
 
 def take_over(host: Host, journal: Journal) -> List[str]:
     """Makes the generator's masks ours, as if the unit had set them. Gives notes."""
-    rows = (line.split() for line in (host.get(_MASKED) or "").splitlines()[1:])
-    listed = [UnitKnob(*row) for row in rows if len(row) == 2 and host.exists(f"{_GENERATED}/{row[0]}")]
+    text = host.get(MASKED)
+    if not text:
+        return []
+    listed = [UnitKnob(*row) for row in map(str.split, text.splitlines()) if len(row) > 1]
     knobs = [knob for knob in listed if knob.key not in journal.entries]
     units = _show(host, knobs)
     journal.entries.update({knob.key: Entry(services.HELD_BACK, None) for knob in knobs})
@@ -36,8 +36,7 @@ def take_over(host: Host, journal: Journal) -> List[str]:
         host.link(f"{services.MASKS}/{name}", os.devnull)
         journal.entries[knob.key] = Entry(services.HELD_BACK, services.value_of(host, name, units[name]))
     journal.save()
-    if listed or host.exists(RECORD):
-        _silence_generator(host)
+    host.save(MASKED, "")  # Or no reload could undo a mask.
     needs = _needs(units)
     if needs:
         host.remove(RECORD)
@@ -60,7 +59,6 @@ def _keep_record(host: Host, plan: Optional[Plan], journal: Journal) -> None:
         if host.get(RECORD) == text and not _edited_after(host, plan, RECORD):
             return
         if not _needs(_show(host, knobs)):
-            _silence_generator(host)
             host.save(RECORD, text + "\n")
             return
     host.remove(RECORD)
@@ -94,8 +92,3 @@ def _needs(units: Dict[str, Properties]) -> List[str]:
     """By units outside these, running or not: one boot does not tell what the next will start."""
     pairs = ((other, name) for name, unit in units.items() for link in _NEEDERS for other in unit[link].split())
     return sorted({f"{other} needs {name}" for other, name in pairs if other not in units})
-
-
-def _silence_generator(host: Host) -> None:
-    if not host.exists(TAKEN):
-        host.save(TAKEN, "")

@@ -45,6 +45,10 @@ class Knob:
         values as read back. The others are then written one by one."""
         return {}
 
+    @staticmethod
+    def prepare_restore(host: Host, originals: Dict[Key, str]) -> None:
+        """Does for all knobs of this kind what must come before any of them is put back."""
+
     def show(self, value: str) -> str:
         return value or "unset"
 

@@ -1,5 +1,6 @@
 """Makes the machine match a plan and, where the plan no longer asks for a change, puts the original back."""
 
+import contextlib
 import errno
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
@@ -138,6 +139,9 @@ class _Run:
         for key in found.keys() - ours.keys():
             del entries[key]
         self._begin({key: entries[key].original for key in ours})
+        for kind in {type(knobs.from_key(key)) for key in ours}:
+            with contextlib.suppress(OSError):  # The write that it concerns meets the error again.
+                kind.prepare_restore(self.host, {key: entries[key].original for key in ours if key[0] == kind.kind})
         failures = [self._put_back(knobs.from_key(key), now) for key, now in ours.items()]
         self.journal.save()
         self._fail("restore", [failure for failure in failures if failure])

@@ -36,6 +36,14 @@ class UnitKnob(Knob):
         done = {name for name, unit in units.items() if _has_mask(host, name, unit) and not systemd.is_running(unit)}
         return {want.knob.key: TRIMMED for want, name in zip(wants, names) if name in done}
 
+    @staticmethod
+    def prepare_restore(host: Host, originals: Dict[Key, str]) -> None:
+        """systemd starts no socket, path or timer whose service is masked, and no unit that needs a masked one."""
+        names = [key[1] for key, original in originals.items() if original.startswith("unmasked")]
+        if names:
+            systemd.control(host, "unmask", "--runtime", "--no-reload", "--", *names)
+            systemd.control(host, "daemon-reload")
+
     def write(self, host: Host, value: str) -> None:
         if value == TRIMMED:
             _finish_trimming(host, self.arguments[0])
@@ -68,11 +76,14 @@ def _finish_trimming(host: Host, name: str) -> None:
 
 def _put_back(host: Host, name: str, value: str) -> None:
     mask, activity = value.split()
-    systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
-    systemd.control(host, "daemon-reload")
+    unit = _status(host, name)
+    if mask == "masked" or _is_masked(host, name) or unit["LoadState"] == "masked":
+        systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
+        systemd.control(host, "daemon-reload")
+        unit = _status(host, name)
     is_due = _is_wanted(host, name) if value == HELD_BACK else activity == "running"
-    if is_due and _status(host, name)["LoadState"] == "loaded":
-        # Without waiting: it may be ordered after us, or after a trigger that is put back next.
+    if is_due and unit["LoadState"] == "loaded":
+        # Without waiting: it may be ordered after us.
         systemd.control(host, "start", "--no-block", "--", name)
 
 
