@@ -122,6 +122,15 @@ def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
     verify(guest, 0)
 
 
+def test_a_unit_that_cannot_run_leaves_the_next_boot_no_masks(guest):
+    record = "/var/lib/tuned-epyc/trimmed"
+    guest.run(f"cp {record} /run/tuned-epyc.masked")  # As the generator leaves it.
+    guest.run("mount --bind /bin/false /usr/bin/epyc-tune && systemctl stop epyc-tune")
+    guest.run(f"cp /run/tuned-epyc.masked {record}; ! systemctl start epyc-tune; umount /usr/bin/epyc-tune")
+    guest.run(f"test ! -e {record}")
+    guest.run(f"systemctl start epyc-tune && test -s {record} && test ! -s /run/tuned-epyc.masked")
+
+
 def test_at_shutdown_the_tuning_outlasts_a_workload(guest):
     drain = "ExecStop=/bin/sh -c 'sleep 8; cat /proc/sys/vm/stat_interval >/root/at-stop'"
     unit = f"[Unit]\nWants=epyc-tune.service\nAfter=epyc-tune.service\n[Service]\nRemainAfterExit=yes\n{drain}\n"

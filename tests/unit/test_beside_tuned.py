@@ -77,6 +77,11 @@ def test_after_tuned_nothing_waits_on_systemd(host):
     assert "IRQBALANCE_BANNED_CPULIST=8-31" in host.read("/proc/700/environ")
 
 
+def test_an_early_trim_gives_way_to_the_published_plan(host):
+    boot(host, plan_for(M32, trim_services="-cups"))
+    assert host.systemd.running() >= SAFE
+
+
 def test_an_early_ban_gives_way_to_the_published_plan(host):
     boot(host, plan_for(M32, isolated_cores="12-15"))
     assert "IRQBALANCE_BANNED_CPULIST=12-15" in host.read("/proc/700/environ").split("\0")

@@ -125,6 +125,11 @@ def linked_dependant(host):
     host.link(LOCAL + "till.service", host.path("/opt/till.service"))
 
 
+def dependant_by_alias(host):
+    host.link(LOCAL + "printing.service", host.path("/usr/lib/systemd/system/cups.service"))
+    host.put(LOCAL + "till.service", "[Unit]\nRequires=printing.service")
+
+
 DOUBTS = {
     "another profile": lambda host: host.put(profiles.ACTIVE, "balanced"),
     "a second profile": lambda host: host.put(profiles.ACTIVE, PROFILE + " mine"),
@@ -142,6 +147,8 @@ DOUBTS = {
     "one by a drop-in": lambda host: host.put(LOCAL + "till.service.d/a.conf", "[Unit]\nRequisite=cups.service"),
     "one by a link": lambda host: host.link(LOCAL + "till.service.requires/cups.service", "../cups.service"),
     "one on a second line": lambda host: host.put(LOCAL + "till.service", "Requires=a.service \\\n  cups.service"),
+    "one by an alias": dependant_by_alias,
+    "the unit overridden": lambda host: host.put(LOCAL + "epyc-tune.service.d/off.conf", "[Unit]"),
     "one from /opt": linked_dependant,
     "one in fstab": lambda host: host.put("/etc/fstab", "a:/b /b nfs noatime,x-systemd.requires=cups.service 0 0"),
     "a container": lambda host: host.put("/etc/containers/systemd/a.container", "[Unit]\nRequires=cups.service"),

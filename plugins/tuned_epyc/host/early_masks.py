@@ -28,6 +28,9 @@ def take_over(host: Host, journal: Journal) -> List[str]:
     listed = [UnitKnob(*row) for row in map(str.split, text.splitlines()) if len(row) > 1]
     knobs = [knob for knob in listed if knob.key not in journal.entries]
     units = _show(host, knobs)
+    needs = _needs(units)
+    if needs:
+        host.remove(RECORD)
     journal.entries.update({knob.key: Entry(services.HELD_BACK, None) for knob in knobs})
     journal.save()
     for knob in knobs:
@@ -37,9 +40,6 @@ def take_over(host: Host, journal: Journal) -> List[str]:
         journal.entries[knob.key] = Entry(services.HELD_BACK, services.value_of(host, name, units[name]))
     journal.save()
     host.save(MASKED, "")  # Or no reload could undo a mask.
-    needs = _needs(units)
-    if needs:
-        host.remove(RECORD)
     return [f"{need}, which was masked before it could start; the next boot will not do that" for need in needs]
 
 

@@ -8,7 +8,7 @@ from tuned_epyc.host.concerns import Settled, irqbalance, services
 from tuned_epyc.host.journal import Entry, Journal
 from tuned_epyc.host.knobs import Key, Want
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import profiles, stored
+from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 
 
@@ -21,8 +21,14 @@ class HeadStart(NamedTuple):
 
     def settled_for(self, plan: Optional[Plan], locked: Journal) -> Settled:
         """Nothing, unless TuneD published the same plan and no other run came between."""
-        same = plan and self.plan and stored.to_json(plan) == stored.to_json(self.plan)
+        same = plan and self.plan and _basis(plan) == _basis(self.plan)
         return self.settled if same and locked.entries == self.entries else {}
+
+
+def _basis(plan: Plan) -> object:
+    """What the early concerns read of it. The whole has a count of IRQs, which changes as drivers load."""
+    cpus = (plan.housekeeping, plan.isolated, plan.topology.offline)
+    return cpus, plan.settings.trim_services, plan.settings.irq_keep
 
 
 NONE = HeadStart([], [], None, {}, {})
