@@ -212,10 +212,21 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
     assert placed(guest, numbers)
 
 
-def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest):
+def test_a_link_change_that_moves_no_irq_starts_no_run(guest):
+    invocation = "systemctl show --value -p InvocationID epyc-tune"
+    steps.settle(guest)
+    before, last_check = out(guest, invocation), out(guest, "journalctl -q -u epyc-tune-irqs | wc -l")
+    guest.run("touch /run/systemd/netif/links/1")
+    steps.wait_for(guest, f"[ $(journalctl -q -u epyc-tune-irqs | wc -l) -gt {last_check} ]")
+    steps.settle(guest)
+    assert out(guest, invocation) == before
+
+
+def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest, late_nic):
     lock, invocation = "/run/tuned-epyc/lock", "systemctl show --value -p InvocationID epyc-tune"
     before = out(guest, f"systemctl start epyc-tune-link.service; systemctl start epyc-tune; {invocation}")
-    assert out(guest, f"flock {lock} sh -c 'touch /run/systemd/netif/links/1; sleep 6; {invocation}'") == before
+    change = f"echo 12 >/proc/irq/{late_nic[1][-1]}/smp_affinity_list; touch /run/systemd/netif/links/1"
+    assert out(guest, f"flock {lock} sh -c '{change}; sleep 6; {invocation}'") == before
     steps.wait_for(guest, f'[ "$({invocation})" != {before} ]')
     steps.settle(guest)
     guest.run(f"rm {lock} && systemctl start epyc-tune-link.service")

@@ -7,7 +7,7 @@ import re
 from fake_systemd import FakeSystemd
 from machines import M32
 from tuned_epyc import cpulist
-from tuned_epyc.host import early_masks, journal, life_cycle, published, tasks
+from tuned_epyc.host import early_masks, journal, life_cycle, placed_irqs, published, tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
 
 KERNEL, PER_CPU = 0x00200000, 0x04200000
@@ -99,7 +99,7 @@ class FakeHost(Host):
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
         found = {path[len(self.root) :]: self.read(path[len(self.root) :]) for path in paths}
         skipped = ("/lock", "/awaited.lock", "/plan.json", "/journal.json", "/effective_affinity_list")
-        skipped += (early_masks.RECORD, early_masks.MASKED)
+        skipped += (early_masks.RECORD, early_masks.MASKED, placed_irqs.PATH)
         return {path: text for path, text in found.items() if not path.endswith(skipped)}, self.systemd.running()
 
     def apply(self, plan=None):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Callable, Optional
 
-from tuned_epyc.host import boot_entry, boot_record, early_masks, head_start, journal, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, early_masks, head_start, journal, placed_irqs, published, systemd
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
@@ -34,6 +34,7 @@ def _match(
 ) -> Outcome:
     notes = early_masks.take_over(host, locked)
     outcome = reconcile(host, plan, locked, settled=ahead.settled_for(plan, locked))
+    placed_irqs.note(host, None if outcome.failures else plan, locked)
     notes += outcome.notes + early_masks.remember(host, plan, locked)
     return outcome._replace(changes=ahead.changes + outcome.changes, notes=ahead.notes + notes)
 
