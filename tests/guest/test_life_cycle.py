@@ -123,11 +123,12 @@ def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
 
 
 def test_a_unit_that_cannot_run_leaves_the_next_boot_no_masks(guest):
-    record = "/var/lib/tuned-epyc/trimmed"
+    record, placed = "/var/lib/tuned-epyc/trimmed", "/run/tuned-epyc/irqs-placed"
     guest.run(f"cp {record} /run/tuned-epyc.masked")  # As the generator leaves it.
     guest.run("mount --bind /bin/false /usr/bin/epyc-tune && systemctl stop epyc-tune")
+    guest.run(f"test -s {placed}")
     guest.run(f"cp /run/tuned-epyc.masked {record}; ! systemctl start epyc-tune; umount /usr/bin/epyc-tune")
-    guest.run(f"test ! -e {record}")
+    guest.run(f"test ! -e {record} && test ! -e {placed}")
     guest.run(f"systemctl start epyc-tune && test -s {record} && test ! -s /run/tuned-epyc.masked")
 
 

@@ -148,6 +148,7 @@ DOUBTS = {
     "one by a link": lambda host: host.link(LOCAL + "till.service.requires/cups.service", "../cups.service"),
     "one on a second line": lambda host: host.put(LOCAL + "till.service", "Requires=a.service \\\n  cups.service"),
     "one by an alias": dependant_by_alias,
+    "the unit a dead link": lambda host: host.link(LOCAL + "epyc-tune.service", "/absent"),
     "the unit overridden": lambda host: host.put(LOCAL + "epyc-tune.service.d/off.conf", "[Unit]"),
     "one from /opt": linked_dependant,
     "one in fstab": lambda host: host.put("/etc/fstab", "a:/b /b nfs noatime,x-systemd.requires=cups.service 0 0"),
@@ -200,6 +201,16 @@ def test_a_dependant_that_the_generator_missed_is_named_and_has_the_next_boot(ho
     power_on(host)
     assert any(note.startswith("mnt.mount needs cups.service") for note in run_unit(host).notes)
     assert power_on(host) == set()
+
+
+def test_a_record_that_cannot_be_dropped_blocks_no_tuning(host):
+    host.systemd.add("mnt.mount", active=False)
+    host.systemd.units["cups.service"]["RequiredBy"] = "mnt.mount"
+    power_on(host)
+    host.remove(early_masks.RECORD)
+    host.put(early_masks.RECORD + "/file", "")
+    assert run_unit(host).failures == []
+    assert host.read(early_masks.MASKED) == ""
 
 
 def test_an_edit_counts_once_tuned_has_loaded_it(host):

@@ -1,5 +1,6 @@
 """The unit's side of systemd/generator, which masks the safe services before systemd loads them."""
 
+import contextlib
 import os
 from typing import Dict, List, Optional
 
@@ -30,7 +31,8 @@ def take_over(host: Host, journal: Journal) -> List[str]:
     units = _show(host, knobs)
     needs = _needs(units)
     if needs:
-        host.remove(RECORD)
+        with contextlib.suppress(OSError):  # It must not keep the masks out of the journal.
+            host.remove(RECORD)
     journal.entries.update({knob.key: Entry(services.HELD_BACK, None) for knob in knobs})
     journal.save()
     for knob in knobs:

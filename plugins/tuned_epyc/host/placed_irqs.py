@@ -16,7 +16,7 @@ PATH = published.RUN_FOLDER + "/irqs-placed"
 
 def note(host: Host, plan: Optional[Plan], journal: Journal) -> None:
     """`plan` is None unless the run met it in full."""
-    # What an older list says is in order still is, so a failure here costs at most a needless run.
+    # The list only saves work, so it is no reason to fail a run.
     with contextlib.suppress(OSError):
         # A new IRQ to keep may need a ban of its own in irqbalance, wherever it is.
         if not plan or not plan.isolated or plan.settings.irq_keep:
