@@ -65,8 +65,8 @@ def test_while_tuned_starts_only_services_are_touched_and_workloads_wait(guest, 
     guest.run(f"systemd-run -q --no-block --unit=workload {ordered} cp /proc/$(pgrep -x kswapd1)/status /run/seen")
     run = out(guest, "systemctl show -p InvocationID epyc-tune")
     early = steps.differences(untuned, steps.snapshot(guest))
-    assert set(early) == {"masked", "unit avahi-daemon.service", "unit avahi-daemon.socket"}
-    guest.run("test -s /run/tuned-epyc/irqbalance.env")
+    ban = "/run/tuned-epyc/irqbalance.env"
+    assert set(early) == {"masked", "unit avahi-daemon.service", "unit avahi-daemon.socket", ban}
     guest.run("systemctl daemon-reexec && sleep 3")  # As an upgrade of libc would.
     assert out(guest, "systemctl is-active epyc-tune workload || :").split() == ["activating", "inactive"]
     guest.run(f"echo 0 >{GATE}")
