@@ -1,11 +1,12 @@
 """The guest is the machine that the other tests assume, and the harness can drive it."""
 
 import re
+import warnings
 
 import pytest
 
 import harness
-from harness.guest import STALE_CODE
+from harness import emulator_faults
 
 
 def lines(guest, command):
@@ -74,19 +75,46 @@ def test_a_reboot_takes_its_arguments_from_grub(guest):
 )
 def test_only_a_breakpoint_before_any_module_counts_as_stale_code(trap, modules, stale):
     console = f"[ 2.28] Oops: {trap}: 0000 [#1] SMP\n[ 2.28]  </TASK>\n[ 2.28] Modules linked in:{modules}\n"
-    assert bool(STALE_CODE.search(console)) == stale
+    assert bool(emulator_faults.on_console(console)) == stale
 
 
-def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, capfd):
+@pytest.mark.parametrize(
+    ("flags", "halted", "in_service", "stuck"),
+    [("212", 1, "236", True), ("212", 1, "(none)", False), ("212", 0, "236", False), ("012", 1, "236", False)],
+)
+def test_only_an_idle_cpu_inside_an_interrupt_counts_as_stuck(flags, halted, in_service, stuck):
+    registers = f"RIP=ffffffffa624e8cb RFL=00000{flags} [----A--] CPL=0 II=0 A20=1 SMM=0 HLT={halted}\r\n"
+    assert emulator_faults.is_stuck(registers, f"\r\nISR\t {in_service} \r\nIRR\t 236 \r\n") == stuck
+
+
+def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, monkeypatch):
+    wait = guest._wait_for_boot
+
+    # The real fault is a race, so the kernel is made to print its words.
+    def spoil_once(start, timeout):
+        monkeypatch.undo()
+        wait(start, timeout)
+        assert emulator_faults.in_cpus(guest._qemu) is None
+        guest.run(f"touch /root/spoilt; sync; echo '<3>rcu: {emulator_faults.LOST_TIMER}12' >/dev/kmsg")
+        guest._qemu.wait_for_console("never shown", start, timeout)
+
+    monkeypatch.setattr(guest, "_wait_for_boot", spoil_once)
+    guest.run("touch /root/before")
+    with pytest.warns(UserWarning, match="the emulator lost a CPU's timer"):
+        guest.reboot()
+    guest.run("test -e /root/before && test ! -e /root/spoilt")
+
+
+def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, recwarn):
+    warnings.simplefilter("ignore", ResourceWarning)
     guest.run("sed -i '/^\\s*initrd/d' /boot/grub/grub.cfg")
     guest.checkpoint()
     with pytest.raises(harness.GuestError, match=r"(?s)the kernel panicked.*Unable to mount root"):
         guest.reboot()
-    assert "resetting" not in capfd.readouterr().err
+    assert not recwarn
 
-    # The emulator's fault cannot be had on demand, so this panic stands in for it.
-    monkeypatch.setattr("harness.guest.STALE_CODE", re.compile("Unable to mount root"))
+    monkeypatch.setattr(emulator_faults, "STALE_CODE", re.compile("Unable to mount root"))
     guest.rollback()
     with pytest.raises(harness.GuestError, match="the kernel panicked"):
         guest.reboot()
-    assert capfd.readouterr().err.count("resetting") == 1
+    assert [str(warning.message) for warning in recwarn] == ["the emulator ran stale code: booting again"]

@@ -1,13 +1,13 @@
 """What a test does with a running guest."""
 
 import io
-import re
 import shlex
 import tarfile
 import time
+import warnings
 from pathlib import Path
 
-from . import apt, host, qemu
+from . import apt, emulator_faults, host, qemu
 from .ssh import Ssh
 
 SSH_READY = "guest-accepts-ssh"
@@ -17,8 +17,6 @@ DEBS = "/var/tmp/debs"
 NIC_MAC = "52:54:00:00:00:01"
 FIND_NIC = f"grep -ls {NIC_MAC} /sys/class/net/*/address"
 PLUG_TRIES = 4
-# A breakpoint that the kernel had already patched away. With no module loaded, the disk has not been touched.
-STALE_CODE = re.compile(r"int3: 0000 \[#1\].*Modules linked in:\n", re.DOTALL)
 
 
 class Guest:
@@ -70,15 +68,15 @@ class Guest:
 
     def power_on(self):
         self._qemu.start()
-        self._wait_for_boot(0, BOOT_TIMEOUT)
+        self._boot(BOOT_TIMEOUT)
 
     def reboot(self, timeout=BOOT_TIMEOUT):
         """Shut down cleanly, boot through GRUB, and wait until systemd has started everything."""
         before = self.boot_id()
-        start = len(self._qemu.console_text())
-        # The shutdown can cut the connection before the command's status arrives.
-        self.run("systemctl reboot", check=False)
-        self._wait_for_boot(start, timeout)
+        with self._qemu.stopping_at_reset(timeout):
+            # The shutdown can cut the connection before the command's status arrives.
+            self.run("systemctl reboot", check=False)
+        self._boot(timeout)
         if self.boot_id() == before:
             raise self._qemu.error("the guest did not reboot")
 
@@ -145,17 +143,28 @@ class Guest:
         self._ssh.close()
         self._qemu.stop()
 
-    def _wait_for_boot(self, start, timeout):
+    def _boot(self, timeout):
+        """From the firmware on. The disk has no journal, so a second try needs it as it was."""
+        start = len(self._qemu.console_text())
+        self._qemu.keep_disk()
+        self.qmp("cont")
         try:
-            self._qemu.wait_for_console(SSH_READY, start, timeout)
+            self._wait_for_boot(start, timeout)
         except host.GuestError:
-            console = self._qemu.console_text()
-            if not STALE_CODE.search(console, start):
+            fault = emulator_faults.on_console(self._qemu.console_text()[start:]) or emulator_faults.in_cpus(self._qemu)
+            # A new QEMU would lack the hot-plugged NIC.
+            if not fault or self._hotplugged:
                 raise
-            # Once only, so that boot arguments that crash the kernel still fail the test.
-            host.say("the emulator ran stale code early in the boot: resetting")
-            self.qmp("system_reset")
-            self._qemu.wait_for_console(SSH_READY, len(console), timeout)
+            # Once only, so that boot arguments that break the kernel still fail the test.
+            warnings.warn(f"the emulator {fault}: booting again", stacklevel=1)
+            start = len(self._qemu.console_text())
+            self._qemu.restart_from_kept_disk()
+            self._wait_for_boot(start, timeout)
+        finally:
+            self._qemu.drop_kept_disk()
+
+    def _wait_for_boot(self, start, timeout):
+        self._qemu.wait_for_console(SSH_READY, start, timeout)
         self._ssh.close()
         state = self.run("systemctl is-system-running --wait", check=False, timeout=timeout)
         if state.stdout.strip() not in ("running", "degraded"):

@@ -8,11 +8,12 @@ import threading
 import time
 from pathlib import Path
 
-from . import host
+from . import emulator_faults, host
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
 PANIC_END = "end Kernel panic"
+BEFORE_BOOT = "before-boot"
 
 # x-force-features lets topoext through, without which the kernel sees no L3 topology. It also lets through these,
 # which the emulator cannot run. Without invtsc the TSC counts as unstable and the tick never stops.
@@ -115,27 +116,61 @@ class Qemu:
                     raise host.GuestError(f"QMP {command}: {message['error']['desc']}")
         raise self.error(f"QEMU ended during {command}")
 
+    def ask(self, line, cpu=0):
+        return self.qmp("human-monitor-command", **{"command-line": line, "cpu-index": cpu})
+
     def save(self, state):
-        complaint = self.qmp("human-monitor-command", **{"command-line": f"savevm {state}"})
+        complaint = self.ask(f"savevm {state}")
         if complaint:
             raise host.GuestError(f"savevm: {complaint}")
+
+    @contextlib.contextmanager
+    def stopping_at_reset(self, timeout):
+        """The body asks the guest to reboot. Afterwards the machine is reset, and waits for `cont`."""
+        start = len(self.console_text())
+        self.qmp("set-action", reboot="shutdown", shutdown="pause")
+        yield
+        self._wait("shutdown", lambda _: self._status() == "shutdown", start, timeout)
+        self.qmp("set-action", reboot="reset", shutdown="poweroff")
+        start = len(self.console_text())
+        self.qmp("system_reset")
+        self._wait("reset", lambda _: self._status() != "shutdown", start, timeout)
+
+    def _status(self):
+        return self.qmp("query-status")["status"]
+
+    def keep_disk(self):
+        self.qmp("blockdev-snapshot-internal-sync", device="disk", name=BEFORE_BOOT)
+
+    def drop_kept_disk(self):
+        self.qmp("blockdev-snapshot-delete-internal-sync", device="disk", name=BEFORE_BOOT)
+
+    def restart_from_kept_disk(self):
+        self.stop()
+        host.run("qemu-img", "snapshot", "-a", BEFORE_BOOT, self.disk)
+        self.start()
 
     def console_text(self):
         return self.console.read_text(errors="replace")
 
     def wait_for_console(self, text, start, timeout):
         """Wait until the console shows `text` past its first `start` characters."""
+        self._wait(f"{text!r} on the console", lambda shown: text in shown, start, timeout)
+
+    def _wait(self, event, has_come, start, timeout):
         deadline = time.monotonic() + timeout
         while True:
             shown = self.console_text()[start:]
-            if text in shown:
+            if has_come(shown):
                 return
             if self._process.poll() is not None:
                 raise self.error(f"QEMU exited {self._process.returncode}")
             if PANIC_END in shown:
                 raise self.error("the kernel panicked")
+            if emulator_faults.LOST_TIMER in shown:
+                raise self.error("a CPU's timer stopped")
             if time.monotonic() > deadline:
-                raise self.error(f"no {text!r} on the console after {timeout} s")
+                raise self.error(f"no {event} after {timeout} s")
             time.sleep(0.2)
 
     def log_tail(self):
