@@ -60,3 +60,9 @@ def test_a_run_that_failed_is_tried_again(host):
 def test_with_irqs_to_keep_every_change_runs(host):
     host.apply(plan_for(M32, irq_keep="late?"))
     assert restarts(host)
+
+
+def test_leaving_the_profile_removes_the_list(host):
+    assert host.exists(placed_irqs.PATH)
+    host.apply()
+    assert not host.exists(placed_irqs.PATH)

@@ -86,8 +86,7 @@ def _trimmed(plan: Plan, journal: Journal) -> List[UnitKnob]:
 
 
 def _show(host: Host, knobs: List[UnitKnob]) -> Dict[str, Properties]:
-    names = [knob.arguments[0] for knob in knobs]
-    return dict(zip(names, systemd.show(host, names, "ActiveState", "Job", *_NEEDERS)))
+    return systemd.show_by_name(host, [knob.arguments[0] for knob in knobs], "ActiveState", "Job", *_NEEDERS)
 
 
 def _needs(units: Dict[str, Properties]) -> List[str]:

@@ -35,6 +35,10 @@ def show(host: Host, units: Sequence[str], *names: str) -> List[Properties]:
     return [_properties(block, names) for block in blocks]
 
 
+def show_by_name(host: Host, units: Sequence[str], *names: str) -> Dict[str, Properties]:
+    return dict(zip(units, show(host, units, *names)))
+
+
 def _properties(block: str, names: Sequence[str]) -> Properties:
     found = dict.fromkeys(names, "")
     for line in block.splitlines():

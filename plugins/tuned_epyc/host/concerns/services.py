@@ -136,7 +136,7 @@ def state(context: Context) -> List[Statement]:
 
 
 def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
-    return dict(zip(names, systemd.show(host, names, *_PROPERTIES)))
+    return systemd.show_by_name(host, names, *_PROPERTIES)
 
 
 def _groups(held: Sequence[Key], trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
