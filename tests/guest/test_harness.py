@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -75,32 +76,43 @@ def test_a_reboot_takes_its_arguments_from_grub(guest):
 )
 def test_only_a_breakpoint_before_any_module_counts_as_stale_code(trap, modules, stale):
     console = f"[ 2.28] Oops: {trap}: 0000 [#1] SMP\n[ 2.28]  </TASK>\n[ 2.28] Modules linked in:{modules}\n"
-    assert bool(emulator_faults.on_console(console)) == stale
+    assert bool(emulator_faults.STALE_CODE.search(console)) == stale
 
 
 @pytest.mark.parametrize(
-    ("flags", "halted", "in_service", "stuck"),
-    [("212", 1, "236", True), ("212", 1, "(none)", False), ("212", 0, "236", False), ("012", 1, "236", False)],
+    ("flags", "halted", "in_service", "late", "fault"),
+    [
+        ("212", 1, "236", None, "left CPU 1 idle inside an interrupt"),
+        ("212", 1, "(none)", 1, "left CPU 1 idle with a timer overdue"),
+        ("212", 1, "(none)", 12, None),
+        ("212", 0, "236", 1, None),
+        ("012", 1, "236", 1, None),
+    ],
 )
-def test_only_an_idle_cpu_inside_an_interrupt_counts_as_stuck(flags, halted, in_service, stuck):
-    registers = f"RIP=ffffffffa624e8cb RFL=00000{flags} [----A--] CPL=0 II=0 A20=1 SMM=0 HLT={halted}\r\n"
-    assert emulator_faults.is_stuck(registers, f"\r\nISR\t {in_service} \r\nIRR\t 236 \r\n") == stuck
+def test_only_an_idle_cpu_puts_the_blame_on_the_emulator(flags, halted, in_service, late, fault):
+    answers = {
+        "info registers": f"RIP=ffffffffa624e8cb RFL=00000{flags} [----A--] CPL=0 II=0 A20=1 SMM=0 HLT={halted}\r\n",
+        "info lapic": f"\r\nISR\t {in_service} \r\nIRR\t 236 \r\n",
+    }
+    qemu = SimpleNamespace(is_alive=lambda: True, qmp=lambda _: [{"cpu-index": 1}], ask=lambda line, _: answers[line])
+    assert emulator_faults.find(f"{emulator_faults.LATE_TIMER}{late} timer-softirq=8", qemu) == fault
 
 
 def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, monkeypatch):
     wait = guest._wait_for_boot
 
-    # The real fault is a race, so the kernel is made to print its words.
+    # The real fault is a race, so the kernel is made to print its words, of enough CPUs that one is idle.
     def spoil_once(start, timeout):
         monkeypatch.undo()
         wait(start, timeout)
-        assert emulator_faults.in_cpus(guest._qemu) is None
-        guest.run(f"touch /root/spoilt; sync; echo '<3>rcu: {emulator_faults.LOST_TIMER}12' >/dev/kmsg")
-        guest._qemu.wait_for_console("never shown", start, timeout)
+        assert emulator_faults.find("", guest._qemu) is None
+        guest.run("touch /root/spoilt; sync")
+        guest.run(f'for cpu in $(seq 8 15); do echo "<3>{emulator_faults.LATE_TIMER}$cpu " >/dev/kmsg; done')
+        guest._qemu.wait_for_console("never shown", start, 1)
 
     monkeypatch.setattr(guest, "_wait_for_boot", spoil_once)
     guest.run("touch /root/before")
-    with pytest.warns(UserWarning, match="the emulator lost a CPU's timer"):
+    with pytest.warns(UserWarning, match="(?s)idle with a timer overdue.*Possible timer"):
         guest.reboot()
     guest.run("test -e /root/before && test ! -e /root/spoilt")
 
@@ -117,4 +129,4 @@ def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(g
     guest.rollback()
     with pytest.raises(harness.GuestError, match="the kernel panicked"):
         guest.reboot()
-    assert [str(warning.message) for warning in recwarn] == ["the emulator ran stale code: booting again"]
+    assert [str(warning.message).split(":")[0] for warning in recwarn] == ["the emulator ran stale code"]

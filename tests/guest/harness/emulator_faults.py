@@ -4,27 +4,31 @@ import re
 
 # A breakpoint that the kernel had already patched away, before any module loaded.
 STALE_CODE = re.compile(r"int3: 0000 \[#1\].*Modules linked in:\n", re.DOTALL)
-# RCU's thread sleeps on a timer that is long overdue. A busy CPU or a starved thread gives other words.
-LOST_TIMER = "Possible timer handling issue on cpu="
+# A CPU that has locked up gets these words too, but is not idle.
+LATE_TIMER = "Possible timer handling issue on cpu="
 INTERRUPTS_ON = 0x200
 
 
-def on_console(text):
-    if STALE_CODE.search(text):
+def find(console, qemu):
+    """What the emulator did wrong, or None."""
+    if STALE_CODE.search(console):
         return "ran stale code"
-    return "lost a CPU's timer" if LOST_TIMER in text else None
-
-
-def in_cpus(qemu):
-    """Linux never idles inside an interrupt, so such a CPU has lost the write that ends one."""
+    if not qemu.is_alive():
+        return None
     qemu.qmp("stop")
     cpus = [cpu["cpu-index"] for cpu in qemu.qmp("query-cpus-fast")]
-    stuck = [cpu for cpu in cpus if is_stuck(qemu.ask("info registers", cpu), qemu.ask("info lapic", cpu))]
+    apics = {cpu: qemu.ask("info lapic", cpu) for cpu in cpus if _is_idle(qemu.ask("info registers", cpu))}
     qemu.qmp("cont")
-    return f"left CPU {stuck[0]} idle inside an interrupt" if stuck else None
+    for cpu, apic in apics.items():
+        # Linux never idles inside an interrupt, so the write that ends one was lost.
+        if re.search(r"(?m)^ISR\s+(\S+)", apic)[1] != "(none)":
+            return f"left CPU {cpu} idle inside an interrupt"
+        if f"{LATE_TIMER}{cpu} " in console:
+            return f"left CPU {cpu} idle with a timer overdue"
+    return None
 
 
-def is_stuck(registers, apic):
-    halted = re.search(r"FL=(\w+) .* HLT=1", registers)
-    # A panic halts its CPUs too, but with interrupts off.
-    return bool(halted and int(halted[1], 16) & INTERRUPTS_ON and re.search(r"(?m)^ISR\s+\d", apic))
+def _is_idle(registers):
+    """A panic halts its CPUs too, but with interrupts off."""
+    flags, halted = re.search(r"FL=(\w+) .* HLT=(\d)", registers).groups()
+    return halted == "1" and bool(int(flags, 16) & INTERRUPTS_ON)

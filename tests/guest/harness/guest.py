@@ -151,12 +151,12 @@ class Guest:
         try:
             self._wait_for_boot(start, timeout)
         except host.GuestError:
-            fault = emulator_faults.on_console(self._qemu.console_text()[start:]) or emulator_faults.in_cpus(self._qemu)
+            fault = emulator_faults.find(self._qemu.console_text()[start:], self._qemu)
             # A new QEMU would lack the hot-plugged NIC.
             if not fault or self._hotplugged:
                 raise
             # Once only, so that boot arguments that break the kernel still fail the test.
-            warnings.warn(f"the emulator {fault}: booting again", stacklevel=1)
+            warnings.warn(f"the emulator {fault}: booting again\n{self.console_tail()}", stacklevel=1)
             start = len(self._qemu.console_text())
             self._qemu.restart_from_kept_disk()
             self._wait_for_boot(start, timeout)

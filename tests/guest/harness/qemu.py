@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from . import emulator_faults, host
+from . import host
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
@@ -106,6 +106,9 @@ class Qemu:
                 self._process.kill()
                 self._monitor.close()
 
+    def is_alive(self):
+        return self._process.poll() is None
+
     def qmp(self, command, **arguments):
         with contextlib.suppress(ConnectionError):
             self._monitor.write(json.dumps({"execute": command, "arguments": arguments}).encode())
@@ -129,9 +132,12 @@ class Qemu:
         """The body asks the guest to reboot. Afterwards the machine is reset, and waits for `cont`."""
         start = len(self.console_text())
         self.qmp("set-action", reboot="shutdown", shutdown="pause")
-        yield
-        self._wait("shutdown", lambda _: self._status() == "shutdown", start, timeout)
-        self.qmp("set-action", reboot="reset", shutdown="poweroff")
+        try:
+            yield
+            self._wait("shutdown", lambda _: self._status() == "shutdown", start, timeout)
+        finally:
+            if self.is_alive():
+                self.qmp("set-action", reboot="reset", shutdown="poweroff")
         start = len(self.console_text())
         self.qmp("system_reset")
         self._wait("reset", lambda _: self._status() != "shutdown", start, timeout)
@@ -143,7 +149,8 @@ class Qemu:
         self.qmp("blockdev-snapshot-internal-sync", device="disk", name=BEFORE_BOOT)
 
     def drop_kept_disk(self):
-        self.qmp("blockdev-snapshot-delete-internal-sync", device="disk", name=BEFORE_BOOT)
+        if self.is_alive():
+            self.qmp("blockdev-snapshot-delete-internal-sync", device="disk", name=BEFORE_BOOT)
 
     def restart_from_kept_disk(self):
         self.stop()
@@ -163,12 +170,10 @@ class Qemu:
             shown = self.console_text()[start:]
             if has_come(shown):
                 return
-            if self._process.poll() is not None:
+            if not self.is_alive():
                 raise self.error(f"QEMU exited {self._process.returncode}")
             if PANIC_END in shown:
                 raise self.error("the kernel panicked")
-            if emulator_faults.LOST_TIMER in shown:
-                raise self.error("a CPU's timer stopped")
             if time.monotonic() > deadline:
                 raise self.error(f"no {event} after {timeout} s")
             time.sleep(0.2)
