@@ -203,13 +203,15 @@ def test_a_dependant_that_the_generator_missed_is_named_and_has_the_next_boot(ho
     assert power_on(host) == set()
 
 
-def test_a_record_that_cannot_be_dropped_blocks_no_tuning(host):
+def test_a_record_that_cannot_be_dropped_is_named_and_blocks_no_tuning(host):
     host.systemd.add("mnt.mount", active=False)
     host.systemd.units["cups.service"]["RequiredBy"] = "mnt.mount"
     power_on(host)
     host.remove(early_masks.RECORD)
     host.put(early_masks.RECORD + "/file", "")
-    assert run_unit(host).failures == []
+    outcome = run_unit(host)
+    assert outcome.failures == []
+    assert any(f"every boot will do that until you delete {early_masks.RECORD}" in note for note in outcome.notes)
     assert host.read(early_masks.MASKED) == ""
 
 

@@ -1,6 +1,5 @@
 """The unit's side of systemd/generator, which masks the safe services before systemd loads them."""
 
-import contextlib
 import os
 from typing import Dict, List, Optional
 
@@ -30,9 +29,7 @@ def take_over(host: Host, journal: Journal) -> List[str]:
     knobs = [knob for knob in listed if knob.key not in journal.entries]
     units = _show(host, knobs)
     needs = _needs(units)
-    if needs:
-        with contextlib.suppress(OSError):  # It must not keep the masks out of the journal.
-            host.remove(RECORD)
+    outlook = _drop_record(host) if needs else ""
     journal.entries.update({knob.key: Entry(services.HELD_BACK, None) for knob in knobs})
     journal.save()
     for knob in knobs:
@@ -42,7 +39,16 @@ def take_over(host: Host, journal: Journal) -> List[str]:
         journal.entries[knob.key] = Entry(services.HELD_BACK, services.value_of(host, name, units[name]))
     journal.save()
     host.save(MASKED, "")  # Or no reload could undo a mask.
-    return [f"{need}, which was masked before it could start; the next boot will not do that" for need in needs]
+    return [f"{need}, which was masked before it could start; {outlook}" for need in needs]
+
+
+def _drop_record(host: Host) -> str:
+    """Gives what that means for the next boot. A failure must not keep the masks out of the journal."""
+    try:
+        host.remove(RECORD)
+    except OSError as error:
+        return f"every boot will do that until you delete {RECORD}: {error}"
+    return "the next boot will not do that"
 
 
 def remember(host: Host, plan: Optional[Plan], journal: Journal) -> List[str]:
