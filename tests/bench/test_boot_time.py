@@ -6,7 +6,7 @@ import harness
 import steps
 
 UNTUNED, STOCK, OURS = "untuned", "cpu-partitioning", "epyc-lowlatency"
-# Apart, because trimming costs a reload of systemd, and cpu-partitioning trims nothing.
+# Apart, because cpu-partitioning trims nothing.
 TRIMMING = f"{OURS} with a service to trim"
 NOT_TRIMMING = f"{STOCK} with that service"
 PROFILES = {UNTUNED: None, STOCK: STOCK, OURS: OURS, NOT_TRIMMING: STOCK, TRIMMING: OURS}
