@@ -66,11 +66,10 @@ install-main: manual
 		[ $(PROFILE_LINKS) = no ] || ln -sfT profiles/$$name "$(DESTDIR)/usr/lib/tuned/$$name" || exit; \
 	done
 	$(call put,644,profiles/*.conf,/etc/tuned)
-	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path systemd/*.target,$(UNIT_DIR))
+	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
 	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"
-	install -D -p -m 755 systemd/generator "$(DESTDIR)$(UNIT_DIR)-generators/tuned-epyc-generator"
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)
 	for hook in $(LINK_HOOKS); do install -D -p -m 755 systemd/link-up "$(DESTDIR)$$hook" || exit; done
 	$(call put-tree,contrib,/usr/share/$(NAME))
@@ -102,7 +101,7 @@ repo: deb rpm
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 # vermin sees syntax and imports, not behaviour.
-ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* apply beside_tuned early_masks verify tuned_profiles boot_entry jobs_pin jobs_run)
+ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* apply verify tuned_profiles boot_entry jobs_pin jobs_run)
 EPYC_GUEST_RELEASES ?= $(or $(EPYC_GUEST_RELEASE),11 12 13)
 
 setup:

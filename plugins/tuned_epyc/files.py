@@ -1,9 +1,6 @@
 """Reads the files that users name, and writes ours."""
 
-import contextlib
-import fcntl
 import os
-from typing import Iterator
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.units import MIB
@@ -33,18 +30,6 @@ def replace(path: str, text: str, mode: int = 0o644) -> None:
         stream.flush()
         os.fsync(stream.fileno())
     os.rename(draft, path)
-
-
-@contextlib.contextmanager
-def locked(path: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
-    make_folder(os.path.dirname(path))
-    # Closed to other users, who could otherwise hold the lock for ever.
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def make_folder(folder: str) -> None:

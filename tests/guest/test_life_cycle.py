@@ -8,9 +8,6 @@ from steps import HOUSEKEEPING, activate, out, verify
 PROFILE = "epyc-lowlatency"
 SETTINGS = steps.settings_path(PROFILE)
 EDITED = "# ours\nhugepages = 8\n"
-# TuneD's start lasts until the test writes an exit status to this pipe.
-HOLD = "/run/systemd/system/tuned.service.d/hold.conf"
-GATE = "/run/gate"
 # The real apply, killed just after its Nth change to the machine.
 KILLED_APPLY = """
 import itertools, os, sys
@@ -41,56 +38,6 @@ def test_without_grub_activation_says_so_and_no_reboot_is_promised(guest):
     guest.run("epyc-tune reset && mv /root/grub.cfg /boot/grub/")
 
 
-@pytest.fixture
-def untuned(guest):
-    """As early in a boot: the profile is chosen, and TuneD is yet to start. Gives a snapshot."""
-    steps.configure_lowlatency(guest, EDITED)
-    guest.run("systemctl stop irqbalance tuned epyc-tune")
-    guest.run(f"echo {PROFILE} >/etc/tuned/active_profile && mkfifo {GATE}")
-    guest.write(HOLD, f"[Service]\nExecStartPre=/bin/sh -c 'read -r status <{GATE}; exit $$status'\n")
-    guest.run("systemctl daemon-reload")
-    yield steps.snapshot(guest)
-    guest.run(f"rm {HOLD} {GATE} && systemctl unmask --runtime tuned && epyc-tune reset && systemctl start tuned")
-    steps.settle(guest)
-
-
-def hold_tuned(guest):
-    guest.run("systemctl --no-block start tuned")
-    steps.wait_for(guest, "systemctl list-jobs | grep -q epyc-tune-wait.target")
-
-
-def test_while_tuned_starts_only_services_are_touched_and_workloads_wait(guest, untuned):
-    hold_tuned(guest)
-    ordered = "-p Wants=epyc-tune.service -p After=epyc-tune.service -p Type=oneshot"
-    guest.run(f"systemd-run -q --no-block --unit=workload {ordered} cp /proc/$(pgrep -x kswapd1)/status /run/seen")
-    run = out(guest, "systemctl show -p InvocationID epyc-tune")
-    early = steps.differences(untuned, steps.snapshot(guest))
-    ban = "/run/tuned-epyc/irqbalance.env"
-    assert set(early) == {"masked", "unit avahi-daemon.service", "unit avahi-daemon.socket", ban}
-    guest.run("systemctl daemon-reexec && sleep 3")  # As an upgrade of libc would.
-    assert out(guest, "systemctl is-active epyc-tune workload || :").split() == ["activating", "inactive"]
-    guest.run(f"echo 0 >{GATE}")
-    verify(guest, 3)
-    assert out(guest, "systemctl show -p InvocationID epyc-tune") == run
-    steps.settle(guest)
-    assert "Cpus_allowed_list:\t8-11\n" in out(guest, "cat /run/seen")
-
-
-def test_the_services_come_back_if_tuned_fails_to_start(guest, untuned):
-    hold_tuned(guest)
-    assert out(guest, "systemctl is-active avahi-daemon || :") == "inactive"
-    guest.run(f"echo 1 >{GATE}")
-    steps.settle(guest)
-    assert steps.differences(untuned, steps.snapshot(guest)) == {}
-
-
-def test_with_tuned_masked_the_unit_touches_nothing(guest, untuned):
-    avahi = out(guest, "pgrep -o avahi-daemon")
-    guest.run("systemctl mask --runtime tuned && systemctl restart epyc-tune")
-    assert steps.differences(untuned, steps.snapshot(guest)) == {"masked": ([], ["/run/systemd/system/tuned.service"])}
-    assert out(guest, "pgrep -o avahi-daemon") == avahi
-
-
 @pytest.mark.parametrize(("point", "then"), [(2, "reset"), (14, "apply"), (45, "reset")])
 def test_a_killed_apply_can_be_finished_or_undone(guest, point, then):
     steps.configure_lowlatency(guest, EDITED)
@@ -113,23 +60,11 @@ def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
     pid = steps.start(guest, "pinned", "taskset -c 5 sleep infinity")
     steps.settle(guest)
     before, tuned = steps.snapshot(guest), out(guest, "systemctl show -p MainPID tuned")
-    guest.run("systemctl stop epyc-tune-wait.target")  # Version 1.1 has none.
     steps.upgrade(guest)
-    assert out(guest, "systemctl is-active epyc-tune-wait.target || :") == "active"
     assert steps.differences(before, steps.snapshot(guest)) == {}
     assert (steps.affinity(guest, pid), out(guest, "systemctl show -p MainPID tuned")) == ("5", tuned)
     assert guest.run(f"cat {SETTINGS}").stdout.startswith(EDITED)
     verify(guest, 0)
-
-
-def test_a_unit_that_cannot_run_leaves_the_next_boot_no_masks(guest):
-    record, placed = "/var/lib/tuned-epyc/trimmed", "/run/tuned-epyc/irqs-placed"
-    guest.run(f"cp {record} /run/tuned-epyc.masked")  # As the generator leaves it.
-    guest.run("mount --bind /bin/false /usr/bin/epyc-tune && systemctl stop epyc-tune")
-    guest.run(f"test -s {placed}")
-    guest.run(f"cp /run/tuned-epyc.masked {record}; ! systemctl start epyc-tune; umount /usr/bin/epyc-tune")
-    guest.run(f"test ! -e {record} && test ! -e {placed}")
-    guest.run(f"systemctl start epyc-tune && test -s {record} && test ! -s /run/tuned-epyc.masked")
 
 
 def test_at_shutdown_the_tuning_outlasts_a_workload(guest):

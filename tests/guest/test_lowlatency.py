@@ -80,16 +80,6 @@ def test_after_the_reboot_whole_ccxs_are_isolated(guest):
     ]
 
 
-def test_the_generator_spares_the_boot_the_trimmed_services_and_a_reload(guest):
-    # Where /lib is a folder of its own, as in the Debian 11 image, systemd does not find it, and the unit trims.
-    is_found = guest.run("test -L /lib", check=False).returncode == 0
-    started = out(guest, "systemctl show --value -p ExecMainStartTimestampMonotonic avahi-daemon") != "0"
-    assert out(guest, "systemctl is-enabled avahi-daemon || :") == "masked-runtime"
-    log = out(guest, "journalctl -b _PID=1")
-    assert "Started" in log
-    assert (started, "Reloading" in log) == (not is_found, not is_found)
-
-
 def test_a_second_apply_writes_nothing(guest):
     assert out(guest, steps.read_only("epyc-tune apply")) == "Nothing to change."
 

@@ -59,11 +59,10 @@ class Root:
         self.bring(apt.download(release, "tuned"), "tuned.deb")
         self.run("dpkg --force-depends --force-confnew -i /srv/tuned.deb")
 
-    def record_system_calls(self, unit_state="inactive"):
+    def record_system_calls(self):
         """Looks booted with systemd, and logs what is asked of it and of udev."""
-        answer = f'[ "$1" != is-active ] || echo {unit_state}\n'
         for program in ("systemctl", "udevadm"):
-            self.write(f"/usr/bin/{program}", f'#!/bin/sh\necho {program} "$@" >>{SYSTEM_CALLS}\n{answer}')
+            self.write(f"/usr/bin/{program}", f'#!/bin/sh\necho {program} "$@" >>{SYSTEM_CALLS}\n')
         self.run("chmod +x /usr/bin/systemctl /usr/bin/udevadm; mkdir -p /run/systemd/system")
 
     def system_calls(self):

@@ -13,7 +13,6 @@ BOOT = "/etc/tuned/bootcmdline"
 SITE = "/usr/lib/python3/dist-packages"
 SAMPLER = f"/usr/libexec/{NAME}/epyc-sampler"
 RELOADS = ["systemctl daemon-reload", "udevadm control --reload"]
-CONFIGURED = [*RELOADS, "systemctl is-active epyc-tune.service"]
 
 
 @pytest.fixture(params=["apt", "dnf"])
@@ -29,7 +28,6 @@ def activate(root):
     root.write(BOOT, 'TUNED_BOOT_CMDLINE="nohz_full=4-7,12-15"\nTUNED_BOOT_INITRD_ADD=\n')
     root.write("/var/lib/tuned-epyc/state", "")
     root.write("/run/tuned-epyc/state", "")
-    root.write("/run/tuned-epyc.masked", "")
 
 
 def leftovers(root):
@@ -44,8 +42,6 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert root.exists(f"{SITE}/tuned_epyc/planning/__pycache__/plan.*.pyc")
     assert root.exists(f"{SITE}/tuned/plugins/__pycache__/plugin_epyc.*.pyc")
     assert root.exists("/usr/lib/systemd/system/tuned.service.wants/epyc-tune.service")
-    assert root.exists("/usr/lib/systemd/system/epyc-tune-wait.target")
-    root.run("test -x /usr/lib/systemd/system-generators/tuned-epyc-generator")
     assert root.exists("/usr/lib/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf")
     assert root.run("find /etc/systemd /usr/lib/systemd -path '*.wants/epyc*.timer'") == ""
     assert "nohz_full=4-7,12-15" in root.run("epyc-tune plan --format cmdline")
@@ -68,15 +64,14 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert leftovers(root) == ([f"{SETTINGS}.rpmsave"] if isinstance(manager, Dnf) else [])
 
 
-def test_scripts_restart_nothing_and_a_failed_reset_does_not_stop_removal(root, manager):
+def test_scripts_only_reload_and_a_failed_reset_does_not_stop_removal(root, manager):
     root.record_system_calls()
     manager.install()
-    assert root.system_calls() == CONFIGURED
+    assert root.system_calls() == RELOADS
     activate(root)
-    root.record_system_calls("activating")
     manager.serve(2)
     manager.upgrade()
-    assert root.system_calls() == [*CONFIGURED, "systemctl --no-block --job-mode=fail start epyc-tune-wait.target"]
+    assert root.system_calls() == RELOADS
 
     root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
     manager.remove()

@@ -7,7 +7,7 @@ import re
 from fake_systemd import FakeSystemd
 from machines import M32
 from tuned_epyc import cpulist
-from tuned_epyc.host import early_masks, journal, life_cycle, placed_irqs, published, tasks
+from tuned_epyc.host import journal, life_cycle, published, tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
 
 KERNEL, PER_CPU = 0x00200000, 0x04200000
@@ -98,8 +98,7 @@ class FakeHost(Host):
         """Every file but our own records, and what runs."""
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
         found = {path[len(self.root) :]: self.read(path[len(self.root) :]) for path in paths}
-        skipped = ("/lock", "/awaited.lock", "/plan.json", "/journal.json", "/effective_affinity_list")
-        skipped += (early_masks.RECORD, early_masks.MASKED, placed_irqs.PATH)
+        skipped = ("/lock", "/plan.json", "/journal.json", "/effective_affinity_list")
         return {path: text for path, text in found.items() if not path.endswith(skipped)}, self.systemd.running()
 
     def apply(self, plan=None):
@@ -152,10 +151,6 @@ class FakeHost(Host):
 
     def save(self, path, text):
         super().save(path, text)
-        self.changed(path)
-
-    def link(self, path, target):
-        super().link(path, target)
         self.changed(path)
 
     def remove(self, path):

@@ -1,16 +1,12 @@
 """As much of systemctl as the unit uses, over a fake tree."""
 
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 from tuned_epyc.process import Result
 
 RUNTIME = "/run/systemd/system/"
-GENERATED = "/run/systemd/generator"
-SHIPPED = Path(__file__).resolve().parents[2] / "systemd"
-SHIPPED_DROP_IN = SHIPPED / "irqbalance.conf"
+SHIPPED_DROP_IN = Path(__file__).resolve().parents[2] / "systemd/irqbalance.conf"
 
 
 class FakeSystemd:
@@ -21,11 +17,9 @@ class FakeSystemd:
         self.later_drop_in = []
         self.seen_masked = set()  # As of the last reload.
         self.stopped_cleanly = set()  # With ExecStop=, which a masked unit no longer has.
-        self.while_tuned_starts = lambda: None
 
     def add(self, name, active=True, **properties):
         self.units[name] = {"ActiveState": "active" if active else "inactive", "UnitFileState": "enabled", **properties}
-        self.host.put("/usr/lib/systemd/system/" + name, "[Unit]")
 
     def running(self):
         return {name for name, unit in self.units.items() if unit["ActiveState"] == "active"}
@@ -39,17 +33,9 @@ class FakeSystemd:
         for each in [[name] for name in names] if verb in ("mask", "unmask", "stop") else [names]:
             getattr(self, "_" + verb.replace("-", "_"))(*each)
         if verb == "daemon-reload" or (verb in ("mask", "unmask") and "--no-reload" not in arguments):
-            self.load()
+            self.seen_masked = set(filter(self._is_masked, self.units))
         self.host.changed(f"systemctl {verb} {' '.join(names)}")
         return Result(0, "", "")
-
-    def load(self):
-        """As at boot and at each reload. The generator is the real one."""
-        folder = self.host.path(GENERATED)
-        shutil.rmtree(folder, ignore_errors=True)
-        os.makedirs(folder)
-        assert subprocess.check_output([str(SHIPPED / "generator"), folder], stderr=subprocess.STDOUT) == b""
-        self.seen_masked = {name for name in self.units if self._is_masked(name) or os.path.islink(f"{folder}/{name}")}
 
     def _is_masked(self, name):
         return os.path.islink(self.host.path(RUNTIME + name))
@@ -57,7 +43,7 @@ class FakeSystemd:
     def _show(self, name):
         unit = {"Id": name, "LoadState": "loaded", **self.units.get(name, {"LoadState": "not-found"})}
         if name in self.seen_masked:  # systemd forgets a masked unit's own links.
-            kept = {key: unit[key] for key in ("Id", "ActiveState", "RequiredBy") if key in unit}
+            kept = {key: unit[key] for key in ("Id", "ActiveState", "RequiredBy", "WantedBy") if key in unit}
             unit = {**kept, "LoadState": "masked"}
         lines = [f"{key}={value}" for key, value in unit.items()]
         if name == "irqbalance.service":
@@ -85,10 +71,7 @@ class FakeSystemd:
 
     def _start(self, name):
         assert not self._is_masked(name) and name not in self.seen_masked
-        if name == "epyc-tune-wait.target":
-            self.while_tuned_starts()
-            self.units["tuned.service"]["Job"] = ""
-        elif not any(name in self.units[masked].get("TriggeredBy", "").split() for masked in self.seen_masked):
+        if not any(name in self.units[masked].get("TriggeredBy", "").split() for masked in self.seen_masked):
             self.units[name]["ActiveState"] = "active"
 
     def _try_restart(self, name):

@@ -266,27 +266,6 @@ def test_a_boot_calls_systemctl_no_more_often_for_more_services(host, tmp_path_f
     assert len(busier.systemd.seen_masked) == len(host.systemd.seen_masked) + 3
 
 
-@pytest.mark.parametrize("folder", ["/etc/systemd/system", "/run/systemd/generator.late", "/lib/systemd/system"])
-def test_a_service_is_trimmed_wherever_its_file_lies(host, folder):
-    host.remove("/usr/lib/systemd/system/cups.service")
-    host.put(folder + "/cups.service", "[Unit]")
-    host.apply(PLAN)
-    assert "cups.service" not in host.systemd.running()
-
-
-def test_an_instance_of_a_template_is_trimmed_though_it_has_no_file(host):
-    host.systemd.add("agent@a.service")
-    host.remove("/usr/lib/systemd/system/agent@a.service")
-    host.apply(plan_for(M32, trim_services="+agent@a"))
-    assert "agent@a.service" not in host.systemd.running()
-
-
-def test_systemd_is_not_asked_about_a_service_that_is_not_installed(host):
-    calls_of_a_boot(host)
-    assert "cups.service" in str(host.run.call_args_list)
-    assert "bluetooth" not in str(host.run.call_args_list)
-
-
 def calls_of_a_boot(host):
     host.run = mock.Mock(wraps=host.run)
     assert host.apply(PLAN).failures == []

@@ -4,10 +4,12 @@ huge pages and services. With no plan, put back what was changed. epyc-tune.serv
 import argparse
 
 from tuned_epyc.cli import outcomes
-from tuned_epyc.host import life_cycle
+from tuned_epyc.host import life_cycle, systemd, waiting
 from tuned_epyc.host.system import Host
 
 EXAMPLE = "epyc-tune apply --dry-run"
+
+_TUNED_SECONDS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +23,6 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         return outcomes.show(life_cycle.dry_run(host))
     outcomes.require_root(host, "apply")
-    return outcomes.show(life_cycle.apply_after_tuned(host) if args.after_tuned else life_cycle.apply(host))
+    if args.after_tuned:
+        waiting.for_jobs(host, [systemd.TUNED], _TUNED_SECONDS)
+    return outcomes.show(life_cycle.apply(host))

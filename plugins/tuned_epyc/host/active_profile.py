@@ -9,8 +9,8 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import tuned_bridge
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.planning.profiles import ACTIVE
 
+ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
 
 Options = Dict[str, str]

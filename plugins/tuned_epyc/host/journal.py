@@ -1,7 +1,9 @@
 """The original of every value that we changed, saved before the change so that a kill at any point can be undone."""
 
 import contextlib
+import fcntl
 import json
+import os
 from typing import Dict, Iterator, NamedTuple, Optional, Set
 
 from tuned_epyc import files
@@ -60,5 +62,11 @@ class Journal:
 
 @contextlib.contextmanager
 def locked(host: Host) -> Iterator[Journal]:
-    with files.locked(host.path(RUN_FOLDER + "/lock")):
+    files.make_folder(host.path(RUN_FOLDER))
+    # Closed to other users, who could otherwise hold the lock for ever.
+    descriptor = os.open(host.path(RUN_FOLDER + "/lock"), os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield Journal(host)
+    finally:
+        os.close(descriptor)

@@ -1,54 +1,29 @@
 """What the unit does, and what `reset` does."""
 
-from typing import TYPE_CHECKING, Callable, Optional
+from typing import TYPE_CHECKING
 
-from tuned_epyc.host import boot_entry, boot_record, early_masks, head_start, journal, placed_irqs, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, journal, published, systemd, waiting
 from tuned_epyc.host.reconcile import Outcome, reconcile
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import profiles
-from tuned_epyc.planning.plan import Plan
 
 if TYPE_CHECKING:  # The functions import it themselves: it is slow to load, and a boot with a plan never needs it.
     from tuned_epyc.host.active_profile import Active
 
 GRACE_SECONDS = 15
-_LOOKS_PER_SECOND = 5
 
 
 def dry_run(host: Host) -> Outcome:
     return reconcile(host, published.read_plan(host), journal.Journal(host), dry_run=True)
 
 
-def apply(host: Host, ahead: head_start.HeadStart = head_start.NONE) -> Outcome:
+def apply(host: Host) -> Outcome:
     _wait_for_new_plan(host)
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
-        outcome = _match(host, plan, locked, ahead)
+        outcome = reconcile(host, plan, locked)
         if plan is None:
             _explain_absence(host, outcome)
     return outcome
-
-
-def _match(
-    host: Host, plan: Optional[Plan], locked: journal.Journal, ahead: head_start.HeadStart = head_start.NONE
-) -> Outcome:
-    notes = early_masks.take_over(host, locked)
-    outcome = reconcile(host, plan, locked, settled=ahead.settled_for(plan, locked))
-    placed_irqs.note(host, None if outcome.failures else plan, locked)
-    notes += outcome.notes + early_masks.remember(host, plan, locked)
-    return outcome._replace(changes=ahead.changes + outcome.changes, notes=ahead.notes + notes)
-
-
-def apply_after_tuned(host: Host) -> Outcome:
-    notes = []
-    with published.awaited(host):
-        ahead = head_start.run(host)
-        try:
-            systemd.wait_for_tuned(host)
-        except OSError as error:
-            notes.append(f"cannot wait for TuneD: {error}")
-    outcome = apply(host, ahead)
-    return outcome._replace(notes=notes + outcome.notes)
 
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
@@ -68,15 +43,7 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
 
 def _wait_for_new_plan(host: Host) -> None:
     """A restart of TuneD withdraws the plan and publishes it again. Waiting that out means that nothing moves."""
-    _wait_until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH))
-
-
-def _wait_until(host: Host, is_done: Callable[[], bool]) -> None:
-    """Gives up quietly after the grace period."""
-    for _ in range(GRACE_SECONDS * _LOOKS_PER_SECOND):
-        if is_done():
-            return
-        host.sleep(1 / _LOOKS_PER_SECOND)
+    waiting.until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH), GRACE_SECONDS)
 
 
 def _concerns_us(host: Host, active: "Active") -> bool:
@@ -102,8 +69,8 @@ def reset(host: Host) -> Outcome:
     with journal.locked(host) as locked:
         published.withdraw(host)
         host.remove(published.REFUSED)
-        outcome = _match(host, None, locked)
-    host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH, systemd.AFTER_TUNED)
+        outcome = reconcile(host, None, locked)
+    host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if set(record.arguments + record.earlier) & set((host.get("/proc/cmdline") or "").split()):
         outcome.notes.append("the running kernel keeps its boot arguments until the next boot")
@@ -115,7 +82,7 @@ def _turn_off(host: Host) -> None:
         # With no D-Bus, a reload makes the daemon roll back and read the emptied files.
         _forget_profiles(host)
         host.run("systemctl", "kill", "--kill-who=main", "--signal=HUP", systemd.TUNED)
-        _wait_until(host, lambda: not host.exists(published.PLAN))
+        waiting.until(host, lambda: not host.exists(published.PLAN), GRACE_SECONDS)
     _forget_profiles(host)
 
 
@@ -125,5 +92,5 @@ def _forget_profiles(host: Host) -> None:
 
     if active_profile.names(host):
         host.save("/etc/tuned/profile_mode", "manual\n")
-        host.save(profiles.ACTIVE, "")
+        host.save(active_profile.ACTIVE, "")
         host.save(active_profile.POST_LOADED, "")

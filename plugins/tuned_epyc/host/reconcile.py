@@ -6,7 +6,6 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.host import concerns, knobs
-from tuned_epyc.host.concerns import Settled
 from tuned_epyc.host.journal import Entry, Journal
 from tuned_epyc.host.knobs import Key, Knob, Statement, Want
 from tuned_epyc.host.system import Host
@@ -19,9 +18,7 @@ class Outcome(NamedTuple):
     failures: List[str]
 
 
-def reconcile(
-    host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool = False, settled: Optional[Settled] = None
-) -> Outcome:
+def reconcile(host: Host, plan: Optional[Plan], journal: Journal, dry_run: bool = False) -> Outcome:
     run = _Run(host, journal, dry_run)
     statements: List[Statement] = []
     first: List[Statement] = []
@@ -29,26 +26,18 @@ def reconcile(
     if plan:
         context = concerns.context(host, plan, journal)
         for concern in concerns.FIRST:
-            found, failed = concerns.statements(context, [concern], settled)
+            found, failed = concerns.statements(context, [concern])
             for statement in found:
                 run.enforce(statement)
             first, errors = first + found, errors + failed
         context = context._replace(fixed=frozenset(journal.fixed))
-        statements, more_errors = concerns.statements(context, concerns.REST, settled)
+        statements, more_errors = concerns.statements(context, concerns.REST)
         errors += more_errors
     run.outcome.failures.extend(f"{name}: {error}" for name, error in errors)
     if not errors:  # Otherwise what is still wanted is not known.
         wanted = {want.knob.key for statement in first + statements for want in statement.wants}
         journal.fixed &= wanted
         run.restore([key for key in journal.entries if key not in wanted])
-    for statement in statements:
-        run.enforce(statement)
-    return run.outcome
-
-
-def enforce(host: Host, statements: List[Statement], journal: Journal) -> Outcome:
-    """Only these, and nothing is put back."""
-    run = _Run(host, journal, dry_run=False)
     for statement in statements:
         run.enforce(statement)
     return run.outcome

@@ -7,6 +7,7 @@ from typing import List, Optional, Pattern
 
 from tuned_epyc import cpulist, files, process
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
 
 CPU_FOLDER = "/sys/devices/system/cpu"
@@ -59,8 +60,6 @@ class Host:
         return self.get("/proc/sys/kernel/random/boot_id") or "unknown"  # A chroot may have no /proc.
 
     def topology(self) -> Topology:
-        from tuned_epyc.machine import hwloc  # Slow to load, and the unit has no use for it.
-
         return hwloc.load()
 
     def is_root(self) -> bool:
@@ -89,12 +88,6 @@ class Host:
         with open(real, encoding="utf-8", errors="surrogateescape", newline="") as stream:
             text = stream.read()
         files.replace(real, pattern.sub(replacement, text), os.stat(real).st_mode & 0o7777)
-
-    def link(self, path: str, target: str) -> None:
-        """Leaves whatever is already there."""
-        if not os.path.lexists(self.root + path):
-            files.make_folder(os.path.dirname(self.root + path))
-            os.symlink(target, self.root + path)
 
     def remove(self, path: str) -> None:
         if os.path.lexists(self.root + path):

@@ -8,10 +8,10 @@ from typing import Callable, Dict, List
 
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import UserError, suggest
-from tuned_epyc.host import boot_entry, boot_record, own_plan, published, systemd
+from tuned_epyc.host import boot_entry, boot_record, published, systemd
 from tuned_epyc.host.system import CPU_FOLDER, Host
-from tuned_epyc.machine import hwloc  # noqa: F401 - Host would import it late.
-from tuned_epyc.planning import profiles, stored
+from tuned_epyc.planning import plan as planner
+from tuned_epyc.planning import profiles, settings, settings_file, stored
 from tuned_epyc.planning.plan import Plan
 
 NO_LATENCY_LIMIT = 2000000000  # The kernel's own default.
@@ -25,10 +25,16 @@ def call(arguments: List[str]) -> str:
         raise UserError("${f:epyc} takes two arguments", "Write, for example, ${f:epyc:isolated:${epyc_plan}}.")
     host, (verb, subject) = Host(), arguments
     if verb == "plan":
-        return pack(own_plan.make(host, profiles.full_name(subject)))
+        return pack(_plan(host, profiles.full_name(subject)))
     if verb not in _FIELDS:
         raise UserError(f"${{f:epyc}} has no field '{verb}'", suggest(verb, _FIELDS))
     return _FIELDS[verb](host, unpack(subject))
+
+
+def _plan(host: Host, profile: str) -> Plan:
+    entries = settings_file.read_if_present(host.path(profiles.settings_path(profile)))
+    chosen = settings.build(profile, entries)
+    return planner.make(host.topology(), profile, chosen)
 
 
 def pack(plan: Plan) -> str:
@@ -94,9 +100,7 @@ def deactivate() -> List[str]:
 
 
 def _trigger(host: Host) -> List[str]:
-    """Never waits: the unit waits for TuneD, so that would deadlock the boot."""
-    if published.is_awaited(host):
-        return []
+    """Never waits: the unit is ordered after TuneD, so waiting would deadlock the boot."""
     result = host.run("systemctl", "--no-block", "restart", systemd.UNIT)
     return [f"Cannot start {systemd.UNIT}: {result.err} Run `epyc-tune apply`."] if result.status else []
 

@@ -5,7 +5,6 @@ from typing import Dict
 from tuned_epyc.errors import UserError, quoted, suggest
 
 LOWLATENCY, HPC, KVM_HOST, EDA = "epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda"
-ACTIVE = "/etc/tuned/active_profile"  # Where TuneD keeps the name of the one in use.
 
 # What differs from the defaults in settings.Settings, spelled as in a settings file.
 DEFAULTS: Dict[str, Dict[str, str]] = {

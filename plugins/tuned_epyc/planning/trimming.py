@@ -31,11 +31,6 @@ class Trim(NamedTuple):
         named = [_unit(name) for name in _LEVELS[self.level].split()] + list(self.added)
         return tuple(dict.fromkeys(unit for unit in named if unit not in self.kept))
 
-    @property
-    def safe_part(self) -> "Trim":
-        """Without the units that may be in use, or that TuneD may need in order to start."""
-        return Trim("none" if self.level == "none" else "safe", (), self.kept)
-
     def __str__(self) -> str:
         return " ".join([self.level, *("+" + unit for unit in self.added), *("-" + unit for unit in self.kept)])
 

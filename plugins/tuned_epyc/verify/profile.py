@@ -13,39 +13,6 @@ from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, judged, unava
 ACTIVE, PUBLISHED = "profile.active", "profile.published"
 
 _RELOAD = "Run `systemctl restart tuned`."
-_SETTLE_SECONDS = 90
-
-
-def wait_until_settled(host: Host) -> None:
-    """`tuned-adm profile` returns before the unit has run, and a verdict on half a change helps no one."""
-    for _ in range(_SETTLE_SECONDS * 2):
-        try:
-            units = systemd.show(host, [systemd.UNIT, systemd.TUNED], "ActiveState", "Job")
-        except OSError:
-            return
-        if not any(systemd.has_job(unit) for unit in units):
-            return
-        host.sleep(0.5)
-
-
-def wait_for_plan(host: Host) -> None:
-    """TuneD can count as started before it has applied the profile, as a health check at boot would find."""
-    for _ in range(_SETTLE_SECONDS * 2):
-        if host.exists(published.PLAN) or host.exists(published.REFUSED) or not _tuned_has_just_started(host):
-            break
-        host.sleep(0.5)
-    if host.exists(published.PLAN):
-        host.sleep(1)  # The plugin queues the unit just after it has published.
-        wait_until_settled(host)
-
-
-def _tuned_has_just_started(host: Host) -> bool:
-    try:
-        tuned = systemd.show(host, [systemd.TUNED], "ActiveState", "ActiveEnterTimestampMonotonic")[0]
-        age = float(host.read("/proc/uptime").split()[0]) - int(tuned["ActiveEnterTimestampMonotonic"] or 0) / 1e6
-    except OSError:
-        return False
-    return tuned["ActiveState"] == "active" and age < _SETTLE_SECONDS
 
 
 def active_check(host: Host, active: Active) -> Check:

@@ -3,7 +3,7 @@
 from typing import List, NamedTuple, Optional, Sequence
 
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
-from tuned_epyc.host import active_profile, concerns, published
+from tuned_epyc.host import active_profile, concerns, published, waiting
 from tuned_epyc.host.active_profile import Active
 from tuned_epyc.host.journal import Journal
 from tuned_epyc.host.system import Host
@@ -28,13 +28,14 @@ class Result(NamedTuple):
 def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     waived = waivers.read(host, waive)
     had_plan = host.exists(published.PLAN)
-    profile.wait_until_settled(host)
+    # `tuned-adm profile` returns before the unit has run, and a verdict on half a change helps no one.
+    waiting.for_jobs(host)
     active = active_profile.load(host)
     checks = [profile.active_check(host, active)]
     if active.plan is None:
         return Result(active.names, None, checks)
     if not had_plan:
-        profile.wait_for_plan(host)
+        waiting.for_first_plan(host)
     plan = published.read_plan(host)
     checks.append(profile.published_check(host, plan))
     if plan is None:

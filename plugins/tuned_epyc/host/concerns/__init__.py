@@ -1,7 +1,7 @@
 """What the unit does that boot arguments cannot. Each module's `state` says what it wants and reads what is."""
 
 from types import ModuleType
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 from tuned_epyc.host import interrupts, tasks
 from tuned_epyc.host.concerns import (
@@ -27,29 +27,25 @@ FIRST = (irqbalance, irqs)
 # Huge pages early, before memory fragments further.
 REST = (hugepages, workqueues, kthreads, priorities, scheduler, boost, slices, services)
 
-# Concerns that have just been enforced, with their statements, so that they need not read the machine again.
-Settled = Dict[ModuleType, List[Statement]]
 
-
-def context(host: Host, plan: Plan, journal: Journal, with_tasks: bool = True) -> Context:
+def context(host: Host, plan: Plan, journal: Journal) -> Context:
     online = host.cpus("online")
     usable = online - host.cpus("isolated") - host.cpus("nohz_full")
     targets = plan.housekeeping & usable or frozenset([min(usable)])
-    processes = tasks.processes(host) if plan.isolated and with_tasks else []
-    active = interrupts.active(host) if plan.isolated else []
+    processes, active = (tasks.processes(host), interrupts.active(host)) if plan.isolated else ([], [])
     held = {key: entry.written for key, entry in journal.entries.items()}
     return Context(host, plan, online, targets, processes, active, held, frozenset(journal.fixed))
 
 
 def statements(
-    context: Context, modules: Sequence[ModuleType] = FIRST + REST, settled: Optional[Settled] = None
+    context: Context, modules: Sequence[ModuleType] = FIRST + REST
 ) -> Tuple[List[Statement], List[Tuple[str, OSError]]]:
     """Their statements, and each concern that could not read the machine. One such does not stop the others."""
     found: List[Statement] = []
     errors = []
     for concern in modules:
         try:
-            found += settled[concern] if settled and concern in settled else concern.state(context)
+            found += concern.state(context)
         except OSError as error:
             errors.append((concern.__name__.rpartition(".")[2], error))
     return found, errors

@@ -10,10 +10,10 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
 from tuned_epyc.planning import trimming
 
-MASKS = "/run/systemd/system"
-TRIMMED = "masked stopped"
-# The original of a unit that was masked before the boot could start it.
-HELD_BACK = "unmasked unstarted"
+_MASKS = "/run/systemd/system"
+_TRIMMED = "masked stopped"
+# Version 1.3.0 masked some units before the boot could start them, and its journals give this as their original.
+_NEVER_STARTED = "unmasked unstarted"
 _DEPENDANTS = ("RequiredBy", "BoundBy", "ConsistsOf")
 _PROPERTIES = ("LoadState", "ActiveState", "Job", "TriggeredBy", *_DEPENDANTS)
 
@@ -25,7 +25,7 @@ class UnitKnob(Knob):
     is_atomic = False
 
     def read(self, host: Host) -> Optional[str]:
-        return value_of(host, self.arguments[0], _status(host, self.arguments[0]))
+        return _value(host, self.arguments[0], _status(host, self.arguments[0]))
 
     @staticmethod
     def prepare(host: Host, wants: Sequence[Want]) -> Dict[Key, str]:
@@ -34,7 +34,7 @@ class UnitKnob(Knob):
         _trim(host, names)
         units = _show(host, names)
         done = {name for name, unit in units.items() if _has_mask(host, name, unit) and not systemd.is_running(unit)}
-        return {want.knob.key: TRIMMED for want, name in zip(wants, names) if name in done}
+        return {want.knob.key: _TRIMMED for want, name in zip(wants, names) if name in done}
 
     @staticmethod
     def prepare_restore(host: Host, originals: Dict[Key, str]) -> None:
@@ -45,13 +45,13 @@ class UnitKnob(Knob):
             systemd.control(host, "daemon-reload")
 
     def write(self, host: Host, value: str) -> None:
-        if value == TRIMMED:
+        if value == _TRIMMED:
             _finish_trimming(host, self.arguments[0])
         else:
             _put_back(host, self.arguments[0], value)
 
     def show(self, value: str) -> str:
-        return "as at boot" if value == HELD_BACK else value.replace("unmasked ", "").replace(" ", " and ")
+        return "as at boot" if value == _NEVER_STARTED else value.replace("unmasked ", "").replace(" ", " and ")
 
 
 def _trim(host: Host, names: Sequence[str]) -> None:
@@ -81,7 +81,7 @@ def _put_back(host: Host, name: str, value: str) -> None:
         systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
         systemd.control(host, "daemon-reload")
         unit = _status(host, name)
-    is_due = _is_wanted(host, name) if value == HELD_BACK else activity == "running"
+    is_due = _is_wanted(host, name) if value == _NEVER_STARTED else activity == "running"
     if is_due and unit["LoadState"] == "loaded":
         # Without waiting: it may be ordered after us.
         systemd.control(host, "start", "--no-block", "--", name)
@@ -98,7 +98,7 @@ def _status(host: Host, name: str) -> Properties:
 
 
 def _is_masked(host: Host, name: str) -> bool:
-    return os.path.realpath(host.path(f"{MASKS}/{name}")) == os.devnull
+    return os.path.realpath(host.path(f"{_MASKS}/{name}")) == os.devnull
 
 
 def _has_mask(host: Host, name: str, unit: Properties) -> bool:
@@ -106,7 +106,7 @@ def _has_mask(host: Host, name: str, unit: Properties) -> bool:
     return unit["LoadState"] == "masked" and _is_masked(host, name)
 
 
-def value_of(host: Host, name: str, unit: Properties) -> str:
+def _value(host: Host, name: str, unit: Properties) -> str:
     masked = _is_masked(host, name)
     return f"{'masked' if masked else 'unmasked'} {'running' if systemd.is_running(unit) else 'stopped'}"
 
@@ -116,9 +116,7 @@ def state(context: Context) -> List[Statement]:
     if not trim.units:
         return []
     held = [key for key in context.held if key[0] == UnitKnob.kind]
-    # The user's own may be instances of a template, which have no file.
-    possible = systemd.unit_files(host) | set(trim.added) | {key[2] for key in held}
-    owners = _show(host, [name for name in trim.units if name in possible])
+    owners = _show(host, list(trim.units))
     groups = _groups(held, trim, owners)
     names = sorted({name for group in groups.values() for name in group})
     known = {unit["Id"]: unit for unit in owners.values()}
@@ -128,9 +126,9 @@ def state(context: Context) -> List[Statement]:
     wants: Dict[str, Want] = {}
     for owner, group in groups.items():
         for name in [] if owner in skipped else group:
-            actual = value_of(host, name, units[name])
-            complies = actual == TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
-            wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [TRIMMED]))
+            actual = _value(host, name, units[name])
+            complies = actual == _TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
+            wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [_TRIMMED]))
     notes = [f"{owner} is not trimmed: {reason}" for owner, reason in skipped.items()]
     return [Statement("services.trimmed", f"services trimmed ({trim})", list(wants.values()), notes=notes)]
 

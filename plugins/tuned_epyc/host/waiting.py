@@ -1,0 +1,45 @@
+"""The one way to wait for TuneD, and for the unit that it starts. Each wait gives up quietly when its time is over."""
+
+from typing import Callable, Sequence
+
+from tuned_epyc.host import published, systemd
+from tuned_epyc.host.system import Host
+
+SECONDS = 90
+_LOOKS_PER_SECOND = 4
+
+
+def until(host: Host, is_done: Callable[[], bool], seconds: int = SECONDS) -> None:
+    for _ in range(seconds * _LOOKS_PER_SECOND):
+        if is_done():
+            return
+        host.sleep(1 / _LOOKS_PER_SECOND)
+
+
+def for_jobs(host: Host, units: Sequence[str] = (systemd.UNIT, systemd.TUNED), seconds: int = SECONDS) -> None:
+    """Waits until systemd is neither starting nor stopping any of the units."""
+    until(host, lambda: not _has_job(host, units), seconds)
+
+
+def for_first_plan(host: Host) -> None:
+    """Some versions of TuneD count as started before they have applied the profile, so this waits for the plan."""
+    until(host, lambda: host.exists(published.PLAN) or host.exists(published.REFUSED) or not _has_just_started(host))
+    if host.exists(published.PLAN):
+        host.sleep(1)  # The plugin queues the unit just after it has published the plan.
+        for_jobs(host)
+
+
+def _has_job(host: Host, units: Sequence[str]) -> bool:
+    try:
+        return any(map(systemd.has_job, systemd.show(host, units, "Job")))
+    except OSError:
+        return False  # There is no systemd to wait for, as in a chroot.
+
+
+def _has_just_started(host: Host) -> bool:
+    try:
+        tuned = systemd.show(host, [systemd.TUNED], "ActiveState", "ActiveEnterTimestampMonotonic")[0]
+        age = float(host.read("/proc/uptime").split()[0]) - int(tuned["ActiveEnterTimestampMonotonic"] or 0) / 1e6
+    except OSError:
+        return False
+    return tuned["ActiveState"] == "active" and age < SECONDS
