@@ -14,8 +14,8 @@ class epyc(base.Function):
     def execute(self, args: List[str]) -> str:
         """Any other exception would kill the daemon, and a failed import would let ${f:...} text reach GRUB."""
         try:
-            from tuned_epyc.host import tuned_bridge
+            from tuned_epyc.bridge import hooks
 
-            return tuned_bridge.call(args)
+            return hooks.call(args)
         except Exception as error:
             raise InvalidProfileException(str(error) or repr(error)) from error

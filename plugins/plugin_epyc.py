@@ -7,7 +7,7 @@ import tuned.logs
 # The module, not the class: TuneD takes the first subclass of Plugin that it finds here.
 from tuned.plugins import base
 
-from tuned_epyc.host import tuned_bridge
+from tuned_epyc.bridge import hooks
 
 log = tuned.logs.get()
 
@@ -25,12 +25,12 @@ class EpycPlugin(base.Plugin):
         """Runs before any plugin applies anything, and must not raise."""
         instance._has_static_tuning = True
         instance._has_dynamic_tuning = False
-        instance.dirty_limits = tuned_bridge.dirty_limits()
+        instance.dirty_limits = hooks.dirty_limits()
         instance.rolled_back = False
 
     def _instance_apply_static(self, instance: Any) -> None:
         try:
-            messages = tuned_bridge.activate(self._variables.expand(instance.options["plan"]))
+            messages = hooks.activate(self._variables.expand(instance.options["plan"]))
         except Exception as error:
             # TuneD would only log it, and tuned-adm would report success.
             messages = [f"The profile is not fully applied: {error}. Run epyc-verify."]
@@ -38,7 +38,7 @@ class EpycPlugin(base.Plugin):
             log.console(message)
 
     def _instance_verify_static(self, instance: Any, ignore_missing: bool, devices: Any) -> bool:
-        faults = tuned_bridge.verify()
+        faults = hooks.verify()
         for line in faults:
             log.error(line)
         return not faults
@@ -46,10 +46,10 @@ class EpycPlugin(base.Plugin):
     def _instance_unapply_static(self, instance: Any, rollback: Any = False) -> None:
         """The argument is a bool through TuneD 2.20, and a level after. Shutdown is not a full rollback."""
         instance.rolled_back = rollback is True or rollback == _FULL_ROLLBACK
-        for message in tuned_bridge.deactivate() if instance.rolled_back else []:
+        for message in hooks.deactivate() if instance.rolled_back else []:
             log.console(message)
 
     def _instance_cleanup(self, instance: Any) -> None:
         """Runs after every plugin has rolled back."""
         if instance.rolled_back:
-            tuned_bridge.restore_dirty_limits(instance.dirty_limits)
+            hooks.restore_dirty_limits(instance.dirty_limits)

@@ -11,7 +11,7 @@ sys.path[:0] = [UNIT_TESTS, os.path.join(UNIT_TESTS, "../../plugins")]
 
 from fake_host import KERNEL, PER_CPU, FakeHost  # noqa: E402
 from tuned_epyc import cpulist  # noqa: E402
-from tuned_epyc.host import tuned_bridge  # noqa: E402
+from tuned_epyc.bridge import hooks  # noqa: E402
 from tuned_epyc.machine import hwloc  # noqa: E402
 from tuned_epyc.verify import output, run  # noqa: E402
 from tuned_host import activate, install, reboot  # noqa: E402
@@ -33,7 +33,7 @@ class GeneratedHost(FakeHost):
 
 def generate(root, monkeypatch):
     host = install(FakeHost(root, hwloc.load(MACHINE)))
-    monkeypatch.setattr(tuned_bridge, "Host", lambda: host)
+    monkeypatch.setattr(hooks, "Host", lambda: host)
     for number in range(3000):
         host.add_irq(100 + number, f"mlx5_comp{number}", node=number % 2, device=f"0000:{number // 64:02x}:00.0")
     for cpu in range(768):
@@ -82,7 +82,7 @@ def test_verify_is_quick_small_and_linear(monkeypatch):
 
 if __name__ == "__main__":
     generated = GeneratedHost(sys.argv[1], hwloc.load(MACHINE))
-    tuned_bridge.Host = lambda: generated
+    hooks.Host = lambda: generated
     result = run.verify(generated)
     assert result.exit_status == 0, output.to_text(result, False, False)
     with open("/proc/self/status", encoding="utf-8") as status:

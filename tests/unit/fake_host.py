@@ -7,8 +7,10 @@ import re
 from fake_systemd import FakeSystemd
 from machines import M32
 from tuned_epyc import cpulist
-from tuned_epyc.host import journal, life_cycle, published, tasks
+from tuned_epyc.bridge import published
+from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.reconciler import journal, life_cycle
 
 KERNEL, PER_CPU = 0x00200000, 0x04200000
 UNBOUND = "/sys/devices/virtual/workqueue/cpumask"

@@ -11,9 +11,11 @@ import pytest
 from fake_host import DEFAULT_IRQ, KERNEL, KSWAPD, RCU, UNBOUND, WRITEBACK, FakeHost, busy_host
 from machines import EPYC_7702, M32, machine, plan_for, without
 from tuned_epyc import cpulist
-from tuned_epyc.host import life_cycle, published, tasks
+from tuned_epyc.bridge import published
+from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
+from tuned_epyc.reconciler import life_cycle
 
 HOUSEKEEPING = frozenset(range(8))
 PLAN = plan_for(M32)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fake_host import FakeHost
-from tuned_epyc.host import boot_entry, boot_record
+from tuned_epyc.bootloader import boot_entry, boot_record
 
 HEADER = '### END /etc/grub.d/00_header ###\nset tuned_params="a=1 b"\n'
 MENU = """menuentry 'Debian' $menuentry_id_option 'simple' {

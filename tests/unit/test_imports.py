@@ -8,7 +8,15 @@ import pytest
 
 LIBRARY = Path(__file__).resolve().parents[2] / "plugins" / "tuned_epyc"
 # Below these come the modules that lie directly in the library. Parts in one layer do not use each other.
-LAYERS = [{"machine"}, {"planning"}, {"render", "host"}, {"verify", "vm", "jobs", "jitter"}, {"cli"}]
+LAYERS = [
+    {"machine"},
+    {"planning", "host"},
+    {"render", "bootloader"},
+    {"bridge"},
+    {"reconciler"},
+    {"verify", "vm", "jobs", "jitter"},
+    {"cli"},
+]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS, 1) for part in layer}
 # Each by its dotted name inside the library.
 MODULES = {".".join(path.relative_to(LIBRARY).with_suffix("").parts): path for path in LIBRARY.rglob("*.py")}
@@ -58,9 +66,10 @@ def test_no_modules_import_each_other():
 @pytest.mark.parametrize(
     ("module", "source", "expected"),
     [
-        ("planning.plan", "from tuned_epyc.host import published", {"host"}),
+        ("planning.plan", "from tuned_epyc.bridge import published", {"bridge"}),
         ("planning.plan", "def f():\n    import tuned_epyc.cli.main", {"cli"}),
-        ("render.text", "from tuned_epyc.host.system import Host", {"host"}),
+        ("planning.plan", "from tuned_epyc.host.system import Host", {"host"}),
+        ("bridge.hooks", "from tuned_epyc.reconciler.concerns import irqs", {"reconciler"}),
         ("errors", "from tuned_epyc import machine", {"machine"}),
         ("cli.plan", "from tuned_epyc import errors, planning", set()),
     ],

@@ -7,9 +7,9 @@ import pytest
 
 from machines import EPYC_7702, M32, plan_for
 from tuned_epyc import cpulist
+from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import parse
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import published
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.jitter import causes, counters, preflight, session, summary
 from tuned_epyc.jitter.sampler import Request

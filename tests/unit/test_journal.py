@@ -7,8 +7,9 @@ import pytest
 
 from fake_host import RCU, UNBOUND, Killed, busy_host
 from machines import M32, plan_for
+from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import journal, life_cycle, published
+from tuned_epyc.reconciler import journal, life_cycle
 
 PLANS = {"lowlatency": plan_for(M32, hugepages=16, boost="off"), "kvm-host": plan_for(M32, "kvm-host")}
 

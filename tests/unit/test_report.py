@@ -11,7 +11,7 @@ import pytest
 from machines import M32_TEXT, epyc_tune
 from planner import lstopo, refused
 from tuned_epyc import process
-from tuned_epyc.host import published
+from tuned_epyc.bridge import published
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import plan, settings, settings_file, stored

@@ -4,8 +4,10 @@ import pytest
 
 from fake_host import busy_host
 from machines import M32, plan_for
-from tuned_epyc.host import boot_entry, life_cycle, published, tuned_bridge
+from tuned_epyc.bootloader import boot_entry
+from tuned_epyc.bridge import hooks, published
 from tuned_epyc.host.system import CPU_FOLDER
+from tuned_epyc.reconciler import life_cycle
 from tuned_host import GRUB, SITE_PROFILES, activate, install, load, reboot
 
 NAMES = ["epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda", "epyc-eda-base"]
@@ -14,7 +16,7 @@ NAMES = ["epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda", "epyc-eda-b
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     found = install(busy_host(tmp_path))
-    monkeypatch.setattr(tuned_bridge, "Host", lambda: found)
+    monkeypatch.setattr(hooks, "Host", lambda: found)
     return found
 
 
@@ -103,7 +105,7 @@ def test_reset_takes_the_arguments_out_when_no_loaded_profile_will(host, afterwa
 def test_reset_leaves_another_profile_and_its_arguments_alone(host):
     host.put(f"{SITE_PROFILES}/other/tuned.conf", "[main]\n[bootloader]\ncmdline=nohz_full=1-3")
     activate(host, "epyc-hpc")
-    tuned_bridge.deactivate()
+    hooks.deactivate()
     host.apply(load(host, "other").plan)
     host.put(boot_entry.TUNED_FILE, 'TUNED_BOOT_CMDLINE="nohz_full=1-3"')
     before = host.state()[0]
@@ -116,8 +118,8 @@ def test_the_dirty_limit_that_was_in_force_comes_back(host, ratio, size):
     paths = ["/proc/sys/vm/dirty_ratio", "/proc/sys/vm/dirty_bytes"]
     for path, value in zip(paths, (ratio, size)):
         host.put(path, value)
-    limits = tuned_bridge.dirty_limits()
+    limits = hooks.dirty_limits()
     for path in paths:
         host.put(path, "0")
-    tuned_bridge.restore_dirty_limits(limits)
+    hooks.restore_dirty_limits(limits)
     assert [host.read(path) for path in paths] == [ratio, size]

@@ -8,10 +8,11 @@ import pytest
 
 from fake_host import DEFAULT_IRQ, KERNEL, FakeHost, busy_host
 from machines import EPYC_7F32, M32, machine, without
+from tuned_epyc.bridge import hooks, published
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import life_cycle, published, tuned_bridge
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
+from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.verify import waivers
 from tuned_host import (
     CLOCK,
@@ -34,7 +35,7 @@ LOWLATENCY = "epyc-lowlatency"
 def booted(tmp_path, monkeypatch):
     def boot(profile=LOWLATENCY, settings=None, topology=None):
         host = install(FakeHost(tmp_path, topology) if topology else busy_host(tmp_path))
-        monkeypatch.setattr(tuned_bridge, "Host", lambda: host)
+        monkeypatch.setattr(hooks, "Host", lambda: host)
         activate(host, profile, settings)
         reboot(host)
         return host
@@ -80,14 +81,14 @@ def test_edited_settings_fail_then_wait_for_a_reboot_then_pass(booted):
 def test_a_restart_of_tuned_does_not_turn_a_fault_into_a_pending_reboot(booted):
     host = booted()
     reboot(host, host.read("/proc/cmdline").replace("quiet skew_tick=1", "console=ttyS0,115200n8skew_tick=1"))
-    tuned_bridge.deactivate()
+    hooks.deactivate()
     activate(host, LOWLATENCY)
     assert failure(host, "boot.cmdline").actual == "skew_tick=1 is missing"
 
 
 def test_the_same_arguments_after_a_boot_without_them_are_pending(booted):
     host = booted("epyc-hpc")
-    tuned_bridge.deactivate()
+    hooks.deactivate()
     host.put("/proc/cmdline", "ro quiet")
     host.put("/proc/sys/kernel/random/boot_id", "later")
     activate(host, "epyc-hpc")

@@ -10,7 +10,7 @@ import pytest
 from fake_host import busy_host
 from machines import ROOT, epyc_tune
 from tuned_epyc import VERSION
-from tuned_epyc.host import tuned_bridge
+from tuned_epyc.bridge import hooks
 from tuned_epyc.verify import output, run
 from tuned_epyc.verify.check import FAILED, Check
 from tuned_host import activate, install, load, reboot
@@ -21,7 +21,7 @@ PROMTOOL = os.path.join(ROOT, "build/prometheus/usr/bin/promtool")  # Unpacked b
 @pytest.fixture
 def results(tmp_path, monkeypatch):
     host = install(busy_host(tmp_path))
-    monkeypatch.setattr(tuned_bridge, "Host", lambda: host)
+    monkeypatch.setattr(hooks, "Host", lambda: host)
     found = {"none": run.verify(host)}
     activate(host, "epyc-lowlatency")
     found["pending"] = run.verify(host)

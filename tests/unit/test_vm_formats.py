@@ -12,9 +12,9 @@ from oslo_config import cfg
 
 from machines import EPYC_7702_TEXT, M32, M32_TEXT, plan_for
 from test_vm_libvirt import CAPABILITIES, vm
+from tuned_epyc.bridge import published
 from tuned_epyc.cli import main
 from tuned_epyc.cli import vm as command
-from tuned_epyc.host import published
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 

@@ -8,8 +8,9 @@ import sys
 from fake_host import KERNEL, FakeHost
 from machines import ROOT
 from tuned_epyc import cpulist
-from tuned_epyc.host import active_profile, life_cycle, tuned_bridge
+from tuned_epyc.bridge import active_profile, hooks
 from tuned_epyc.host.system import CPU_FOLDER
+from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.verify import run
 
 UNPACKED = os.path.join(ROOT, "build/tuned")  # By `make setup`.
@@ -71,7 +72,7 @@ def activate(host, names, settings=None):
     if host.exists(GRUB):
         options = active.options("bootloader")
         write_entry(host, " ".join(value for key, value in options.items() if key.startswith("cmdline")))
-    messages = tuned_bridge.activate(active.options("epyc")["plan"])
+    messages = hooks.activate(active.options("epyc")["plan"])
     life_cycle.apply(host)
     return messages
 

@@ -3,9 +3,11 @@ huge pages and services. With no plan, put back what was changed. epyc-tune.serv
 
 import argparse
 
+from tuned_epyc.bridge import waiting
 from tuned_epyc.cli import outcomes
-from tuned_epyc.host import life_cycle, systemd, waiting
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler import life_cycle
 
 EXAMPLE = "epyc-tune apply --dry-run"
 

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Iterable, List, Optional, Tuple
 
-from tuned_epyc.host import published
+from tuned_epyc.bridge import published
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology

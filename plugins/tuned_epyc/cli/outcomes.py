@@ -3,8 +3,8 @@
 import sys
 
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
-from tuned_epyc.host.reconcile import Outcome
 from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler.reconcile import Outcome
 from tuned_epyc.render.terminal import printable
 
 

@@ -4,8 +4,8 @@ entry. It works when TuneD is down or the profile no longer loads, and leaves ot
 import argparse
 
 from tuned_epyc.cli import outcomes
-from tuned_epyc.host import life_cycle
 from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler import life_cycle
 
 EXAMPLE = "epyc-tune reset"
 

@@ -5,11 +5,11 @@ import argparse
 import sys
 from typing import List, Optional, Sequence
 
+from tuned_epyc.bridge import published
 from tuned_epyc.cli import described, options, vm_output
 from tuned_epyc.cli.vm_output import Result
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
-from tuned_epyc.host import published
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan

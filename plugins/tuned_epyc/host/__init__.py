@@ -1,1 +1,1 @@
-"""The running machine: reading it, and changing it to match a plan."""
+"""Access to the running machine: its files, tasks, IRQs, cgroups and systemd. Nothing here knows of a plan."""

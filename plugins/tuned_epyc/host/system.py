@@ -11,6 +11,7 @@ from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
 
 CPU_FOLDER = "/sys/devices/system/cpu"
+RUN_FOLDER = "/run/tuned-epyc"
 
 
 class Host:

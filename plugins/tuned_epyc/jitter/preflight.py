@@ -4,9 +4,10 @@ import os
 from typing import List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
+from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import published, scope, tasks
+from tuned_epyc.host import scope, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.summary import cpu_names
 from tuned_epyc.render import terminal

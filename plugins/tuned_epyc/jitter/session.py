@@ -7,13 +7,13 @@ import time
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.host.concerns.scheduler import FAIR_SERVER
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import causes, counters, result
 from tuned_epyc.jitter.preflight import Places
 from tuned_epyc.jitter.result import Cause, CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.jitter.sampler import Request, Sampler
 from tuned_epyc.jitter.switches import Tracker
+from tuned_epyc.reconciler.concerns.scheduler import FAIR_SERVER
 
 Progress = Callable[[float], None]
 

@@ -3,8 +3,8 @@
 import re
 from typing import List, NamedTuple, Optional, Sequence
 
-from tuned_epyc.host import boot_entry, boot_record
-from tuned_epyc.host.active_profile import Active
+from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import boot_args, kernel_args
 from tuned_epyc.planning.plan import Plan

@@ -5,9 +5,9 @@ from typing import List
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import interrupts
-from tuned_epyc.host.concerns.irqs import is_managed
 from tuned_epyc.host.interrupts import Irq
-from tuned_epyc.host.knobs import Context
+from tuned_epyc.reconciler.concerns.irqs import is_managed
+from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of
 
 _WATCH_SECONDS = 0.5

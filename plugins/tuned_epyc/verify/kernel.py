@@ -6,11 +6,11 @@ from typing import List
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.concerns import hugepages
-from tuned_epyc.host.concerns.kthreads import HIDDEN
-from tuned_epyc.host.knobs import Context
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning import profiles
+from tuned_epyc.reconciler.concerns import hugepages
+from tuned_epyc.reconciler.concerns.kthreads import HIDDEN
+from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, unavailable
 from tuned_epyc.verify.firmware import features
 

@@ -6,10 +6,10 @@ import struct
 from typing import Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import cpulist
+from tuned_epyc.bridge.active_profile import Active
+from tuned_epyc.bridge.hooks import NO_LATENCY_LIMIT
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.host.active_profile import Active
 from tuned_epyc.host.system import CPU_FOLDER, Host
-from tuned_epyc.host.tuned_bridge import NO_LATENCY_LIMIT
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of, unavailable
 
 _LATENCY = "/dev/cpu_dma_latency"

@@ -3,8 +3,10 @@
 from typing import List, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.host import boot_record, published, systemd
-from tuned_epyc.host.active_profile import Active
+from tuned_epyc.bootloader import boot_record
+from tuned_epyc.bridge import published
+from tuned_epyc.bridge.active_profile import Active
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles, settings
 from tuned_epyc.planning.plan import Plan

@@ -2,12 +2,13 @@
 
 from typing import List, NamedTuple, Optional, Sequence
 
+from tuned_epyc.bridge import active_profile, published, waiting
+from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
-from tuned_epyc.host import active_profile, concerns, published, waiting
-from tuned_epyc.host.active_profile import Active
-from tuned_epyc.host.journal import Journal
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler import concerns
+from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.verify import boot, firmware, irqs, kernel, memory, power, profile, run_time, strays, sysctls, waivers
 from tuned_epyc.verify.check import FAILED, PENDING, Check
 

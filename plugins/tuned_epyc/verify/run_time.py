@@ -2,8 +2,8 @@
 
 from typing import List
 
-from tuned_epyc.host import concerns
-from tuned_epyc.host.knobs import Context, Statement, Want
+from tuned_epyc.reconciler import concerns
+from tuned_epyc.reconciler.knobs import Context, Statement, Want
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, summary, unavailable
 
 _FIX = "Run `epyc-tune apply`; it says why if it cannot."

@@ -6,9 +6,9 @@ from typing import Dict, List, Optional, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import tasks
-from tuned_epyc.host.concerns import slices
-from tuned_epyc.host.knobs import Context
 from tuned_epyc.planning import profiles
+from tuned_epyc.reconciler.concerns import slices
+from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import FAILED, PENDING, Check, none_of, unavailable
 
 ID = "tasks.strays"

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Dict, List, Optional
 
-from tuned_epyc.host.active_profile import Active
+from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
 from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
 

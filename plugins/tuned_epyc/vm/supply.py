@@ -5,11 +5,11 @@ from typing import Counter, Dict, Iterable, List, Optional, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.host.concerns.hugepages import path_of
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.concerns.hugepages import path_of
 from tuned_epyc.vm import geography, pool
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.pool import UNKNOWN_ROOM, Pool

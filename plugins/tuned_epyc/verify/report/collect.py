@@ -6,8 +6,8 @@ import re
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 from tuned_epyc import VERSION, files
+from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import active_profile, published
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology

@@ -4,11 +4,11 @@ import os
 from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc.host import systemd
-from tuned_epyc.host.concerns.service_use import in_use
-from tuned_epyc.host.knobs import Context, Key, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
 from tuned_epyc.planning import trimming
+from tuned_epyc.reconciler.concerns.service_use import in_use
+from tuned_epyc.reconciler.knobs import Context, Key, Knob, Statement, Want
 
 _MASKS = "/run/systemd/system"
 _TRIMMED = "masked stopped"

@@ -3,8 +3,7 @@
 import re
 from typing import Dict, List, NamedTuple, Optional
 
-from tuned_epyc.host.published import RUN_FOLDER
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import RUN_FOLDER, Host
 
 TUNED_FILE = "/etc/tuned/bootcmdline"
 # TuneD's option needs a path even where there is no GRUB, and TuneD may create it.

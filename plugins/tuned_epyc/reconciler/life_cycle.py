@@ -1,13 +1,12 @@
 """What the unit does, and what `reset` does."""
 
-from typing import TYPE_CHECKING
-
-from tuned_epyc.host import boot_entry, boot_record, journal, published, systemd, waiting
-from tuned_epyc.host.reconcile import Outcome, reconcile
+from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bridge import active_profile, published, waiting
+from tuned_epyc.bridge.active_profile import Active
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-
-if TYPE_CHECKING:  # The functions import it themselves: it is slow to load, and a boot with a plan never needs it.
-    from tuned_epyc.host.active_profile import Active
+from tuned_epyc.reconciler import journal
+from tuned_epyc.reconciler.reconcile import Outcome, reconcile
 
 GRACE_SECONDS = 15
 
@@ -28,8 +27,6 @@ def apply(host: Host) -> Outcome:
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
     """TuneD stays up when a profile fails to load, and only logs why."""
-    from tuned_epyc.host import active_profile
-
     active = active_profile.load(host)
     if active.error and _concerns_us(host, active):
         host.save(published.REFUSED, f"{active.error}\n")
@@ -46,14 +43,12 @@ def _wait_for_new_plan(host: Host) -> None:
     waiting.until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH), GRACE_SECONDS)
 
 
-def _concerns_us(host: Host, active: "Active") -> bool:
+def _concerns_us(host: Host, active: Active) -> bool:
     """One that cannot even be found is ours if our tuning was never taken out."""
     return active.is_ours or (active.error is not None and boot_record.is_installed(host))
 
 
 def reset(host: Host) -> Outcome:
-    from tuned_epyc.host import active_profile
-
     active = active_profile.load(host)
     ours = _concerns_us(host, active)
     done = []
@@ -88,8 +83,6 @@ def _turn_off(host: Host) -> None:
 
 def _forget_profiles(host: Host) -> None:
     """What `tuned-adm off` leaves."""
-    from tuned_epyc.host import active_profile
-
     if active_profile.names(host):
         host.save("/etc/tuned/profile_mode", "manual\n")
         host.save(active_profile.ACTIVE, "")

@@ -2,8 +2,8 @@
 
 from typing import List
 
-from tuned_epyc.host.knobs import Context, Statement, files_statement
 from tuned_epyc.host.system import CPU_FOLDER
+from tuned_epyc.reconciler.knobs import Context, Statement, files_statement
 
 
 def state(context: Context) -> List[Statement]:

@@ -8,9 +8,8 @@ from typing import Dict, Iterator, NamedTuple, Optional, Set
 
 from tuned_epyc import files
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.knobs import Key
-from tuned_epyc.host.published import RUN_FOLDER
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.reconciler.knobs import Key
 
 PATH = RUN_FOLDER + "/journal.json"
 SCHEMA_VERSION = 1

@@ -6,9 +6,11 @@ import json
 import zlib
 from typing import Callable, Dict, List
 
+from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import UserError, suggest
-from tuned_epyc.host import boot_entry, boot_record, published, systemd
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning import plan as planner
 from tuned_epyc.planning import profiles, settings, settings_file, stored

@@ -1,7 +1,7 @@
 """Kernel files that hold the CPUs on which something may run."""
 
 from tuned_epyc import cpulist
-from tuned_epyc.host.knobs import Context, FileKnob, Want
+from tuned_epyc.reconciler.knobs import Context, FileKnob, Want
 
 
 class MaskKnob(FileKnob):

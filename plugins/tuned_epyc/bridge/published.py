@@ -4,11 +4,10 @@ import json
 from typing import Optional
 
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import RUN_FOLDER, Host
 from tuned_epyc.planning import stored
 from tuned_epyc.planning.plan import Plan
 
-RUN_FOLDER = "/run/tuned-epyc"
 PLAN = RUN_FOLDER + "/plan.json"
 REFUSED = RUN_FOLDER + "/refused"
 

@@ -4,7 +4,9 @@ from types import ModuleType
 from typing import List, Sequence, Tuple
 
 from tuned_epyc.host import interrupts, tasks
-from tuned_epyc.host.concerns import (
+from tuned_epyc.host.system import Host
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.concerns import (
     boost,
     hugepages,
     irqbalance,
@@ -16,10 +18,8 @@ from tuned_epyc.host.concerns import (
     slices,
     workqueues,
 )
-from tuned_epyc.host.journal import Journal
-from tuned_epyc.host.knobs import Context, Statement
-from tuned_epyc.host.system import Host
-from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.journal import Journal
+from tuned_epyc.reconciler.knobs import Context, Statement
 
 # Until it is banned, irqbalance keeps moving IRQs, so nothing else is worth reading before that is done.
 # Only a write shows that an IRQ is managed, and so that its thread must stay with it.

@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
+from tuned_epyc.bridge import hooks
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import tuned_bridge
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 
@@ -74,7 +74,7 @@ def _load(host: Host, active: List[str]) -> Active:
         if not seen:
             raise _Foreign
         sections = _sections(profile, variables)
-        plan = tuned_bridge.unpack(variables.expand("${epyc_plan}"))
+        plan = hooks.unpack(variables.expand("${epyc_plan}"))
     except _Foreign:
         return Active(active)
     except Exception as error:  # Whatever a profile makes the loader raise, `reset` must still work.

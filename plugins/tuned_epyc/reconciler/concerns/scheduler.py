@@ -3,7 +3,7 @@
 from typing import List
 
 from tuned_epyc import cpulist
-from tuned_epyc.host.knobs import Context, Statement, files_statement, unreadable
+from tuned_epyc.reconciler.knobs import Context, Statement, files_statement, unreadable
 
 _DEBUGFS = "/sys/kernel/debug"
 FAIR_SERVER = _DEBUGFS + "/sched/fair_server"

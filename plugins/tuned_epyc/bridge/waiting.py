@@ -2,7 +2,8 @@
 
 from typing import Callable, Sequence
 
-from tuned_epyc.host import published, systemd
+from tuned_epyc.bridge import published
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 
 SECONDS = 90

@@ -3,11 +3,11 @@
 import os
 from typing import List, Optional
 
-from tuned_epyc.host.concerns.kthreads import HIDDEN, ThreadKnob
-from tuned_epyc.host.knobs import Context, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.planning import profiles
+from tuned_epyc.reconciler.concerns.kthreads import HIDDEN, ThreadKnob
+from tuned_epyc.reconciler.knobs import Context, Statement, Want
 
 _POLICY_NAMES = {os.SCHED_OTHER: "normal", os.SCHED_FIFO: "FIFO", os.SCHED_RR: "round-robin"}
 

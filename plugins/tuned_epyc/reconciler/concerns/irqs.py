@@ -8,10 +8,10 @@ from typing import Dict, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import interrupts
-from tuned_epyc.host.concerns.masks import mask_want
 from tuned_epyc.host.interrupts import Irq
-from tuned_epyc.host.knobs import Context, Knob, Statement, Want
 from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler.concerns.masks import mask_want
+from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 
 class IrqKnob(Knob):

@@ -6,10 +6,10 @@ from typing import Iterator, List, NamedTuple, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import cgroups, systemd, tasks
-from tuned_epyc.host.knobs import Context, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.planning import profiles
+from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 CGROUPS = cgroups.MOUNT
 

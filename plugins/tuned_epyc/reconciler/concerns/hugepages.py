@@ -4,8 +4,8 @@ import errno
 from typing import List
 
 from tuned_epyc import units
-from tuned_epyc.host.knobs import Context, FileKnob, Statement, Want
 from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
 
 class PagesKnob(FileKnob):

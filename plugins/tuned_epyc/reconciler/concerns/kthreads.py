@@ -6,10 +6,10 @@ from typing import List, Optional, Set
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import tasks
-from tuned_epyc.host.concerns import irqs
-from tuned_epyc.host.knobs import Context, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.reconciler.concerns import irqs
+from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 HIDDEN = "/proc hides the kernel's threads here"
 

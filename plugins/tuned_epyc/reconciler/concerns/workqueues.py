@@ -3,8 +3,8 @@
 from typing import List
 
 from tuned_epyc import cpulist
-from tuned_epyc.host.concerns.masks import mask_want
-from tuned_epyc.host.knobs import Context, FileKnob, Statement, Want, files_statement
+from tuned_epyc.reconciler.concerns.masks import mask_want
+from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want, files_statement
 
 _UNBOUND = "/sys/devices/virtual/workqueue/cpumask"
 _WRITEBACK = "/sys/bus/workqueue/devices/writeback"

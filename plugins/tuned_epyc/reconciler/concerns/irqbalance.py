@@ -5,9 +5,8 @@ from typing import Dict, List, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.host import systemd
-from tuned_epyc.host.knobs import Context, Knob, Statement, Want
-from tuned_epyc.host.published import RUN_FOLDER
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 UNIT = "irqbalance.service"
 # The package's drop-in names it, so that a boot needs no reload of systemd.

@@ -5,11 +5,11 @@ import errno
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
-from tuned_epyc.host import concerns, knobs
-from tuned_epyc.host.journal import Entry, Journal
-from tuned_epyc.host.knobs import Key, Knob, Statement, Want
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler import concerns, knobs
+from tuned_epyc.reconciler.journal import Entry, Journal
+from tuned_epyc.reconciler.knobs import Key, Knob, Statement, Want
 
 
 class Outcome(NamedTuple):

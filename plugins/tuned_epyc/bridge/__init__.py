@@ -1,0 +1,1 @@
+"""The bridge to TuneD: what its function and plugin do, what they publish, and which profile is active."""
