@@ -5,9 +5,10 @@ import pytest
 from machines import EPYC_7702, GENOA, M32, machine, plan_for, without
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
+from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import Device, Node, Processor, in_order
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import cautions, geography, guest, packing, request, supply
+from tuned_epyc.vm import cautions, guest, packing, request, supply
 from tuned_epyc.vm.guest import Shape
 
 NAPLES = Processor("AMD EPYC 7601 32-Core Processor", 0x17, 0x01)
@@ -159,10 +160,10 @@ def test_nodes_without_memory(numbered):
 
 
 def test_dies_are_reported_or_guessed():
-    assert geography.dies_are_guessed(EPYC_7702)
-    assert len(geography.dies(EPYC_7702)) == 16
+    assert dies.are_guessed(EPYC_7702)
+    assert len(dies.of(EPYC_7702)) == 16
     genoa = machine(processor=GENOA)
-    assert (geography.dies(genoa), geography.dies_are_guessed(genoa)) == (genoa.ccxs, False)
+    assert (dies.of(genoa), dies.are_guessed(genoa)) == (genoa.ccxs, False)
     crossed = M32._replace(dies=in_order([M32.ccxs[0] | M32.ccxs[2], M32.ccxs[1] | M32.ccxs[3]]))
     assert cpulist.to_text(place(crossed, "vcpus=16,memory=1G")[0].cpus) == "8-15,24-31"
 

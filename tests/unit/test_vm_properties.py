@@ -10,8 +10,9 @@ import pytest
 from machines import GENOA, ROME, machine, plan_for
 from test_vm_placement import place
 from tuned_epyc.errors import UserError
+from tuned_epyc.machine import dies
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import audit, domain, geography, pool
+from tuned_epyc.vm import audit, domain
 from tuned_epyc.vm.formats import libvirt
 
 
@@ -43,7 +44,7 @@ def fitting_case(seed):
 def test_the_rules_hold(seed):
     host, settings, specs, guests = fitting_case(seed)
     plan = plan_for(host, "kvm-host", **settings)
-    kept = pool.host_cpus(plan)
+    kept = plan.reserved
     for core in host.cores:
         assert sum(bool(core & set(g.pins)) for g in guests) + bool(core & kept) <= 1
     used = Counter()
@@ -61,9 +62,9 @@ def test_the_rules_hold(seed):
 
 
 def check_topology(host, g):
-    sockets, dies, cores, threads = g.shape
-    assert sockets * dies * cores * threads == len(g.pins)
-    levels = [(threads, host.cores), (cores * threads, host.ccxs), (dies * cores * threads, host.sockets)]
+    sockets, guest_dies, cores, threads = g.shape
+    assert sockets * guest_dies * cores * threads == len(g.pins)
+    levels = [(threads, host.cores), (cores * threads, host.ccxs), (guest_dies * cores * threads, host.sockets)]
     for size, parts in levels:
         for first in range(0, len(g.pins), size):
             assert any(part >= set(g.pins[first : first + size]) for part in parts)
@@ -93,10 +94,10 @@ def test_the_guest_that_a_refusal_offers_does_fit(seed):
 
 def spread(host, guests):
     """Nodes, guests with unequal cells, dies and CCXs, summed over sets of CPUs."""
-    levels = ([node.cpus for node in host.nodes], geography.dies(host), host.ccxs)
-    nodes, dies, ccxs = (sum(bool(part & cpus) for cpus in guests for part in level) for level in levels)
+    levels = ([node.cpus for node in host.nodes], dies.of(host), host.ccxs)
+    nodes, ccds, ccxs = (sum(bool(part & cpus) for cpus in guests for part in level) for level in levels)
     unequal = sum(len({len(part & cpus) for part in levels[0]} - {0}) > 1 for cpus in guests)
-    return nodes, unequal, dies, ccxs
+    return nodes, unequal, ccds, ccxs
 
 
 def all_layouts(cpus, sizes):

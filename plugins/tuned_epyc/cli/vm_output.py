@@ -9,9 +9,10 @@ from typing import Dict, List, NamedTuple, Optional
 from tuned_epyc import files
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.machine import generations
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import audit_topology, domain, hypervisor, report, sev
+from tuned_epyc.vm import domain, hypervisor, report, sev
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.formats import libvirt, nova, proxmox, qemu, xen
 from tuned_epyc.vm.guest import Guest
@@ -52,7 +53,7 @@ def _documents(args: argparse.Namespace, result: Result, warnings: List[str]) ->
         if plan.settings.sev != "off":
             raise UserError("xl has no setting for SEV", "Use --set sev=off.")
         return [xen.dom0(plan) + xen.config(guest) for guest in guests] or [xen.dom0(plan)]
-    amd, launch = audit_topology.is_amd(plan.topology), _launch(args, plan, warnings)
+    amd, launch = generations.is_amd(plan.topology.processor), _launch(args, plan, warnings)
     if args.format == "qemu":
         return [qemu.script(guest, amd, launch) for guest in guests]
     if result.original is not None:

@@ -1,11 +1,13 @@
 """Picks the cores for one job. A pure function of a machine, a pool of CPUs and what is in use."""
 
+import itertools
 from collections import Counter
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
+from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import CpuSets, Topology, in_order, within
 
 
@@ -54,23 +56,20 @@ def _crowding(cores: CpuSets, use: Use) -> Tuple[float, int, int]:
     return sum(use.taken[core] for core in cores) / len(cores), sum(use.claimed[core] for core in cores), -len(cores)
 
 
-def _levels(topology: Topology) -> List[CpuSets]:
-    """From the narrowest span to the widest."""
-    nodes = in_order(node.cpus for node in topology.nodes)
-    inner = sorted((level for level in (topology.dies, nodes, topology.sockets) if level), key=len, reverse=True)
-    return [topology.ccxs, *inner, (topology.online,)]
-
-
 def _smallest_span(topology: Topology, pool: CpuSet, count: int, use: Use) -> CpuSets:
-    """Free cores come before a narrow span: sharing a core costs far more than crossing an L3."""
+    """Prefers free cores to a narrow span, because sharing a core costs far more than crossing an L3."""
     options = []
-    levels = _levels(topology)
+    all_dies, nodes = dies.of(topology), in_order(node.cpus for node in topology.nodes)
+    # From the narrowest span to the widest. With "L3 as NUMA" in the firmware, a node can be narrower than a die.
+    levels = [topology.ccxs, *sorted((all_dies, nodes, topology.sockets), key=len, reverse=True), (topology.online,)]
     for width, level in enumerate(levels):
-        for cores in map(topology.cores_in, within(level, pool)):
-            if len(cores) >= count:
-                best = _best_cores(cores, levels[:width], use)[:count]
-                sharing = sum(use.taken[core] for core in best)
-                options.append(((sharing, width, len(topology.ccxs_in(union(best))), _crowding(cores, use)), best))
+        spans = [cores for cores in map(topology.cores_in, within(level, pool)) if len(cores) >= count]
+        # Starting with the emptiest die can take more CCXs than starting with the emptiest CCX, so try both.
+        orders = levels[:width], [inner for inner in levels[:width] if inner is not all_dies]
+        for cores, narrower in itertools.product(spans, orders):
+            best = _best_cores(cores, narrower, use)[:count]
+            spread = [len(within(parts, union(best))) for parts in (all_dies, topology.ccxs)]
+            options.append(((sum(use.taken[core] for core in best), width, spread, _crowding(cores, use)), best))
     return in_order(min(options, key=lambda option: option[0])[1])
 
 

@@ -32,6 +32,11 @@ def is_epyc(processor: Processor) -> bool:
     return "EPYC" in processor.name.upper()
 
 
+def is_amd(processor: Processor) -> bool:
+    """A synthetic description names no processor, and is assumed to describe an EPYC."""
+    return not processor.name or "AMD" in processor.name or is_epyc(processor)
+
+
 def generation(processor: Processor) -> Optional[Generation]:
     if not is_epyc(processor):
         return None

@@ -115,3 +115,8 @@ def within(sets: Iterable[CpuSet], cpus: CpuSet) -> CpuSets:
 def split_by(sets: Iterable[CpuSet], cpus: CpuSet) -> CpuSets:
     """The sets that lie partly in cpus and partly outside."""
     return tuple(part for part in sets if part & cpus and part - cpus)
+
+
+def index_of(sets: CpuSets, cpus: CpuSet) -> int:
+    """The index of the set that holds the lowest of the CPUs."""
+    return [min(cpus) in part for part in sets].index(True)

@@ -7,8 +7,9 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology, split_by
+from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import audit_topology, choices, geography, pool, supply
+from tuned_epyc.vm import audit_topology, choices, supply
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.request import Request
 
@@ -61,7 +62,7 @@ def _siblings(topology: Topology, cpus: CpuSet) -> CpuSet:
 
 
 def _against_host(plan: Plan, domain: Domain) -> _Faults:
-    host = pool.host_cpus(plan)
+    host = plan.reserved
     if domain.cpus & host:
         yield "host-cpus", f"its vCPUs run on the host's {_cpus(domain.cpus & host)}"
     beside = _siblings(plan.topology, domain.cpus - host) & host - domain.cpus
@@ -98,7 +99,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Fault
     used = len(topology.ccxs_in(domain.cpus))
     if used == 1:
         return
-    nodes = union(zone.cpus for zone in geography.zones(topology) if zone.cpus & domain.cpus)
+    nodes = union(zone.cpus for zone in zones_of(topology) if zone.cpus & domain.cpus)
     cores = min(len(topology.cores_in(domain.cpus)), len(domain.allowed))
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory)
     free = supply.pool_for(plan, domains, None, domain).only(nodes)
@@ -109,7 +110,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Fault
 
 
 def _memory(topology: Topology, domain: Domain) -> _Faults:
-    zones = geography.zones(topology)
+    zones = zones_of(topology)
     for number, bank in enumerate(domain.banks):
         cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
         near = {zone.id for zone in zones if zone.cpus & cpus}

@@ -7,14 +7,8 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import CpuSets, Topology, within
-from tuned_epyc.vm import geography
+from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.vm.domain import Domain
-
-
-def is_amd(topology: Topology) -> bool:
-    """A description names no processor, and is taken for an EPYC."""
-    name = topology.processor.name
-    return not name or "AMD" in name or generations.is_epyc(topology.processor)
 
 
 def lies(topology: Topology, domain: Domain) -> Iterator[str]:
@@ -44,7 +38,7 @@ def _siblings(topology: Topology, domain: Domain) -> Iterator[str]:
         yield f"vCPUs {apart} are told that they are siblings, and are on different cores"
     elif pinned_singly and max(map(len, topology.cores_in(domain.cpus))) > threads:
         yield "it runs on SMT siblings, and is told that they are separate cores"
-    if threads > 1 and not domain.topoext and is_amd(topology):
+    if threads > 1 and not domain.topoext and generations.is_amd(topology.processor):
         yield "without the topoext feature it sees no siblings"
 
 
@@ -63,7 +57,7 @@ def _caches(topology: Topology, domain: Domain) -> Iterator[str]:
 
 
 def _cells(topology: Topology, domain: Domain) -> Iterator[str]:
-    zones = geography.zones(topology)
+    zones = zones_of(topology)
     homes = [[z for z in zones if any(z.cpus & domain.allowed[v] for v in bank.vcpus)] for bank in domain.banks]
     for number, spanned in enumerate(homes):
         if len(spanned) > 1:

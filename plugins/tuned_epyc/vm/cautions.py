@@ -7,7 +7,7 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import pool, supply
+from tuned_epyc.vm import supply
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.request import Request
@@ -69,7 +69,7 @@ def about_assumed_pages(plan: Plan, retuned: Domain) -> Iterator[str]:
 
 
 def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[str]:
-    busy = union(guest.cpus & pool.host_cpus(active) for guest in guests) if active else None
+    busy = union(guest.cpus & active.reserved for guest in guests) if active else None
     if active and busy:
         yield (
             f"The active profile, {active.profile}, keeps CPUs {cpulist.to_text(busy)} for the host. "

@@ -4,10 +4,10 @@ from typing import FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Seq
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.machine.model import CpuSets, Topology
+from tuned_epyc.machine import dies
+from tuned_epyc.machine.model import CpuSets, Topology, index_of
+from tuned_epyc.machine.zones import Zone, zones_of
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import geography
-from tuned_epyc.vm.geography import Slot, Zone
 from tuned_epyc.vm.request import Request
 
 UNKNOWN_ROOM = 1 << 80
@@ -16,6 +16,17 @@ UNKNOWN_ROOM = 1 << 80
 _GRAIN = 2 * units.MIB
 
 Shares = Tuple[Tuple[int, int], ...]  # A slot, and a count of its cores.
+
+
+class Slot(NamedTuple):
+    """A CCX or, where an L3 spans several nodes, the part of the CCX that lies in one node."""
+
+    cores: CpuSets
+    cpus: CpuSet
+    zone: int  # Zone, socket and die are indexes into the machine's lists, not the kernel's ids.
+    socket: int
+    die: int
+    far: bool  # The slot's node has no memory.
 
 
 class Claim(NamedTuple):
@@ -60,30 +71,37 @@ class Pool(NamedTuple):
         return Claim(request, parts, zones, self.cell_bytes(request, len(zones)))
 
     def after(self, claims: Iterable[Claim]) -> "Pool":
-        free, room, dies = list(self.free), list(self.room), set(self.guest_dies)
+        free, room, guest_dies = list(self.free), list(self.room), set(self.guest_dies)
         for claim in claims:
             for slot, cores in claim.parts:
                 free[slot] = tuple(core for core in free[slot] if core not in cores)
-                dies.add(self.slots[slot].die)
+                guest_dies.add(self.slots[slot].die)
             for zone in claim.zones:
                 room[zone] -= claim.cell_bytes
-        return self._replace(free=tuple(free), room=tuple(room), guest_dies=frozenset(dies))
+        return self._replace(free=tuple(free), room=tuple(room), guest_dies=frozenset(guest_dies))
 
     def only(self, cpus: CpuSet) -> "Pool":
         """With just the free cores that have one of the CPUs."""
         return self._replace(free=tuple(tuple(core for core in cores if core & cpus) for cores in self.free))
 
 
-def host_cpus(plan: Plan) -> CpuSet:
-    return plan.reserved
+def _slots(topology: Topology, zones: Sequence[Zone]) -> Tuple[Slot, ...]:
+    """Ordered as a guest's vCPUs are numbered: by zone, socket, die and CCX."""
+    all_dies, found = dies.of(topology), []
+    for index, zone in enumerate(zones):
+        for node in topology.nodes_of(zone.cpus):
+            for cpus in topology.ccxs_in(node.cpus):
+                socket, die = index_of(topology.sockets, cpus), index_of(all_dies, cpus)
+                found.append(Slot(topology.cores_in(cpus), cpus, index, socket, die, node != zone.node))
+    return tuple(sorted(found, key=lambda slot: (slot.zone, slot.socket, slot.die, min(slot.cpus))))
 
 
 def make(plan: Plan, page_bytes: Optional[int], room: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:
     """`room` is in bytes by node number, and `taken` is the CPUs of other guests."""
-    zones, slots, host = geography.zones(plan.topology), geography.slots(plan.topology), host_cpus(plan)
-    busy = host | taken
-    grain = page_bytes or _GRAIN
+    zones = zones_of(plan.topology)
+    slots = _slots(plan.topology, zones)
+    busy, grain = plan.reserved | taken, page_bytes or _GRAIN
     free = tuple(tuple(core for core in slot.cores if core.isdisjoint(busy)) for slot in slots)
-    rooms: Sequence[int] = [max(room[zone.id], 0) // grain * grain for zone in zones]
-    dies = frozenset(slot.die for slot in slots if slot.cpus & (taken - host))
-    return Pool(plan.topology, zones, slots, host, page_bytes, free, tuple(rooms), dies)
+    rooms = tuple(max(room[zone.id], 0) // grain * grain for zone in zones)
+    guest_dies = frozenset(slot.die for slot in slots if slot.cpus & (taken - plan.reserved))
+    return Pool(plan.topology, zones, slots, plan.reserved, page_bytes, free, rooms, guest_dies)

@@ -6,10 +6,11 @@ from typing import Dict, List, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
+from tuned_epyc.machine import dies
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import svg, terminal, text
 from tuned_epyc.render.layout import Group
-from tuned_epyc.vm import geography, pool, supply
+from tuned_epyc.vm import supply
 from tuned_epyc.vm.audit import Fault
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
@@ -32,11 +33,11 @@ def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain]) -> L
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + " (defined)" * bool(guests), union(d.cpus for d in pinned if d.name == name)) for name in names]
     marked = (Group(label, glyph, cpus) for (label, cpus), glyph in zip(users, itertools.cycle(_GLYPHS)))
-    return [Group("host", "H", pool.host_cpus(plan)), *marked]
+    return [Group("host", "H", plan.reserved), *marked]
 
 
 def _notes(plan: Plan) -> List[str]:
-    return [_GUESSED] if geography.dies_are_guessed(plan.topology) else []
+    return [_GUESSED] if dies.are_guessed(plan.topology) else []
 
 
 def _details(guest: Guest) -> List[str]:
@@ -70,8 +71,8 @@ def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dic
     return {
         "schema_version": SCHEMA_VERSION,
         "profile": plan.profile,
-        "host_cpus": cpulist.to_text(pool.host_cpus(plan)),
-        "dies_guessed": geography.dies_are_guessed(plan.topology),
+        "host_cpus": cpulist.to_text(plan.reserved),
+        "dies_guessed": dies.are_guessed(plan.topology),
         "guests": [_guest_json(guest) for guest in guests],
         "warnings": list(warnings),
     }

@@ -7,10 +7,11 @@ from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
-from tuned_epyc.vm import geography, pool
+from tuned_epyc.vm import pool
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.pool import UNKNOWN_ROOM, Pool
 
@@ -30,7 +31,7 @@ def pool_for(plan: Plan, defined: Sequence[Domain], live: Optional[Host], retune
     elif plan.hugepages:
         reserved = {node: count * plan.hugepages.page_bytes for node, count in plan.hugepages.pages}
         used = memory_by_node(plan.topology, (d for d in _once(others) if d.page_bytes == page))
-        room = {zone.id: reserved.get(zone.id, 0) - used[zone.id] for zone in geography.zones(plan.topology)}
+        room = {zone.id: reserved.get(zone.id, 0) - used[zone.id] for zone in zones_of(plan.topology)}
     else:
         room = _ordinary_memory(plan.topology, live, others)
     return pool.make(plan, page, room, union(_taken(plan.topology, domain) for domain in others))
@@ -60,7 +61,7 @@ def _once(domains: Iterable[Domain]) -> List[Domain]:
 
 def memory_by_node(topology: Topology, domains: Iterable[Domain]) -> Counter[int]:
     """Memory that is not bound counts against the nodes of the pinned vCPUs, from which it mostly comes."""
-    zones = geography.zones(topology)
+    zones = zones_of(topology)
     used: Counter[int] = Counter()
     for domain in domains:
         for bank in domain.banks:
@@ -78,14 +79,14 @@ def _free_pages(topology: Topology, live: Host, page: int, own: List[Domain], ot
     """A running guest already holds its pages. One that is shut off will want them."""
     wanted = memory_by_node(topology, (d for d in _once(others) if d.page_bytes == page and not d.running))
     released = memory_by_node(topology, (d for d in _once(own) if d.page_bytes == page and d.running))
-    nodes = [zone.id for zone in geography.zones(topology)]
+    nodes = [zone.id for zone in zones_of(topology)]
     return {node: _pages_bytes(live, node, page, "free_hugepages") - wanted[node] + released[node] for node in nodes}
 
 
 def _ordinary_memory(topology: Topology, live: Optional[Host], others: List[Domain]) -> Dict[int, int]:
     used = memory_by_node(topology, (domain for domain in _once(others) if not (live and domain.page_bytes)))
     room = {}
-    for zone in geography.zones(topology):
+    for zone in zones_of(topology):
         huge = sum(_pages_bytes(live, zone.id, p, "nr_hugepages") for p in hugepages.SIZES.values()) if live else 0
         total = UNKNOWN_ROOM if zone.node.memory is None else zone.node.memory * (100 - HOST_PERCENT) // 100
         room[zone.id] = total - huge - used[zone.id]

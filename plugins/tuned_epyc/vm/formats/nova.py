@@ -5,14 +5,12 @@ from typing import Dict
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import pool
 from tuned_epyc.vm.guest import Guest
 
 
 def host_config(plan: Plan) -> str:
-    host = pool.host_cpus(plan)
-    lines = ["[compute]", f"cpu_dedicated_set = {cpulist.to_text(plan.topology.online - host)}"]
-    lines += [f"cpu_shared_set = {cpulist.to_text(host)}"] if host else []
+    lines = ["[compute]", f"cpu_dedicated_set = {cpulist.to_text(plan.topology.online - plan.reserved)}"]
+    lines += [f"cpu_shared_set = {cpulist.to_text(plan.reserved)}"] if plan.reserved else []
     return "\n".join(lines) + "\n"
 
 
@@ -37,7 +35,7 @@ def _extra_specs(guest: Guest, plan: Plan) -> Dict[str, object]:
         for number, cell in enumerate(guest.cells):
             specs[f"hw:numa_cpus.{number}"] = cpulist.to_text(cell.vcpus)
             specs[f"hw:numa_mem.{number}"] = cell.memory // units.MIB
-    if pool.host_cpus(plan):
+    if plan.reserved:
         specs["hw:emulator_threads_policy"] = "share"
     if guest.devices:
         specs["hw:pci_numa_affinity_policy"] = "required"

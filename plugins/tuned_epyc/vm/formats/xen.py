@@ -4,13 +4,13 @@ import json
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import pool, supply
+from tuned_epyc.vm import supply
 from tuned_epyc.vm.guest import Guest
 
 
 def dom0(plan: Plan) -> str:
     """As comments. dom0_vcpus_pin would put dom0 on the first CPUs, which are not the ones that the plan keeps."""
-    host = pool.host_cpus(plan)
+    host = plan.reserved
     memory = sum(node.memory or 0 for node in plan.topology.nodes) * supply.HOST_PERCENT // 100
     size = max(memory // units.GIB, 1) * 1024
     arguments = [f"dom0_mem={size}M,max:{size}M"] if memory else []
