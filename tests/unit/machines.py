@@ -9,6 +9,7 @@ from tuned_epyc.planning import plan, profiles, settings, settings_file
 from tuned_epyc.units import GIB, MIB
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+SCRIPT = os.path.join(ROOT, "scripts", "epyc-tune")
 ROME = Processor("AMD EPYC 7702 64-Core Processor", 0x17, 0x31)
 GENOA = Processor("AMD EPYC 9654 96-Core Processor", 0x19, 0x11)
 
@@ -18,7 +19,7 @@ EPYC_7702_TEXT = "pack:2 [numa(memory=137438953472)] l3:16 core:4 pu:2(indexes=2
 
 
 def machine(sockets=1, nodes=1, ccxs=4, cores=4, threads=2, numbering="apart", memory=64 * GIB, processor=ROME):
-    """Counts are per parent; `cores` may be a list, one for each CCX of a node.
+    """Counts are per parent; `cores` may be a list, with a count for each CCX of a node.
 
     Numbering is "apart" (siblings n and n + cores), "adjacent", "alternate" (sockets take turns), or a list that
     gives the CPU number of each thread in order.
@@ -76,9 +77,9 @@ def plan_for(topology, profile="lowlatency", **chosen):
     return plan.make(topology, name, settings.build(name, entries))
 
 
-def epyc_tune(*arguments, **options):
+def epyc_tune(*arguments, script=SCRIPT, **options):
     """Runs the real command."""
-    command = [sys.executable, os.path.join(ROOT, "scripts", "epyc-tune"), *map(str, arguments)]
+    command = [sys.executable, str(script), *map(str, arguments)]
     return subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", check=False, **options
     )

@@ -1,6 +1,8 @@
 """Choosing cores, claiming them, and the `run` command."""
 
 import fcntl
+import fnmatch
+import functools
 import os
 import signal
 import subprocess
@@ -8,7 +10,7 @@ import sys
 
 import pytest
 
-from machines import EPYC_7702, GUEST, M32, ROOT, epyc_tune, machine
+from machines import EPYC_7702, GUEST, M32, ROOT, SCRIPT, epyc_tune, machine
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
@@ -87,7 +89,7 @@ def test_only_lasting_load_counts(tmp_path):
 
 @pytest.fixture
 def host(tmp_path):
-    """Real processes, an idle machine, and claims of its own."""
+    """A host with real processes, no load, and a private folder of claims."""
     (tmp_path / "dev/shm").mkdir(parents=True)
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/self").symlink_to("/proc/self")
@@ -109,7 +111,7 @@ os.execvp("cat", ["cat"])
 
 @pytest.fixture
 def jobs(host):
-    """Starts jobs at one instant, and gives each with its first CPU."""
+    """Starts jobs at the same moment. Returns a map from each job's first CPU to its process."""
     started = []
     variables = {**os.environ, "PYTHONPATH": f"{ROOT}/plugins:{ROOT}/tests/unit"}
 
@@ -176,26 +178,49 @@ def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
     assert "Cannot record" in start.claim(host, M32, M32.online, 1)[1][0]
 
 
-def test_the_job_is_bound_and_openmp_is_told():
+LAUNCHER = """
+import runpy, sys
+sys.path.insert(0, {library!r})
+from tuned_epyc.jobs import claims
+claims.FOLDER = {folder!r}
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture
+def epyc_run(tmp_path):
+    """The real `epyc-tune run`, with its claims in a temporary folder instead of /dev/shm."""
+    folder, launcher = tmp_path / "claims", tmp_path / "launcher.py"
+    folder.mkdir()
+    launcher.write_text(LAUNCHER.format(library=f"{ROOT}/plugins", folder=str(folder), script=SCRIPT), "utf-8")
+    return functools.partial(epyc_tune, "run", script=launcher)
+
+
+def test_these_tests_leave_no_claim_in_the_real_folder(epyc_run, tmp_path):
+    pid = int(epyc_run("--", "sh", "-c", "echo $$").stdout)
+    claim = f"epyc-tune-claim.*.{pid}.*"
+    assert fnmatch.filter(os.listdir(claims.FOLDER), claim) == []
+    assert len(fnmatch.filter(os.listdir(tmp_path / "claims"), claim)) == 1
+
+
+def test_the_job_is_bound_and_openmp_is_told(epyc_run):
     cpu = max(os.sched_getaffinity(0))
     show = 'grep Cpus_allowed_list /proc/self/status; echo "$OMP_NUM_THREADS" "$OMP_PLACES"'
-    done = epyc_tune("run", "--cores", 1, "--", "sh", "-c", show, preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
+    done = epyc_run("--cores", 1, "--", "sh", "-c", show, preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
     assert done.stdout.split() == ["Cpus_allowed_list:", str(cpu), "1", f"{{{cpu}}}"]
 
 
 @pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "POSIX"}, {"LC_CTYPE": "C.UTF-8"}])
-def test_the_job_keeps_the_callers_locale(locale):
+def test_the_job_keeps_the_callers_locale(epyc_run, locale):
     given = {"PATH": os.environ["PATH"], **locale}
-    seen = dict(line.split("=", 1) for line in epyc_tune("run", "--", "env", env=given).stdout.splitlines())
+    seen = dict(line.split("=", 1) for line in epyc_run("--", "env", env=given).stdout.splitlines())
     assert {name: value for name, value in seen.items() if not name.startswith("OMP_")} == given
 
 
-def test_status_signals_arguments_and_input_pass_through():
-    done = epyc_tune(
-        "run", "--", "sh", "-c", 'cat; printf "%s|" "$@"; exit 42', "sh", "--cores", "--", "a b", input="x"
-    )
+def test_status_signals_arguments_and_input_pass_through(epyc_run):
+    done = epyc_run("--", "sh", "-c", 'cat; printf "%s|" "$@"; exit 42', "sh", "--cores", "--", "a b", input="x")
     assert (done.returncode, done.stdout) == (42, "x--cores|--|a b|")
-    assert epyc_tune("run", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+    assert epyc_run("sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
 
 
 @pytest.mark.parametrize(
@@ -207,16 +232,16 @@ def test_status_signals_arguments_and_input_pass_through():
         (["--cores", "99999", "--", "true"], "the limit here is"),
     ],
 )
-def test_refusals(words, message):
-    done = epyc_tune("run", *words)
+def test_refusals(epyc_run, words, message):
+    done = epyc_run(*words)
     assert done.returncode == 2
     assert message in done.stderr
 
 
-def test_a_script_with_dos_line_ends_is_explained(tmp_path):
+def test_a_script_with_dos_line_ends_is_explained(epyc_run, tmp_path):
     script = tmp_path / "job"
     script.write_bytes(b"#!/bin/sh\r\ntrue\r\n")
     script.chmod(0o755)
-    done = epyc_tune("run", "--", script)
+    done = epyc_run("--", script)
     assert done.returncode == 2
     assert "line ends" in done.stderr
