@@ -101,7 +101,10 @@ def test_defined_guests_count_against_the_memory_of_their_node():
 def test_a_guest_that_names_no_page_size_counts_against_the_hosts_pages():
     settings = {"hugepages": "200G", "hugepage_size": "1G"}
     bare = edited(xmls("vcpus=8,memory=4G", **settings)[0], "<page size='1048576' unit='KiB'/>", "")
-    assert supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None).room == (96 * GIB, 100 * GIB)
+    assert supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None).free_bytes == (
+        96 * GIB,
+        100 * GIB,
+    )
 
 
 def test_on_a_live_host_it_gets_the_kernels_default_size(tmp_path):
@@ -121,6 +124,6 @@ def test_free_huge_pages_of_a_live_host(tmp_path):
     running = known._replace(running=True)
 
     def room(defined, retuned=None):
-        return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).room]
+        return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes]
 
     assert (room([]), room([known]), room([running]), room([running], known)) == ([10, 40], [6, 40], [10, 40], [14, 40])

@@ -19,7 +19,7 @@ def place(topology, *specs, floating=False, defined=(), **settings):
     plan = plan_for(topology, "kvm-host", **settings)
     pool = supply.pool_for(plan, defined, None)
     requests = request.expand([request.parse_order(spec) for spec in specs], topology)
-    return guest.settle(pool, packing.pack(pool, requests), floating)
+    return guest.from_claims(pool, packing.pack(pool, requests), floating)
 
 
 def warnings(topology, spec, **settings):

@@ -8,7 +8,6 @@ from typing import List, Optional, Sequence
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import described, options, vm_output
 from tuned_epyc.cli.vm_output import Result
-from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
@@ -45,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--domain", metavar="FILE", help="retune this libvirt domain, and print it")
     add("--diff", action="store_true", help="with --domain, print only the changes")
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
-    add(
-        "--existing", metavar="FILE", nargs="+", action="append", help="domain XML of guests that libvirt does not list"
-    )
+    add("--existing", metavar="FILE", nargs="+", action="append", help="domain XML of guests unknown to libvirt")
     add("--connect", metavar="URI", help=f"libvirt's address (default: {hypervisor.DEFAULT_URI}; none with --topology)")
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
     add("--format", choices=vm_output.FORMATS, help="the output (default: text; libvirt with --domain)")
@@ -141,7 +138,7 @@ def _orders(args: argparse.Namespace) -> List[Order]:
 def _place(args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Optional[Host]) -> Result:
     requests = request.expand(_orders(args), plan.topology, (known.name for known in defined))
     pool = supply.pool_for(plan, defined, live)
-    guests = guest.settle(pool, packing.pack(pool, requests), args.mode == "floating")
+    guests = guest.from_claims(pool, packing.pack(pool, requests), args.mode == "floating")
     return Result(plan, requests, guests, defined, None)
 
 
@@ -154,14 +151,14 @@ def _retune(
     memory = old.memory if args.memory is None else request.memory(args.memory)
     wanted = Request(old.name, vcpus, memory, tuple(filter(None, map(plan.topology.device, old.devices))))
     pool = supply.pool_for(plan, defined, live, old)
-    guests = guest.settle(pool, [packing.repack(pool, wanted, old.cpus)], args.mode == "floating")
+    guests = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)], args.mode == "floating")
     return Result(plan, [wanted], guests, [other for other in defined if other.name != old.name], text)
 
 
 def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) -> Sequence[str]:
     plan, guests = result.plan, result.guests
     active = published.read_plan(live) if live else None
-    unbalanced: CpuSet = plan.boot_cpus("isolcpus", "domain")
+    unbalanced = plan.boot_cpus("isolcpus", "domain")
     if live:
         unbalanced |= live.cpus("isolated") | (active or plan).boot_cpus("isolcpus", "domain")
     return [

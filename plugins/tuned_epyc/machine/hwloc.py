@@ -69,7 +69,8 @@ def export(source: Optional[str] = None) -> str:
     if result.status:
         fix = "Give hwloc XML, a sysfs snapshot folder, or a description such as 'pack:2 l3:4 core:8 pu:2'."
         what = "this machine" if source is None else quoted(source)
-        raise UserError(f"hwloc cannot read {what}: {_first_line(result)}", fix if source else "Reinstall hwloc.")
+        cause = result.err.partition("\n")[0] or f"lstopo exited with status {result.status}"
+        raise UserError(f"hwloc cannot read {what}: {cause}", fix if source else "Reinstall hwloc.")
     return result.out
 
 
@@ -115,10 +116,6 @@ def _lstopo(options: List[str], capture: str = "") -> process.Result:
         fix = "Install hwloc: `apt install hwloc-nox`, `dnf install hwloc` or `zypper install hwloc`."
         raise UserError("hwloc's lstopo-no-graphics is not on the PATH", fix)
     return result
-
-
-def _first_line(result: process.Result) -> str:
-    return result.err.partition("\n")[0] or f"lstopo exited with status {result.status}"
 
 
 def movable_irqs(root: str) -> int:

@@ -25,18 +25,19 @@ class Fault(NamedTuple):
 def faults(plan: Plan, domains: Sequence[Domain]) -> List[Fault]:
     found: List[Fault] = []
     for domain in domains:
-        kept = domain is not next(other for other in domains if other.name == domain.name)
+        # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
+        at_next_start = domain is not next(other for other in domains if other.name == domain.name)
         for kind, message in _of_domain(plan, domain, domains):
             if Fault(domain.name, kind, message) not in found:
-                found.append(Fault(domain.name, kind, ("at its next start, " if kept else "") + message))
+                found.append(Fault(domain.name, kind, ("at its next start, " if at_next_start else "") + message))
     return list(dict.fromkeys(found))
 
 
 def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults:
     topology = plan.topology
     if not supply.is_pinned(topology, domain):
-        loose = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
-        yield "unpinned", f"nothing keeps {loose} off the CPUs of the host and of other guests"
+        unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
+        yield "unpinned", f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
     elif domain.cpus - topology.online:
         yield "absent-cpus", f"it is pinned to {_cpus(domain.cpus - topology.online)}, offline or not on this host"
     else:
@@ -46,7 +47,7 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults
         yield from _within(domain)
         yield from _split_ccxs(plan, domain, domains)
         yield from _memory(topology, domain)
-        yield from (("topology", lie) for lie in audit_topology.lies(topology, domain))
+        yield from (("topology", message) for message in audit_topology.mismatches(topology, domain))
 
 
 def _cpus(cpus: CpuSet) -> str:
@@ -103,7 +104,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Fault
     cores = min(len(topology.cores_in(domain.cpus)), len(domain.allowed))
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory)
     free = supply.pool_for(plan, domains, None, domain).only(nodes)
-    for claim in choices.good_claims(free, request, True)[:1]:
+    for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
         least = len(topology.ccxs_in(claim.cpus))
         if least < used:
             yield "split-ccx", f"it is spread over {used} CCXs, and would fit in {least}: {_cpus(claim.cpus)}"

@@ -1,32 +1,28 @@
 """Compares what a pinned guest is told of its CPUs with where they are."""
 
 import itertools
-from typing import Iterator, List, Optional
+from typing import Iterator, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import union
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import CpuSets, Topology, within
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.vm.domain import Domain
 
 
-def lies(topology: Topology, domain: Domain) -> Iterator[str]:
+def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
     yield from _siblings(topology, domain)
     yield from _caches(topology, domain)
     yield from _cells(topology, domain)
 
 
-def _groups(domain: Domain, size: int) -> List[CpuSet]:
-    """The host CPUs under each run of `size` vCPUs."""
-    return [union(domain.allowed[first : first + size]) for first in range(0, len(domain.allowed), size)]
-
-
 def _first_across(domain: Domain, size: int, parts: CpuSets) -> Optional[str]:
     """The first run of vCPUs that does not lie inside one part."""
-    for number, cpus in enumerate(_groups(domain, size)):
-        if len(within(parts, cpus)) > 1:
-            return cpulist.to_text(range(number * size, min((number + 1) * size, len(domain.allowed))))
+    for first in range(0, len(domain.allowed), size):
+        group = domain.allowed[first : first + size]
+        if len(within(parts, union(group))) > 1:
+            return cpulist.to_text(range(first, first + len(group)))
     return None
 
 

@@ -54,9 +54,9 @@ def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator
 def about_host(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
     if any(node.memory is None for node in topology.nodes):
         yield "The topology does not give the size of memory, so the guests may not fit in it."
-    loose = sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)})
-    if loose:
-        yield f"{_names(loose)}: not pinned, and so free to run on the same CPUs. Retune with --domain."
+    unpinned = sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)})
+    if unpinned:
+        yield f"{_names(unpinned)}: not pinned, and so free to run on the same CPUs. Retune with --domain."
 
 
 def about_assumed_pages(plan: Plan, retuned: Domain) -> Iterator[str]:

@@ -1,15 +1,14 @@
 """The places that one guest could take, and what each costs."""
 
+import functools
 import itertools
 from collections import Counter
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc.vm import picking
 from tuned_epyc.vm.picking import Cost, Pick
 from tuned_epyc.vm.pool import Claim, Pool, Shares
 from tuned_epyc.vm.request import Request
-
-NO_COST: Cost = (0,) * 7
 
 
 class _Menu(NamedTuple):
@@ -25,103 +24,99 @@ _Cells = List[Tuple[Pick, int]]
 
 
 def cost(pool: Pool, claim: Claim) -> Cost:
-    """Nodes, distance from devices, unequal cells, CCXs far from memory, dies, CCXs, sockets."""
     slots = [pool.slots[slot] for slot, _ in claim.parts]
     cells = Counter(pool.slots[slot].zone for slot, cores in claim.parts for _ in cores)
-    return (
-        len(claim.zones),
-        sum(_distance(pool, zone, claim.request) for zone in claim.zones),
-        int(len(set(cells.values())) > 1),
-        sum(slot.far for slot in slots),
-        len({(slot.zone, slot.die) for slot in slots}),
-        len(slots),
-        len({slot.socket for slot in slots}),
+    return Cost(
+        nodes=len(claim.zones),
+        device_distance=sum(_device_distance(pool, zone, claim.request) for zone in claim.zones),
+        unequal_cells=int(len(set(cells.values())) > 1),
+        far_ccxs=sum(slot.far for slot in slots),
+        dies=len({(slot.zone, slot.die) for slot in slots}),
+        ccxs=len(slots),
+        sockets=len({slot.socket for slot in slots}),
     )
 
 
-def _distance(pool: Pool, zone: int, request: Request) -> int:
+def _device_distance(pool: Pool, zone: int, request: Request) -> int:
     topology, here = pool.topology, pool.zones[zone].node
     return sum(min(topology.distance(here, node) for node in topology.nodes_of(d.cpus)) for d in request.devices)
 
 
-def good_claims(pool: Pool, request: Request, roomy: bool) -> List[Claim]:
+def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
     """The best place in each zone or, for a guest that no zone holds, across the fewest. The best comes first."""
     cores = pool.cores_for(request)
     counts = [len(usable) for usable in pool.usable(request)]
-    for size in range(1, min(cores, len(pool.zones)) + 1):
+    for nodes in range(1, min(cores, len(pool.zones)) + 1):
         ranked = []
-        for cells in _arrangements(pool, request, counts, size, roomy):
-            shares = tuple(share for pick, count in cells for share in picking.shares(pick, count, roomy))
+        for cells in _arrangements(pool, request, counts, nodes, keep_apart):
+            shares = tuple(share for pick, count in cells for share in picking.shares(pick, count, keep_apart))
             claim = pool.claim(request, shares)
-            ranked.append((cost(pool, claim), _total([pick for pick, _ in cells]).taste, shares, claim))
+            fit = functools.reduce(picking.add, (pick.fit for pick, _ in cells))
+            ranked.append((cost(pool, claim), fit, shares, claim))
         if ranked:
             return [entry[-1] for entry in sorted(ranked, key=lambda entry: entry[:-1])]
     return []
 
 
-def _total(picks: Sequence[Pick]) -> Pick:
-    return list(itertools.accumulate(picks, Pick.plus))[-1]
-
-
-def _arrangements(pool: Pool, request: Request, counts: List[int], size: int, roomy: bool) -> Iterator[_Cells]:
-    """Over `size` zones: first inside each socket, then anywhere."""
-    cores, need = pool.cores_for(request), pool.cell_bytes(request, size)
-    slots = [index for index, slot in enumerate(pool.slots) if counts[index] and pool.room[slot.zone] >= need]
+def _arrangements(pool: Pool, request: Request, counts: List[int], nodes: int, keep_apart: bool) -> Iterator[_Cells]:
+    """Over `nodes` zones: first inside each socket, then anywhere."""
+    cores, need = pool.cores_for(request), pool.cell_bytes(request, nodes)
+    slots = [index for index, slot in enumerate(pool.slots) if counts[index] and pool.free_bytes[slot.zone] >= need]
     sockets = sorted({pool.slots[index].socket for index in slots})
     scopes = [[index for index in slots if pool.slots[index].socket == socket] for socket in sockets]
     for scope in scopes + ([slots] if len(scopes) > 1 else []):
-        menus = list(_menus(pool, request, counts, scope, roomy))
-        if len(menus) < size or sum(sorted(len(menu.picks) for menu in menus)[-size:]) < cores:
+        menus = list(_menus(pool, request, counts, scope, keep_apart))
+        if len(menus) < nodes or sum(sorted(len(menu.picks) for menu in menus)[-nodes:]) < cores:
             continue
-        if size == 1:
+        if nodes == 1:
             yield from ([(menu.picks[cores], cores)] for menu in menus if cores in menu.picks)
         else:
-            equal = _equal_cells(menus, cores, size)
+            equal = _equal_cells(menus, cores, nodes)
             if equal:
                 yield equal
             if request.devices or not equal:
-                yield _unequal_cells(menus, cores, size)
+                yield _unequal_cells(menus, cores, nodes)
 
 
-def _menus(pool: Pool, request: Request, counts: List[int], slots: List[int], roomy: bool) -> Iterator[_Menu]:
+def _menus(pool: Pool, request: Request, counts: List[int], slots: List[int], keep_apart: bool) -> Iterator[_Menu]:
     for zone, members in itertools.groupby(slots, lambda index: pool.slots[index].zone):
         inside = list(members)
-        picks = picking.best_picks(picking.offers(pool, counts, inside), roomy)
-        yield _Menu(zone, pool.slots[inside[0]].socket, _distance(pool, zone, request), picks)
+        picks = picking.best_picks(picking.offers(pool, counts, inside), keep_apart)
+        yield _Menu(zone, pool.slots[inside[0]].socket, _device_distance(pool, zone, request), picks)
 
 
-def _equal_cells(menus: List[_Menu], cores: int, size: int) -> Optional[_Cells]:
-    each, rest = divmod(cores, size)
+def _equal_cells(menus: List[_Menu], cores: int, nodes: int) -> Optional[_Cells]:
+    each, rest = divmod(cores, nodes)
     able = [menu for menu in menus if each in menu.picks]
-    if rest or len(able) < size:
+    if rest or len(able) < nodes:
         return None
     able.sort(key=lambda menu: (menu.distance, menu.picks[each]))
     # Sockets take turns, so that the guest's own sockets can mirror them.
     turn = {menu.zone: sum(other.socket == menu.socket for other in able[:place]) for place, menu in enumerate(able)}
-    able.sort(key=lambda menu: (menu.distance, menu.picks[each].spread, turn[menu.zone]))
-    return [(menu.picks[each], each) for menu in able[:size]]
+    able.sort(key=lambda menu: (menu.distance, menu.picks[each].cost, turn[menu.zone]))
+    return [(menu.picks[each], each) for menu in able[:nodes]]
 
 
-def _unequal_cells(menus: List[_Menu], cores: int, size: int) -> _Cells:
+def _unequal_cells(menus: List[_Menu], cores: int, nodes: int) -> _Cells:
     """A knapsack over zones. Among equals, the sum of squares finds the most even cells."""
-    best: Dict[Tuple[int, int], Tuple[Cost, _Cells]] = {(0, 0): ((0,) * 5, [])}
+    best: Dict[Tuple[int, int], Tuple[Cost, int, _Cells]] = {(0, 0): (Cost(), 0, [])}
     for place, menu in enumerate(menus):
         later = sorted((len(other.picks) for other in menus[place + 1 :]), reverse=True)
-        for (cells, had), (price, chosen) in list(best.items()):
-            least = max(1, cores - had - sum(later[: size - cells - 1]))
-            for count in range(least, min(len(menu.picks), cores - had) + 1) if cells < size else ():
+        for (cells, had), (so_far, squares, chosen) in list(best.items()):
+            least = max(1, cores - had - sum(later[: nodes - cells - 1]))
+            for count in range(least, min(len(menu.picks), cores - had) + 1) if cells < nodes else ():
                 pick, key = menu.picks[count], (cells + 1, had + count)
-                total = picking.add(price, (menu.distance, *pick.spread, count * count))
-                if key not in best or total < best[key][0]:
-                    best[key] = (total, [*chosen, (pick, count)])
-    return best[size, cores][1]
+                total = picking.add(so_far, pick.cost._replace(device_distance=menu.distance)), squares + count**2
+                if key not in best or total < best[key][:2]:
+                    best[key] = (*total, [*chosen, (pick, count)])
+    return best[nodes, cores][-1]
 
 
 def all_claims(pool: Pool, request: Request) -> List[Claim]:
     """Every way to share the guest out over the CCXs, best first. Only for a small pool."""
     counts = [(slot, len(usable)) for slot, usable in enumerate(pool.usable(request)) if usable]
     claims = (pool.claim(request, shares) for shares in _all_shares(counts, pool.cores_for(request)))
-    fitting = (claim for claim in claims if all(pool.room[zone] >= claim.cell_bytes for zone in claim.zones))
+    fitting = (claim for claim in claims if all(pool.free_bytes[zone] >= claim.cell_bytes for zone in claim.zones))
     return sorted(fitting, key=lambda claim: cost(pool, claim))
 
 

@@ -115,7 +115,7 @@ def _domain(root: Element) -> Domain:
 def iothread_ids(root: Element) -> List[int]:
     """libvirt gives the lowest free ids to threads that have none."""
     named = [int(thread.attrib["id"]) for thread in root.findall("iothreadids/iothread")]
-    count = min(int(root.findtext("iothreads", "0")), request.MOST)
+    count = min(int(root.findtext("iothreads", "0")), request.MAX_COUNT)
     return sorted(named + sorted(set(range(1, count + 1)) - set(named))[: max(count - len(named), 0)])
 
 

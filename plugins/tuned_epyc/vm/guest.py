@@ -59,26 +59,26 @@ def common_size(groups: Iterable[Hashable]) -> int:
     return functools.reduce(math.gcd, Counter(groups).values())
 
 
-def settle(pool: Pool, claims: Sequence[Claim], floating: bool) -> List[Guest]:
+def from_claims(pool: Pool, claims: Sequence[Claim], floating: bool) -> List[Guest]:
     left = pool.after(claims)
     return [_guest(left, claim, floating) for claim in claims]
 
 
 def _guest(pool: Pool, claim: Claim, floating: bool) -> Guest:
     threads = claim.request.threads(pool.topology)
-    seats = [(pool.slots[s], cpu) for s, cores in claim.parts for core in cores for cpu in sorted(core)[:threads]]
-    pins = tuple(cpu for _, cpu in seats)
+    vcpus = [(pool.slots[s], cpu) for s, cores in claim.parts for core in cores for cpu in sorted(core)[:threads]]
+    pins = tuple(cpu for _, cpu in vcpus)
     own = frozenset(pins)
-    per_die, per_socket = common_size(s.cpus for s, _ in seats), common_size((s.socket for s, _ in seats))
+    per_die, per_socket = common_size(s.cpus for s, _ in vcpus), common_size((s.socket for s, _ in vcpus))
     told_threads = 1 if floating else threads
     return Guest(
         name=claim.request.name,
         pins=pins,
-        allowed=tuple(slot.cpus & own if floating else frozenset([cpu]) for slot, cpu in seats),
+        allowed=tuple(slot.cpus & own if floating else frozenset([cpu]) for slot, cpu in vcpus),
         cpus=claim.cpus,
-        emulator=claim.cpus - own or _spare_cpus(pool, claim),
+        emulator=claim.cpus - own or _emulator_cpus(pool, claim),
         shape=Shape(len(pins) // per_socket, per_socket // per_die, per_die // told_threads, told_threads),
-        cells=_cells(pool, claim, [slot.zone for slot, _ in seats]),
+        cells=_cells(pool, claim, [slot.zone for slot, _ in vcpus]),
         page_bytes=pool.page_bytes,
         whole_ccxs=not floating and all(len(ccx) == per_die for ccx in pool.topology.ccxs if ccx & own),
         floating=floating,
@@ -86,11 +86,11 @@ def _guest(pool: Pool, claim: Claim, floating: bool) -> Guest:
     )
 
 
-def _spare_cpus(pool: Pool, claim: Claim) -> CpuSet:
+def _emulator_cpus(pool: Pool, claim: Claim) -> CpuSet:
     """The nearest of the host's CPUs or, where it keeps none, one core that no guest has."""
     idle = [core for cores in pool.free for core in cores]
-    near = union(pool.topology.nearest(pool.zones[zone].id, pool.host or union(idle)) for zone in claim.zones)
-    return near if pool.host else next((core for core in reversed(idle) if core & near), near)
+    near = union(pool.topology.nearest(pool.zones[zone].id, pool.reserved or union(idle)) for zone in claim.zones)
+    return near if pool.reserved else next((core for core in reversed(idle) if core & near), near)
 
 
 def _cells(pool: Pool, claim: Claim, zone_of_vcpu: List[int]) -> Tuple[Cell, ...]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.vm import choices, shortage
@@ -18,32 +18,41 @@ _MOST_GUESTS_TO_SEARCH = 64
 _MOST_WAYS_TO_LIST = 5000
 
 
+class _Score(NamedTuple):
+    """Ranks whole layouts. After the cost, each field is a count of guests. Lower is better."""
+
+    cost: Cost
+    sharing_l3: int
+    sharing_die: int
+    uneven_ccxs: int  # The guest has more cores in some CCXs than in others, so its L3 layout cannot be exact.
+
+
 def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     """A claim for each request, in their order. Refuses what does not fit."""
     queue = sorted(requests, key=lambda request: (not request.devices, -pool.cores_for(request), -request.memory))
-    roomy, tight = _one_by_one(pool, queue, True), _one_by_one(pool, queue, False)
-    whole = [claims for claims in (roomy, tight) if len(claims) == len(queue)]
-    best = min(whole, key=lambda claims: _score(pool, claims), default=None)
+    apart, tight = _one_by_one(pool, queue, keep_apart=True), _one_by_one(pool, queue, keep_apart=False)
+    complete = [claims for claims in (apart, tight) if len(claims) == len(queue)]
+    best = min(complete, key=lambda claims: _score(pool, claims), default=None)
     if 1 < len(queue) <= _MOST_GUESTS_TO_SEARCH:
         best = _Search(pool, queue, best).run()
     if best is None:
-        placed = max(roomy, tight, key=len)
+        placed = max(apart, tight, key=len)
         raise shortage.refusal(pool.after(placed), queue[len(placed)], len(placed))
-    return _in_order(best if best is roomy else _loosened(pool, best), requests)
+    return _in_request_order(best if best is apart else _moved_apart(pool, best), requests)
 
 
 def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
     """A guest stays on its present cores if no place is better."""
     (best,) = pack(pool, [request])
-    staying = choices.good_claims(pool.only(present), request, True)
+    staying = choices.good_claims(pool.only(present), request, keep_apart=True)
     return min([*staying[:1], best], key=lambda claim: choices.cost(pool, claim))
 
 
-def _one_by_one(pool: Pool, queue: Sequence[Request], roomy: bool) -> List[Claim]:
+def _one_by_one(pool: Pool, queue: Sequence[Request], keep_apart: bool) -> List[Claim]:
     """Up to the first guest that does not fit."""
     claims = []
     for request in queue:
-        options = choices.good_claims(pool, request, roomy)
+        options = choices.good_claims(pool, request, keep_apart)
         if not options:
             break
         claims.append(options[0])
@@ -51,36 +60,35 @@ def _one_by_one(pool: Pool, queue: Sequence[Request], roomy: bool) -> List[Claim
     return claims
 
 
-def _cost(pool: Pool, claims: Sequence[Claim]) -> Cost:
-    return functools.reduce(add, (choices.cost(pool, claim) for claim in claims), choices.NO_COST)
+def _total_cost(pool: Pool, claims: Sequence[Claim]) -> Cost:
+    return functools.reduce(add, (choices.cost(pool, claim) for claim in claims), Cost())
 
 
-def _score(pool: Pool, claims: Sequence[Claim]) -> Cost:
-    """The cost, then the guests that share an L3, that share a die, and that cannot be told their exact L3."""
+def _score(pool: Pool, claims: Sequence[Claim]) -> _Score:
     dies = [{pool.slots[slot].die for slot, _ in claim.parts} for claim in claims]
     users = Counter([*pool.guest_dies, *(die for own in dies for die in own)])
     left = pool.after(claims).free
-    return (
-        *_cost(pool, claims),
+    return _Score(
+        _total_cost(pool, claims),
         sum(any(len(own) + len(left[s]) < len(pool.slots[s].cores) for s, own in claim.parts) for claim in claims),
         sum(any(users[die] > 1 for die in own) for own in dies),
         sum(len({len(cores) for _, cores in claim.parts}) > 1 for claim in claims),
     )
 
 
-def _loosened(pool: Pool, claims: List[Claim]) -> List[Claim]:
+def _moved_apart(pool: Pool, claims: List[Claim]) -> List[Claim]:
     """After tight packing, each guest in turn moves away from its neighbours if there is room."""
     score = _score(pool, claims)
     for index in range(len(claims)):
         before, request, behind = claims[:index], claims[index].request, claims[index + 1 :]
-        moved = [*before, choices.good_claims(pool.after(before + behind), request, True)[0], *behind]
+        moved = [*before, choices.good_claims(pool.after(before + behind), request, keep_apart=True)[0], *behind]
         new_score = _score(pool, moved)
         if new_score < score:
             claims, score = moved, new_score
     return claims
 
 
-def _in_order(claims: List[Claim], requests: Sequence[Request]) -> List[Claim]:
+def _in_request_order(claims: List[Claim], requests: Sequence[Request]) -> List[Claim]:
     """Guests of one size are interchangeable, so their names can follow the CPUs."""
     alike: Dict[Request, List[Claim]] = {}
     for claim in sorted(claims, key=lambda claim: (claim.parts[0][0], min(claim.cpus)), reverse=True):
@@ -93,18 +101,18 @@ class _Search:
 
     def __init__(self, pool: Pool, queue: Sequence[Request], known: Optional[List[Claim]]) -> None:
         self.pool, self.queue, self.best = pool, queue, known
-        self.bound: Tuple[float, ...] = _cost(pool, known) if known else (math.inf,)
+        self.bound: Tuple[float, ...] = _total_cost(pool, known) if known else (math.inf,)
         self.steps = _STEPS
         self.small = functools.reduce(lambda ways, cores: ways * (len(cores) + 1), pool.free, 1) <= _MOST_WAYS_TO_LIST
-        self.alone = [claim for request in queue for claim in choices.good_claims(pool, request, True)[:1]]
-        # No guest does better in company than alone.
-        self.floors = [_cost(pool, self.alone[done:]) for done in range(len(queue) + 1)]
+        self.alone = [claim for request in queue for claim in choices.good_claims(pool, request, keep_apart=True)[:1]]
+        # A guest never costs less beside other guests than it does alone, which bounds the cost of those still to come.
+        self.lower_bounds = [_total_cost(pool, self.alone[done:]) for done in range(len(queue) + 1)]
 
     def run(self) -> Optional[List[Claim]]:
-        enough_cores = sum(map(self.pool.cores_for, self.queue)) <= sum(map(len, self.pool.free))
-        enough_memory = sum(request.memory for request in self.queue) <= sum(self.pool.room)
-        if enough_cores and enough_memory and len(self.alone) == len(self.queue) and self.floors[0] < self.bound:
-            self._extend(self.pool, [], choices.NO_COST)
+        cores_fit = sum(map(self.pool.cores_for, self.queue)) <= sum(map(len, self.pool.free))
+        memory_fits = sum(request.memory for request in self.queue) <= sum(self.pool.free_bytes)
+        if cores_fit and memory_fits and len(self.alone) == len(self.queue) and self.lower_bounds[0] < self.bound:
+            self._extend(self.pool, [], Cost())
         return self.best
 
     def _extend(self, pool: Pool, claims: List[Claim], cost: Cost) -> None:
@@ -113,7 +121,7 @@ class _Search:
             return
         for claim in self._options(pool, self.queue[len(claims)]):
             total = add(cost, choices.cost(pool, claim))
-            if self.steps > 0 and add(total, self.floors[len(claims) + 1]) < self.bound:
+            if self.steps > 0 and add(total, self.lower_bounds[len(claims) + 1]) < self.bound:
                 self._extend(pool.after([claim]), [*claims, claim], total)
 
     def _options(self, pool: Pool, request: Request) -> List[Claim]:
@@ -121,6 +129,6 @@ class _Search:
             options = choices.all_claims(pool, request)
             self.steps -= 1 + len(options) // 4
             return options
-        options = choices.good_claims(pool, request, False)
+        options = choices.good_claims(pool, request, keep_apart=False)
         self.steps -= _STEPS_OF_A_KNAPSACK * (len(options[0].zones) ** 2 if options else 1)
         return list({claim.parts: claim for claim in options}.values())

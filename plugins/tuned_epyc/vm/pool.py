@@ -10,7 +10,7 @@ from tuned_epyc.machine.zones import Zone, zones_of
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm.request import Request
 
-UNKNOWN_ROOM = 1 << 80
+UNKNOWN_BYTES = 1 << 80
 
 # Without huge pages, cells still end where a transparent huge page does.
 _GRAIN = 2 * units.MIB
@@ -46,10 +46,10 @@ class Pool(NamedTuple):
     topology: Topology
     zones: Tuple[Zone, ...]
     slots: Tuple[Slot, ...]
-    host: CpuSet  # Kept for the host.
+    reserved: CpuSet  # The CPUs that are kept for the host.
     page_bytes: Optional[int]  # Of the huge pages that back guests.
     free: Tuple[CpuSets, ...]  # The cores of each slot.
-    room: Tuple[int, ...]  # The bytes of each zone.
+    free_bytes: Tuple[int, ...]  # The bytes of each zone.
     guest_dies: FrozenSet[int]
 
     def usable(self, request: Request) -> List[CpuSets]:
@@ -71,14 +71,14 @@ class Pool(NamedTuple):
         return Claim(request, parts, zones, self.cell_bytes(request, len(zones)))
 
     def after(self, claims: Iterable[Claim]) -> "Pool":
-        free, room, guest_dies = list(self.free), list(self.room), set(self.guest_dies)
+        free, free_bytes, guest_dies = list(self.free), list(self.free_bytes), set(self.guest_dies)
         for claim in claims:
             for slot, cores in claim.parts:
                 free[slot] = tuple(core for core in free[slot] if core not in cores)
                 guest_dies.add(self.slots[slot].die)
             for zone in claim.zones:
-                room[zone] -= claim.cell_bytes
-        return self._replace(free=tuple(free), room=tuple(room), guest_dies=frozenset(guest_dies))
+                free_bytes[zone] -= claim.cell_bytes
+        return self._replace(free=tuple(free), free_bytes=tuple(free_bytes), guest_dies=frozenset(guest_dies))
 
     def only(self, cpus: CpuSet) -> "Pool":
         """With just the free cores that have one of the CPUs."""
@@ -96,12 +96,12 @@ def _slots(topology: Topology, zones: Sequence[Zone]) -> Tuple[Slot, ...]:
     return tuple(sorted(found, key=lambda slot: (slot.zone, slot.socket, slot.die, min(slot.cpus))))
 
 
-def make(plan: Plan, page_bytes: Optional[int], room: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:
-    """`room` is in bytes by node number, and `taken` is the CPUs of other guests."""
+def make(plan: Plan, page_bytes: Optional[int], free_bytes: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:
+    """`free_bytes` is in bytes by node number, and `taken` is the CPUs of other guests."""
     zones = zones_of(plan.topology)
     slots = _slots(plan.topology, zones)
     busy, grain = plan.reserved | taken, page_bytes or _GRAIN
     free = tuple(tuple(core for core in slot.cores if core.isdisjoint(busy)) for slot in slots)
-    rooms = tuple(max(room[zone.id], 0) // grain * grain for zone in zones)
+    rounded = tuple(max(free_bytes[zone.id], 0) // grain * grain for zone in zones)
     guest_dies = frozenset(slot.die for slot in slots if slot.cpus & (taken - plan.reserved))
-    return Pool(plan.topology, zones, slots, plan.reserved, page_bytes, free, rooms, guest_dies)
+    return Pool(plan.topology, zones, slots, plan.reserved, page_bytes, free, rounded, guest_dies)

@@ -102,10 +102,8 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
     lines = []
     for name in names:
         own = [f"      {fault.kind}: {terminal.printable(fault.message)}" for fault in faults if fault.guest == name]
-        verdict = (
-            terminal.paint("FAIL", terminal.RED, colour) if own else terminal.paint("ok  ", terminal.GREEN, colour)
-        )
-        lines += [f"{verdict}  {terminal.printable(name)}", *own]
+        verdict, style = ("FAIL", terminal.RED) if own else ("ok  ", terminal.GREEN)
+        lines += [f"{terminal.paint(verdict, style, colour)}  {terminal.printable(name)}", *own]
     fix = " Retune a guest with `epyc-tune vm --domain FILE`." if faults else ""
     return "\n".join([*lines, f"{units.count(len(names), 'guest')}, {units.count(len(faults), 'fault')}.{fix}"])
 

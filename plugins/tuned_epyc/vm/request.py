@@ -9,7 +9,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.machine.model import Device, Topology
 
-MOST = cpulist.MAX_CPU + 1
+MAX_COUNT = cpulist.MAX_CPU + 1
 
 _KEYS = ("name", "vcpus", "memory", "count", "device")
 _EXAMPLE = "Write, for example, --guest name=db,vcpus=16,memory=64G,count=2."
@@ -41,8 +41,8 @@ class Order(NamedTuple):
 
 
 def number(text: str, what: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not 1 <= int(text) <= MOST:
-        raise UserError(f"{what} cannot be {quoted(text)}", f"Write a whole number from 1 to {MOST:,}.")
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not 1 <= int(text) <= MAX_COUNT:
+        raise UserError(f"{what} cannot be {quoted(text)}", f"Write a whole number from 1 to {MAX_COUNT:,}.")
     return int(text)
 
 
@@ -75,8 +75,8 @@ def parse_order(text: str) -> Order:
 
 def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] = ()) -> List[Request]:
     """A request for each guest, with a name that no other has."""
-    if sum(order.copies for order in orders) > MOST:
-        raise UserError(f"that is over the limit of {MOST:,} guests", "Ask for fewer.")
+    if sum(order.copies for order in orders) > MAX_COUNT:
+        raise UserError(f"that is over the limit of {MAX_COUNT:,} guests", "Ask for fewer.")
     in_use = set(defined)
     given = [_claim_names(order, in_use) for order in orders]
     spare = (name for name in (f"guest-{n}" for n in itertools.count(1)) if name not in in_use)

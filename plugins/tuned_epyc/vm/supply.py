@@ -13,7 +13,7 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
 from tuned_epyc.vm import pool
 from tuned_epyc.vm.domain import Domain
-from tuned_epyc.vm.pool import UNKNOWN_ROOM, Pool
+from tuned_epyc.vm.pool import UNKNOWN_BYTES, Pool
 
 HOST_PERCENT = 5
 
@@ -27,14 +27,14 @@ def pool_for(plan: Plan, defined: Sequence[Domain], live: Optional[Host], retune
     own = [domain for domain in defined if retuned and domain.name == retuned.name]
     others = [domain for domain in defined if domain not in own]
     if page and live:
-        room = _free_pages(plan.topology, live, page, own, others)
+        free = _free_pages(plan.topology, live, page, own, others)
     elif plan.hugepages:
         reserved = {node: count * plan.hugepages.page_bytes for node, count in plan.hugepages.pages}
-        used = memory_by_node(plan.topology, (d for d in _once(others) if d.page_bytes == page))
-        room = {zone.id: reserved.get(zone.id, 0) - used[zone.id] for zone in zones_of(plan.topology)}
+        used = memory_by_node(plan.topology, (d for d in _distinct(others) if d.page_bytes == page))
+        free = {zone.id: reserved.get(zone.id, 0) - used[zone.id] for zone in zones_of(plan.topology)}
     else:
-        room = _ordinary_memory(plan.topology, live, others)
-    return pool.make(plan, page, room, union(_taken(plan.topology, domain) for domain in others))
+        free = _ordinary_memory(plan.topology, live, others)
+    return pool.make(plan, page, free, union(_claimed_cpus(plan.topology, domain) for domain in others))
 
 
 def _default_page(plan: Plan, live: Optional[Host]) -> int:
@@ -48,13 +48,13 @@ def is_pinned(topology: Topology, domain: Domain) -> bool:
     return all(cpus and not cpus >= topology.online for cpus in domain.allowed)
 
 
-def _taken(topology: Topology, domain: Domain) -> CpuSet:
+def _claimed_cpus(topology: Topology, domain: Domain) -> CpuSet:
     """Emulator threads that roam over several CCXs have no claim on them."""
     vcpus = union(cpus for cpus in domain.allowed if not cpus >= topology.online)
     return vcpus | domain.emulator if len(topology.ccxs_in(domain.emulator)) == 1 else vcpus
 
 
-def _once(domains: Iterable[Domain]) -> List[Domain]:
+def _distinct(domains: Iterable[Domain]) -> List[Domain]:
     """A running guest is listed as it runs, and then as it will next start. Its memory counts once."""
     return list({domain.name: domain for domain in reversed(list(domains))}.values())
 
@@ -77,17 +77,17 @@ def _pages_bytes(live: Host, node: int, page: int, name: str) -> int:
 
 def _free_pages(topology: Topology, live: Host, page: int, own: List[Domain], others: List[Domain]) -> Dict[int, int]:
     """A running guest already holds its pages. One that is shut off will want them."""
-    wanted = memory_by_node(topology, (d for d in _once(others) if d.page_bytes == page and not d.running))
-    released = memory_by_node(topology, (d for d in _once(own) if d.page_bytes == page and d.running))
+    wanted = memory_by_node(topology, (d for d in _distinct(others) if d.page_bytes == page and not d.running))
+    released = memory_by_node(topology, (d for d in _distinct(own) if d.page_bytes == page and d.running))
     nodes = [zone.id for zone in zones_of(topology)]
     return {node: _pages_bytes(live, node, page, "free_hugepages") - wanted[node] + released[node] for node in nodes}
 
 
 def _ordinary_memory(topology: Topology, live: Optional[Host], others: List[Domain]) -> Dict[int, int]:
-    used = memory_by_node(topology, (domain for domain in _once(others) if not (live and domain.page_bytes)))
-    room = {}
+    used = memory_by_node(topology, (domain for domain in _distinct(others) if not (live and domain.page_bytes)))
+    free = {}
     for zone in zones_of(topology):
         huge = sum(_pages_bytes(live, zone.id, p, "nr_hugepages") for p in hugepages.SIZES.values()) if live else 0
-        total = UNKNOWN_ROOM if zone.node.memory is None else zone.node.memory * (100 - HOST_PERCENT) // 100
-        room[zone.id] = total - huge - used[zone.id]
-    return room
+        total = UNKNOWN_BYTES if zone.node.memory is None else zone.node.memory * (100 - HOST_PERCENT) // 100
+        free[zone.id] = total - huge - used[zone.id]
+    return free

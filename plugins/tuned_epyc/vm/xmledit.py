@@ -43,7 +43,7 @@ class Element:
 
     def write(self, value: object) -> "Element":
         if self.text != str(value):
-            self._open_up()
+            self._ensure_end_tag()
             self.content = [escape(str(value)), *(part for part in self.content if str(part).startswith("<!--"))]
         return self
 
@@ -59,7 +59,7 @@ class Element:
 
     def add(self, tag: str, before: Iterable[str] = ()) -> "Element":
         """After others of its tag; else ahead of the first child with a tag in `before`; else at the end."""
-        self._open_up()
+        self._ensure_end_tag()
         children, later = self.all(), list(before)
         new = Element(f"<{tag}/>", children[0].margin if children else self.margin + "  ")
         ahead = next((place for place, child in enumerate(children) if child.tag in later), len(children))
@@ -88,7 +88,7 @@ class Element:
     def _comments(self) -> List[str]:
         return [token for token in _TOKEN.findall(str(self)) if token.startswith("<!--")]
 
-    def _open_up(self) -> None:
+    def _ensure_end_tag(self) -> None:
         if not self.closing:
             self.opening, self.closing = self.opening.rstrip("/> \t\r\n") + ">", f"</{self.tag}>"
 

@@ -51,8 +51,8 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     document = xmledit.parse(text)
     root = document.child("domain")
-    _check_kind(root)
-    _check(root, guest)
+    _check_type(root)
+    _check_cell_references(root, guest)
     _check_tuning(root, guest)
     _size(root, guest)
     _backing(root, guest, launch is not None)
@@ -64,7 +64,7 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     return str(document)
 
 
-def _check_kind(root: Element) -> None:
+def _check_type(root: Element) -> None:
     """Only KVM can pass the host's processor through. libvirt's test driver takes anything."""
     kind = root.get("type") or "kvm"
     if kind not in ("kvm", "test"):
@@ -73,7 +73,7 @@ def _check_kind(root: Element) -> None:
         raise UserError(problem, fix if kind == "qemu" else "Name a KVM guest's file; for Xen, use --format xen.")
 
 
-def _check(root: Element, guest: Guest) -> None:
+def _check_cell_references(root: Element, guest: Guest) -> None:
     """These name guest cells, which are about to be drawn anew."""
     if root.find("maxMemory"):
         fix = "Take out <maxMemory> and the memory devices, or keep the present tuning."

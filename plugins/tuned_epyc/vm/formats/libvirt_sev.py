@@ -24,7 +24,7 @@ def encrypt(root: Element, launch: Launch) -> None:
     security = root.child("launchSecurity", type=launch.kind)
     security.child("cbitpos", ("reducedPhysBits", "policy")).write(launch.cbitpos)
     security.child("reducedPhysBits", ("policy",)).write(launch.reduced_phys_bits)
-    if not _suits(security.child("policy").text, launch):
+    if not _matches_mode(security.child("policy").text, launch):
         security.child("policy").write(launch.policy)
     for device in filter(_is_virtio, root.child("devices").all()):
         device.child("driver").set(iommu="on")
@@ -32,7 +32,7 @@ def encrypt(root: Element, launch: Launch) -> None:
             device.add("rom").set(enabled="no")  # iPXE cannot run in encrypted memory.
 
 
-def _suits(policy: str, launch: Launch) -> bool:
+def _matches_mode(policy: str, launch: Launch) -> bool:
     """The owner's own policy stays, if it is for the same mode."""
     try:
         bits = int(policy, 16)

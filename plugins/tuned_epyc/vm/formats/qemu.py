@@ -1,7 +1,7 @@
 """A shell script that starts QEMU for a guest, and pins its vCPU threads."""
 
 import shlex
-from typing import Iterator, List, Optional, Tuple
+from typing import Iterator, Optional, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.vm.guest import Guest
@@ -37,7 +37,7 @@ def script(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 
 
 def _machine(guest: Guest, amd: bool, launch: Optional[Launch]) -> _Options:
-    machine: List[str] = ["q35", "mem-merge=off"]
+    machine = ["q35", "mem-merge=off"]
     machine += ["memory-backend=cell0"] if len(guest.cells) == 1 else []
     machine += ["confidential-guest-support=sev"] if launch else []
     cache = "host-cache-info=on" if guest.whole_ccxs else "l3-cache=on"
