@@ -1,26 +1,24 @@
-"""What TuneD's side leaves under /run for the unit and the commands."""
+"""The published plan: our TuneD plugin writes it under /run, and the unit and the commands read it."""
 
 import json
 from typing import Optional
 
-from tuned_epyc.errors import UserError
+from tuned_epyc import stored_json
 from tuned_epyc.host.system import RUN_FOLDER, Host
 from tuned_epyc.planning import stored
 from tuned_epyc.planning.plan import Plan
 
 PLAN = RUN_FOLDER + "/plan.json"
-REFUSED = RUN_FOLDER + "/refused"
+REFUSED = RUN_FOLDER + "/refused"  # Why the profile did not load. The unit writes this file.
 
 
 def read_plan(host: Host) -> Optional[Plan]:
+    """None when no plan is published."""
+    fix = "Run `systemctl restart tuned` to publish the plan again."
     try:
-        return stored.from_json(json.loads(host.read(PLAN)))
+        return stored_json.load(host.read(PLAN), stored.from_json, PLAN, "plan", fix)
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{PLAN} is damaged ({error!r})", "Run `systemctl restart tuned` to publish it again."
-        ) from None
 
 
 def publish(host: Host, plan: Plan) -> None:

@@ -1,9 +1,10 @@
-"""The model as JSON: what `topology --format json` prints and what a plan carries."""
+"""The topology as JSON: what `topology --format json` prints and what a plan carries."""
 
-from typing import Any, Dict
+from typing import Any, Dict, List, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.machine.model import Device, Node, Processor, Topology
+from tuned_epyc.stored_json import check_version, field
 
 SCHEMA_VERSION = 1
 
@@ -30,23 +31,37 @@ def to_json(topology: Topology) -> Dict[str, Any]:
     }
 
 
-def from_json(data: Dict[str, Any]) -> Topology:
-    sockets, dies, ccxs, cores = (tuple(map(cpulist.parse, data[level])) for level in _LEVELS)
-    processor = data["processor"]
-    return Topology(
-        sockets=sockets,
-        dies=dies,
-        ccxs=ccxs,
-        cores=cores,
-        nodes=tuple(Node(n["id"], cpulist.parse(n["cpus"]), n["memory_bytes"]) for n in data["nodes"]),
-        logical_order=tuple(data["logical_order"]),
-        offline=cpulist.parse(data["offline"]),
-        l3_bytes=data["l3_bytes"],
-        distances=tuple((source, target, distance) for source, target, distance in data["distances"]),
-        devices=tuple(
-            Device(d["address"], d["kind"], tuple(d["names"]), cpulist.parse(d["cpus"])) for d in data["devices"]
+def from_json(data: Any) -> Topology:
+    """Raises ValueError or UserError for a topology that is damaged, or comes from a newer release."""
+    check_version(data, SCHEMA_VERSION)
+    levels = {level: tuple(map(cpulist.parse, field(data, level, List[str]))) for level in _LEVELS}
+    topology = Topology(
+        **levels,
+        nodes=tuple(
+            Node(field(n, "id", Optional[int]), _cpus(n, "cpus"), field(n, "memory_bytes", Optional[int]))
+            for n in field(data, "nodes", list)
         ),
-        processor=Processor(processor["name"], processor["family"], processor["model"]),
-        irqs=data["irqs"],
-        cgroup_v1=data["cgroup_v1"],
+        logical_order=tuple(field(data, "logical_order", List[int])),
+        offline=_cpus(data, "offline"),
+        l3_bytes=field(data, "l3_bytes", Optional[int]),
+        distances=tuple((source, to, distance) for source, to, distance in field(data, "distances", List[List[int]])),
+        devices=tuple(
+            Device(
+                field(d, "address", str), field(d, "kind", str), tuple(field(d, "names", List[str])), _cpus(d, "cpus")
+            )
+            for d in field(data, "devices", list)
+        ),
+        processor=field(data, "processor", Processor),
+        irqs=field(data, "irqs", Optional[int]),
+        cgroup_v1=field(data, "cgroup_v1", bool),
     )
+    # A node may have no CPUs, and a kernel may report no dies.
+    levels.update(nodes=tuple(n.cpus for n in topology.nodes if n.cpus), dies=topology.dies or topology.sockets)
+    for level, parts in levels.items():
+        if not all(parts) or cpulist.union(parts) != topology.online:
+            raise ValueError(f"'{level}' and 'logical_order' do not list the same CPUs")
+    return topology
+
+
+def _cpus(data: Any, name: str) -> cpulist.CpuSet:
+    return cpulist.parse(field(data, name, str))

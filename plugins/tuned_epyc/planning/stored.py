@@ -1,13 +1,13 @@
 """A plan as JSON: what `plan --format json` prints and what the plugin publishes."""
 
-from typing import Any, Dict
+from typing import Any, Dict, List, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.errors import UserError
 from tuned_epyc.machine import stored as stored_machine
-from tuned_epyc.planning import settings
+from tuned_epyc.planning import kernel_args, profiles, settings
 from tuned_epyc.planning.hugepages import Reservation
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.stored_json import check_version, field
 
 SCHEMA_VERSION = 1
 
@@ -33,20 +33,28 @@ def to_json(plan: Plan) -> Dict[str, Any]:
     }
 
 
-def from_json(data: Dict[str, Any]) -> Plan:
-    if data["schema_version"] > SCHEMA_VERSION:
-        raise UserError("the plan was made by a newer tuned-profiles-epyc", "Run `systemctl restart tuned`.")
-    entries = [settings.Entry(key, text, "the stored plan") for key, text in data["settings"].items()]
-    pages = data["hugepages"]
-    return Plan(
-        profile=data["profile"],
-        topology=stored_machine.from_json(data["topology"]),
-        settings=settings.build(data["profile"], entries),
-        housekeeping=cpulist.parse(data["housekeeping"]),
-        isolated=cpulist.parse(data["isolated"]),
-        hugepages=pages
-        and Reservation(pages["page_bytes"], tuple((n["id"], n["pages"]) for n in pages["nodes"]), pages["at_boot"]),
-        boot_args=tuple(data["boot_args"]),
-        reasons=tuple(data["reasons"]),
-        warnings=tuple(data["warnings"]),
+def from_json(data: Any) -> Plan:
+    """Raises ValueError or UserError for a plan that is damaged, or comes from a newer release."""
+    check_version(data, SCHEMA_VERSION)
+    profile, texts = profiles.full_name(field(data, "profile", str)), field(data, "settings", dict)
+    plan = Plan(
+        profile=profile,
+        topology=stored_machine.from_json(field(data, "topology", dict)),
+        settings=settings.build(profile, [settings.Entry(key, field(texts, key, str), "settings") for key in texts]),
+        housekeeping=cpulist.parse(field(data, "housekeeping", str)),
+        isolated=cpulist.parse(field(data, "isolated", str)),
+        hugepages=None if field(data, "hugepages", Optional[dict]) is None else _reservation(data["hugepages"]),
+        boot_args=tuple(field(data, "boot_args", List[str])),
+        reasons=tuple(field(data, "reasons", List[str])),
+        warnings=tuple(field(data, "warnings", List[str])),
     )
+    if not plan.housekeeping or sorted([*plan.housekeeping, *plan.isolated]) != sorted(plan.topology.online):
+        raise ValueError("'housekeeping' and 'isolated' do not divide the online CPUs between them")
+    for name in kernel_args.ISOLATING:
+        plan.boot_cpus(name)  # Parsed now, so that the message about a bad CPU list names the file.
+    return plan
+
+
+def _reservation(data: Any) -> Reservation:
+    pages = tuple((field(node, "id", int), field(node, "pages", int)) for node in field(data, "nodes", list))
+    return Reservation(field(data, "page_bytes", int), pages, field(data, "at_boot", bool))

@@ -2,25 +2,26 @@
 
 import gzip
 import io
-import json
 import os
 import tarfile
 import time
 import zlib
-from typing import Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
+from tuned_epyc import stored_json
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles, settings_file
 from tuned_epyc.planning.settings import Entry
+from tuned_epyc.stored_json import check_version, field
 from tuned_epyc.units import MIB
 
 SCHEMA_VERSION = 1
 SUMMARY, TOPOLOGY, PLAN, VERIFY = "report.json", "topology.xml", "plan.json", "verify.json"
 
 _FOLDER = "epyc-report/"
-_AGAIN = "Make it again with `epyc-tune report`, and copy it as a binary file."
+_AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary file."
 
 
 class Report(NamedTuple):
@@ -56,17 +57,21 @@ def is_packed(data: bytes) -> bool:
 def unpack(data: bytes, path: str) -> Report:
     try:
         members = _members(data, path)
-        summary = json.loads(members[SUMMARY])
-        if summary["schema_version"] > SCHEMA_VERSION:
-            raise UserError(f"{path} was made by a newer tuned-profiles-epyc", "Upgrade this one.")
-        irqs, cgroup_v1 = int(summary["irqs"]), bool(summary["cgroup_v1"])
-        profile, xml = summary["profile"] and profiles.full_name(str(summary["profile"])), members[TOPOLOGY]
+        # The summary comes first: a newer release's report may lack the members that this release expects.
+        profile, irqs, cgroup_v1 = stored_json.load(members[SUMMARY], _summary, path, "report", _AGAIN)
+        xml = members[TOPOLOGY]
     except EOFError:
         raise UserError(f"{path} is cut off", _AGAIN) from None
     except (OSError, zlib.error, tarfile.TarError, KeyError, TypeError, ValueError):
         raise UserError(f"{path} is damaged, or is not a report", _AGAIN + " Unpack any other archive first.") from None
     topology = hwloc.from_capture(xml, f"{TOPOLOGY} in {path}")
     return Report(path, topology._replace(irqs=irqs, cgroup_v1=cgroup_v1), profile, members)
+
+
+def _summary(data: Any) -> Tuple[Optional[str], int, bool]:
+    check_version(data, SCHEMA_VERSION)
+    profile = field(data, "profile", Optional[str])
+    return profile and profiles.full_name(profile), field(data, "irqs", int), field(data, "cgroup_v1", bool)
 
 
 def _members(data: bytes, path: str) -> Dict[str, bytes]:

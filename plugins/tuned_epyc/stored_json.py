@@ -1,0 +1,47 @@
+"""Reads the JSON files that we store. A damaged file is refused here, before any command acts on part of it."""
+
+import json
+from typing import Any, Callable, TypeVar, Union
+
+from tuned_epyc.errors import UserError
+
+# A NamedTuple cannot have a field named count, so the code calls that JSON field times.
+JSON_NAMES = {"times": "count"}
+
+T = TypeVar("T")
+
+
+def load(text: Union[str, bytes], build: Callable[[Any], T], path: str, what: str, fix: str) -> T:
+    """Parses the text for `build`, which raises ValueError for damage and UserError for a value it does not know."""
+    try:
+        return build(json.loads(text))
+    except UserError as error:
+        problem = f"{path} is damaged, or comes from a newer tuned-profiles-epyc: {error.problem}"
+        raise UserError(problem, f"{fix} Or install the release that wrote the file.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged, or is not a {what}: {error}", fix) from None
+
+
+def check_version(data: Any, newest: int) -> None:
+    if field(data, "schema_version", int) > newest:
+        raise UserError(f"schema_version {data['schema_version']} is newer than {newest}", "Upgrade this package.")
+
+
+def field(data: Any, name: str, kind: Any) -> Any:
+    """One field of a JSON object, checked against a type annotation such as List[str]."""
+    if not isinstance(data, dict) or name not in data:
+        raise ValueError(f"the field '{name}' is missing")
+    return typed(data[name], name, kind)
+
+
+def typed(value: Any, name: str, kind: Any) -> Any:
+    """Checks the value against a plain type, Optional, List or NamedTuple. `name` is for the message."""
+    if getattr(kind, "__origin__", None) is Union:
+        return None if value is None else typed(value, name, kind.__args__[0])
+    if hasattr(kind, "__args__"):
+        return [typed(item, name, kind.__args__[0]) for item in typed(value, name, list)]
+    if hasattr(kind, "_fields"):
+        return kind(*(field(value, JSON_NAMES.get(key, key), kind.__annotations__[key]) for key in kind._fields))
+    if type(value) is not kind or (kind is int and not 0 <= value < 1 << 64):
+        raise ValueError(f"the field '{name}' cannot hold {json.dumps(value):.40}")
+    return value
