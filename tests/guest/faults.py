@@ -1,4 +1,4 @@
-"""Faults to inject under epyc-lowlatency. docs/verify.md has a row for each, by its name."""
+"""Faults to inject under epyc-lowlatency. docs/verify.md has a row for each fault, under the same name."""
 
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ class Fault(NamedTuple):
     check: str
     inject: str
     repair: str = _APPLY
-    in_stock: bool = True  # Whether there is such a thing under cpu-partitioning.
-    stock_words: str = ""  # A pattern for an error that names the fault, where others are logged as a side effect.
+    in_stock: bool = True  # Whether the fault has a counterpart under stock cpu-partitioning.
+    stock_words: str = ""  # A pattern for stock TuneD's error about this fault, if it logs unrelated errors too.
 
 
 FAULTS = [
@@ -67,7 +67,7 @@ FAULTS = [
     Fault(
         "The clock source is not the TSC",
         "kernel.clocksource",
-        # Only advice in a virtual machine, so the guest is made to look like bare metal.
+        # This check is only advice in a virtual machine, so hide the guest's hypervisor flag.
         f"sed s/,009F// {_MODALIAS} >/run/modalias && mount --bind /run/modalias {_MODALIAS} && echo acpi_pm >{_CLOCK}",
         f"echo tsc >{_CLOCK} && umount {_MODALIAS}",
     ),

@@ -1,4 +1,4 @@
-"""Verify misses no fault, raises no false alarm, and leaves no mark."""
+"""Verify misses no fault, raises no false alarm, and changes nothing."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def test_verify_adds_no_interrupt_to_a_spinning_cpu(tuned):
         )
     tuned.run("systemctl stop spin")
     print(added)
-    # Soon after a boot the kernel has a few events of its own. What verify caused would come with every run.
+    # Soon after a boot the kernel causes a few interrupts itself. An interrupt from verify would show in every run.
     assert added.count({}) >= 5, added
 
 

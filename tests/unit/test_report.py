@@ -52,7 +52,7 @@ class Site(Host):
 
 @pytest.fixture
 def xml():
-    """As real hwloc exports a machine that is full of names."""
+    """The real hwloc's export of a machine that is full of identifying names."""
     head, _, tail = lstopo("pack:1 [numa(memory=68719476736)] l3:4 core:4 pu:2").rpartition("</object>")
     head = head.replace("<info ", MACHINE_INFO + "<info ", 1)
     exported = hwloc.export_capture(f"{head}{DEVICES}</object>{tail}".encode(), "the site")

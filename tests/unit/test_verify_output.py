@@ -1,4 +1,4 @@
-"""The three forms of a verdict."""
+"""Verify's result as text, JSON and Prometheus metrics."""
 
 import json
 import os
@@ -63,7 +63,7 @@ def test_a_healthy_host_fits_one_screen_and_verbose_shows_every_check(results):
 def test_a_failure_shows_its_fix_and_a_waiver_its_reason(results):
     text = output.to_text(results["failed"], False, False)
     assert "sysctl.vm.swappiness (failed): ticket 7" in text
-    assert "fix:      Confine it with `taskset -apc 0-7 PID`" in text
+    assert "fix:      Confine the task with `taskset -apc 0-7 PID`" in text
     assert "\x1b" not in text
 
 

@@ -1,5 +1,5 @@
 """Save the topology, settings, plan, verify's result and versions in one tar.gz, without host
-names, serial numbers or addresses. `--topology FILE` plans from it on any machine."""
+names, serial numbers or addresses. `--topology FILE` plans from the archive on any machine."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if os.path.lexists(args.file):
-        raise UserError(f"{args.file} already exists", "Choose another name, or remove it first.")
+        raise UserError(f"{args.file} already exists", "Choose another name, or remove that file first.")
     found = collect(Host(), hwloc.export())
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")

@@ -1,5 +1,5 @@
 """Compare the running kernel with what the active profile asks for, and say how to mend each
-difference. It changes nothing, and without root checks what it can.
+difference. It changes nothing, and without root it checks what it can.
 
 exit status: 0 verified; 1 a check failed; 2 cannot inspect; 3 correct so far, but a reboot is pending"""
 
@@ -39,9 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Renaming over a link or a device, such as /dev/stdout, would destroy it.
+    # The output is renamed into place, which would destroy a link or a device such as /dev/stdout.
     if args.output is not None and os.path.lexists(args.output) and not stat.S_ISREG(os.lstat(args.output).st_mode):
-        raise UserError(f"--output {args.output} is not a plain file", "Name a file, or leave the option out.")
+        raise UserError(f"--output {args.output} is not a plain file", "Name a file, or leave out --output.")
     result = verify(Host(), args.waive)
     if args.format == "json":
         text = json.dumps(output.to_json(result), indent=2)

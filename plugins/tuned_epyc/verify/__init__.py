@@ -1,1 +1,1 @@
-"""Judges the running machine against the active profile. Nothing here writes."""
+"""Checks the running machine against the active profile. Nothing in this package changes the machine."""

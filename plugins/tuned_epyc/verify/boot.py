@@ -1,4 +1,4 @@
-"""The second and third links: from the plan to the boot entry, and to the running kernel's command line."""
+"""Checks that the plan's boot arguments are in GRUB's default entry and on the running kernel's command line."""
 
 import re
 from typing import List, NamedTuple, Optional, Sequence
@@ -11,24 +11,24 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, unavailable
 
 _ENTRY, _RUNNING = "boot.entry", "boot.cmdline"
-_BY_HAND = "Remove it by hand from /etc/default/grub and the boot entry: TuneD removes only what it added."
-# The kernel adds these up, where of any other name the last one counts.
+_BY_HAND = "Remove the argument by hand from /etc/default/grub and the boot entry: TuneD removes only its own."
+# These arguments may repeat, and every value takes effect. For any other argument, the last value wins.
 _CUMULATIVE = ("console", "hugepagesz", "hugepages", "memmap", "pci", "modprobe.blacklist", "rd.driver.blacklist")
 
 
 class Boot(NamedTuple):
     checks: List[Check]
-    is_pending: bool  # The next boot brings the right arguments, and this one lacks them.
+    is_pending: bool  # The running kernel has the wrong arguments, and a reboot will correct them.
 
 
 def expected_arguments(plan: Plan, active: Active) -> List[str]:
-    """Ours as published, with a child profile's cmdline options added and taken away as TuneD does."""
+    """The published plan's arguments, merged with a child profile's cmdline options by TuneD's rules."""
     found: List[str] = []
     for key, value in active.options("bootloader").items():
         if key == "cmdline_epyc" and active.plan and value == " ".join(active.plan.boot_args):
             found += plan.boot_args
         elif key.startswith("cmdline") and value.startswith("-"):
-            # TuneD subtracts before it expands variables, so ours cannot be taken away like this.
+            # TuneD subtracts before it expands variables, so a leading - cannot remove the plan's arguments.
             found = [word for word in found if word in plan.boot_args or word not in value[1:].split()]
         elif key.startswith("cmdline"):
             found += re.sub(r"^[+\\]", "", value).strip('"').split()
@@ -36,19 +36,19 @@ def expected_arguments(plan: Plan, active: Active) -> List[str]:
 
 
 def check(host: Host, plan: Plan) -> Boot:
-    """`plan.boot_args` holds every expected argument."""
+    """The caller must set `plan.boot_args` to the result of expected_arguments()."""
     try:
         entry = boot_entry.default_entry(host)
         in_entry = _entry_check(host, plan, entry)
-        theirs = entry.arguments if entry else []
+        entry_arguments = entry.arguments if entry else []
     except PermissionError:
-        in_entry, theirs = _unreadable_entry_check(host, plan), []
-    running = _running_check(host, plan, in_entry.status != FAILED, theirs)
+        in_entry, entry_arguments = _unreadable_entry_check(host, plan), []
+    running = _running_check(host, plan, in_entry.status != FAILED, entry_arguments)
     return Boot([in_entry, running, *_defaults_advice(host, plan)], running.status == PENDING)
 
 
 def _faults(plan: Plan, arguments: Sequence[str]) -> List[str]:
-    """By whole arguments: one that is joined to its neighbour is not seen by the kernel."""
+    """Compares whole words, because the kernel misses an argument that has no space before it."""
     faults = [f"{word} is missing" for word in plan.boot_args if word not in arguments]
     last = {kernel_args.name(word): word for word in arguments}
     planned = {kernel_args.name(word): word for word in plan.boot_args}
@@ -66,11 +66,11 @@ def _faults(plan: Plan, arguments: Sequence[str]) -> List[str]:
 def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> Check:
     expected = _expected(plan)
     if entry is None:
-        # Another boot loader cannot be read, but the running kernel shows whether it was given the arguments.
+        # We can read only GRUB's entries. Under another boot loader, go by the running kernel's command line.
         if not _faults(plan, host.command_line()):
             return unavailable(_ENTRY, expected, "no GRUB was found")
         fix = "Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot."
-        return Check(_ENTRY, FAILED, expected, "no GRUB was found, so nothing was installed", fix)
+        return Check(_ENTRY, FAILED, expected, "no GRUB was found, so no argument was installed", fix)
     installed = boot_entry.tuned_arguments(host)
     stale = [
         f"{word} is not in the plan" for word in installed if word in entry.arguments and word not in plan.boot_args
@@ -79,7 +79,7 @@ def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> C
     if not faults:
         return Check(_ENTRY, PASSED, expected, f"all in {entry.path}")
     if stale or not set(plan.boot_args) <= set(entry.arguments):
-        fix = "Run `systemctl restart tuned`. If that does not help, see that the entry uses $tuned_params."
+        fix = "Run `systemctl restart tuned`. If that does not help, check that the entry uses $tuned_params."
     else:
         fix = _BY_HAND
     return Check(_ENTRY, FAILED, expected, f"in {entry.path}, {'; '.join(faults)}", fix)
@@ -103,9 +103,9 @@ def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[
     if not entry_is_right:
         return Check(_RUNNING, FAILED, _expected(plan), actual, f"Mend {_ENTRY}, then reboot.")
     if record.changed_in != host.boot_id():
-        fix = "The machine has booted since they were installed, and did not get them. Boot the default GRUB entry."
+        fix = "The machine has rebooted since the arguments changed, but lacks them. Boot the default GRUB entry."
         return Check(_RUNNING, FAILED, _expected(plan), actual, fix)
-    change = f" The machine went from {record.earlier_machine} to {record.machine}, which takes two boots to settle."
+    change = f" The machine went from {record.earlier_machine} to {record.machine}, which takes two boots to tune."
     return Check(_RUNNING, PENDING, _expected(plan), actual, "Reboot." + (change if record.earlier_machine else ""))
 
 
@@ -114,7 +114,7 @@ def _expected(plan: Plan) -> str:
 
 
 def _defaults_advice(host: Host, plan: Plan) -> List[Check]:
-    """Cloud images assign the variable afresh, which drops TuneD's part at the next kernel update."""
+    """Cloud images overwrite GRUB_CMDLINE_LINUX_DEFAULT, so the next kernel update drops TuneD's arguments."""
     culprit = ""
     for path in host.glob("/etc/default/grub.d/*.cfg") if plan.boot_args else []:
         for value in re.findall(r"^\s*GRUB_CMDLINE_LINUX_DEFAULT=(.*)", host.get(path) or "", re.MULTILINE):
@@ -123,5 +123,5 @@ def _defaults_advice(host: Host, plan: Plan) -> List[Check]:
             elif "GRUB_CMDLINE_LINUX_DEFAULT" not in value:
                 culprit = path
     fix = f"In {culprit}, end the value of GRUB_CMDLINE_LINUX_DEFAULT with \\$tuned_params"
-    actual = f"{culprit} will drop them"
+    actual = f"{culprit} will make update-grub drop the boot arguments"
     return [Check("boot.grub_defaults", ADVICE, "update-grub keeps the arguments", actual, fix)] if culprit else []

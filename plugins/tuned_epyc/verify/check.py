@@ -4,15 +4,15 @@ from typing import NamedTuple, Sequence, Tuple
 
 PASSED = "passed"
 FAILED = "failed"
-PENDING = "pending"  # Right after the next boot.
-UNAVAILABLE = "unavailable"  # `actual` holds the reason.
+PENDING = "pending"  # Wrong now, but the next boot will correct it.
+UNAVAILABLE = "unavailable"  # The check could not be made, and `actual` says why.
 ADVICE = "advice"  # Never fails a run.
 
 STATUSES = (FAILED, PENDING, ADVICE, UNAVAILABLE, PASSED)
 
 
 class Check(NamedTuple):
-    id: str  # Stable, and unique in a run: area.name
+    id: str  # As area.name. Unique in a run, and the same in every release.
     status: str
     expected: str
     actual: str
@@ -30,7 +30,7 @@ def unavailable(check_id: str, expected: str, reason: str) -> Check:
 
 
 def summary(faults: Sequence[str]) -> str:
-    """For `actual`, where `details` has the whole list."""
+    """The first fault and a count of the others, for `actual`. The whole list goes in `details`."""
     return faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
 
 

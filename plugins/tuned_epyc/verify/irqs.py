@@ -1,4 +1,4 @@
-"""Where interrupts really arrive, which a mask does not tell."""
+"""Checks on which CPUs interrupts really arrive. An IRQ's effective affinity can differ from its mask."""
 
 from typing import List
 
@@ -36,7 +36,7 @@ def _place(context: Context, irq: Irq) -> str:
 
 
 def _firing(context: Context, suspects: List[Irq]) -> Check:
-    """A moved IRQ shows its old CPU until it has fired there once more, so it must both fire and stay."""
+    """A moved IRQ shows its old CPU until its next interrupt. So an IRQ fails only if it fires and stays there."""
     host = context.host
     before = {irq: interrupts.counts(host, irq.number) for irq in suspects}
     if suspects:
@@ -47,7 +47,7 @@ def _firing(context: Context, suspects: List[Irq]) -> Check:
         rise = sum(after.get(cpu, 0) - before[irq].get(cpu, 0) for cpu in _on_isolated(context, irq))
         if rise > 0:
             faults.append(f"{_place(context, irq)} fired {rise} times in {_WATCH_SECONDS} s")
-    fix = "Run `epyc-tune apply`. If it stays, housekeeping is out of vectors and needs more CPUs."
+    fix = "Run `epyc-tune apply`. If the IRQ stays, the housekeeping CPUs are out of vectors: add more CPUs."
     return none_of("irq.effective", "no IRQ fires on an isolated CPU", faults, fix)
 
 
@@ -65,6 +65,6 @@ def _nics(context: Context) -> Check:
         nodes = ", ".join(node.name for node in topology.nodes_of(device.cpus))
         line = f"{name}, on {nodes}, has {units.count(len(numbers), 'IRQ')} on CPUs {cpulist.to_text(cpus) or 'none'}"
         (lines if cpus <= device.cpus else far).append(line)
-    fix = "Use housekeeping = core-per-node, or place its IRQs yourself and list it in irq_keep."
+    fix = "Use housekeeping = core-per-node, or place the NIC's IRQs yourself and list them in irq_keep."
     found = none_of("irq.nic", "each nic's IRQs are on its node", far, fix, ADVICE)
     return found._replace(details=(*far, *lines))

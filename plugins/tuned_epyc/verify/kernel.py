@@ -1,4 +1,4 @@
-"""What the boot arguments should have made of the kernel. An argument can be on the command line and do nothing."""
+"""Checks that the boot arguments took effect. An argument can be on the command line and still do nothing."""
 
 import re
 from typing import List
@@ -28,14 +28,14 @@ def checks(context: Context, pending: bool) -> List[Check]:
 def _same_cpus(context: Context, check_id: str, what: str, expected: CpuSet, actual: CpuSet, late: str) -> Check:
     expected, actual = expected & context.online, actual & context.online
     texts = (f"{what}: {cpulist.to_text(cpus) or 'no CPU'}" for cpus in (expected, actual))
-    fix = "Reboot." if late == PENDING else "Mend boot.cmdline if it failed; else see why in `journalctl -k -b`."
+    fix = "Reboot." if late == PENDING else "Mend boot.cmdline if it failed; else read `journalctl -k -b`."
     return judged(check_id, expected == actual, next(texts), next(texts), fix, late)
 
 
 def _tickless(context: Context, late: str) -> Check:
     expected = context.plan.boot_cpus("nohz_full")
     if expected and not context.host.exists(CPU_FOLDER + "/nohz_full"):
-        fix = "Boot a kernel that has it, or accept the tick with boot_args_drop = nohz_full rcu_nocbs"
+        fix = "Boot a kernel with CONFIG_NO_HZ_FULL, or accept the tick with boot_args_drop = nohz_full rcu_nocbs"
         actual = "this kernel lacks CONFIG_NO_HZ_FULL"
         return Check("kernel.nohz_full", FAILED, f"tickless: {cpulist.to_text(expected)}", actual, fix)
     return _same_cpus(context, "kernel.nohz_full", "tickless", expected, context.host.cpus("nohz_full"), late)
@@ -47,19 +47,20 @@ def _domains(context: Context, late: str) -> Check:
 
 
 def _rcu(context: Context, late: str) -> Check:
-    """No file shows the set, but a CPU's callbacks can be offloaded only if it has an rcuo thread."""
+    """No kernel file lists the offloaded CPUs, but each offloaded CPU must have an rcuo thread."""
     expected = context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs")
     names = [task.name for task in context.processes if task.is_kernel]
     wanted = f"RCU offloaded: {cpulist.to_text(expected)}"
     if not names:
         return unavailable("kernel.rcu_nocbs", wanted, HIDDEN)
     threads = frozenset(int(name.partition("/")[2]) for name in names if re.fullmatch(r"rcuo[ps]/[0-9]+", name))
-    # Newer kernels start the threads for all CPUs once any is offloaded.
+    # A thread alone proves nothing: newer kernels start rcuo threads for all CPUs once any CPU is offloaded.
     booted = context.plan._replace(boot_args=tuple(context.host.command_line()))
     try:
         asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
-    except UserError:  # The kernel also takes 2-N and 0-15:2/4. Such an argument is not ours, and boot.cmdline says so.
-        return unavailable("kernel.rcu_nocbs", wanted, "the kernel was booted with an rcu_nocbs that is no plain list")
+    except UserError:
+        # The kernel also accepts 2-N and 0-15:2/4. No plan has such a list, so boot.cmdline reports the argument.
+        return unavailable("kernel.rcu_nocbs", wanted, "the running kernel's rcu_nocbs is not a plain CPU list")
     return _same_cpus(context, "kernel.rcu_nocbs", "RCU offloaded", expected, threads & asked, late)
 
 
@@ -68,7 +69,7 @@ def _boot_pages(context: Context, late: str) -> Check:
     assert pages is not None
     found = [(node, int(context.host.get(hugepages.path_of(node, pages.page_bytes)) or 0)) for node, _ in pages.pages]
     expected, actual = (", ".join(f"{count} on node {node}" for node, count in each) for each in (pages.pages, found))
-    # Which nodes get the odd pages is the kernel's choice.
+    # When the pages do not divide evenly, the kernel chooses which nodes get an extra page.
     good = sorted(count for _, count in found) == sorted(count for _, count in pages.pages)
     fix = "Reboot." if late == PENDING else "Reboot. If pages are still missing, ask for fewer in hugepages."
     return judged(
@@ -80,7 +81,7 @@ def _clock(host: Host) -> Check:
     actual = host.get(_CLOCK)
     if actual is None:
         return unavailable("kernel.clocksource", "tsc", "the kernel does not show its clock source")
-    fix = f"See why in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {_CLOCK}`."
+    fix = f"Look for the cause in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {_CLOCK}`."
     if features.has(host, features.HYPERVISOR):
         return judged("kernel.clocksource", actual in ("tsc", "kvm-clock"), "tsc or kvm-clock", actual, fix, ADVICE)
     return judged("kernel.clocksource", actual == "tsc", "tsc", actual, fix)

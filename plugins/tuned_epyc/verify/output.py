@@ -1,4 +1,4 @@
-"""A verdict as text, JSON and Prometheus metrics."""
+"""Formats verify's result as text, JSON or Prometheus metrics."""
 
 from collections import Counter
 from typing import Any, Dict, List
@@ -35,7 +35,7 @@ def to_text(result: Result, verbose: bool, colour: bool) -> str:
         lines += [f"Housekeeping CPUs: {cpulist.to_text(result.plan.housekeeping)}"]
         lines += [f"Isolated CPUs: {cpulist.to_text(result.plan.isolated)}"]
     lines.append("")
-    # What matters most comes last, next to the prompt.
+    # Failures come last, so that they stay on the screen, just above the prompt.
     for status in (PASSED, UNAVAILABLE, ADVICE, _WAIVED, PENDING, FAILED):
         checks = [check for check in result.checks if _shown_as(check) == status]
         label = paint(f"{status:<11}", _COLOURS.get(status, terminal.BOLD), colour)

@@ -1,4 +1,4 @@
-"""Governor, idle states and frequency limits. Never scaling_cur_freq: reading that calls into its CPU."""
+"""Checks the governor, idle states and frequency limits. Never read scaling_cur_freq: that interrupts the CPU."""
 
 import fnmatch
 import re
@@ -13,7 +13,7 @@ from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of, unavailable
 
 _LATENCY = "/dev/cpu_dma_latency"
-_RESTART = "Run `systemctl restart tuned`, and find what changed it."
+_RESTART = "Run `systemctl restart tuned`, and find what changed the setting."
 _NO_CPUFREQ = "there is no cpufreq driver"
 
 
@@ -73,12 +73,12 @@ def _frequency(host: Host, online: CpuSet) -> Check:
     groups = _grouped((cpu, f"{int(khz) // 1000} MHz") for cpu, khz in limits.items())
     if len(groups) == 1:
         return Check("cpu.frequency", PASSED, expected, groups[0])
-    fix = "Unless that is on purpose, raise the lower ones with `cpupower frequency-set --max`."
+    fix = "Unless the limits differ on purpose, raise the lower limits with `cpupower frequency-set --max`."
     return Check("cpu.frequency", ADVICE, expected, "; ".join(groups), fix)
 
 
 def _latency_limit(host: Host, option: str) -> Optional[int]:
-    """TuneD's force_latency: the first of its alternatives that can be worked out."""
+    """Evaluates TuneD's force_latency, where the first usable alternative wins. None means no limit."""
     for choice in option.split("|"):
         named = re.fullmatch(r"cstate\.(id|name)(_no_zero)?:(.*)", choice.strip())
         text = _state_latency(host, named.group(1), named.group(3)) if named else choice.strip()
@@ -105,7 +105,7 @@ def _idle(host: Host, online: CpuSet, limit: int) -> Check:
         with open(host.path(_LATENCY), "rb", buffering=0) as device:
             actual = struct.unpack("i", device.read(4))[0]
     except OSError as error:
-        return unavailable("cpu.idle", expected, f"{_LATENCY}: {error.strerror}; it needs root")
+        return unavailable("cpu.idle", expected, f"cannot read {_LATENCY}, which needs root: {error.strerror}")
     faults = [f"the limit is {actual} us"] if actual > limit else []
     faults += _grouped((cpu, "C1 is off") for cpu, value in c1_disabled.items() if limit and value != "0")
     return none_of("cpu.idle", expected, faults, _RESTART + " `cpupower idle-set -e 1` turns C1 on.")

@@ -1,4 +1,4 @@
-"""The first link: from the active profile and its settings file to the published plan."""
+"""Checks that an epyc profile is active, and that the published plan still fits its settings and the machine."""
 
 from typing import List, Optional
 
@@ -27,7 +27,7 @@ def active_check(host: Host, active: Active) -> Check:
     actual = f"the active profile, {names}, is not one of ours" if names else "TuneD has no active profile"
     fix = "Run `tuned-adm profile epyc-lowlatency`, or epyc-hpc, epyc-kvm-host or epyc-eda."
     if boot_record.is_installed(host):
-        fix += " Our boot arguments were never taken out; `epyc-tune reset` does that."
+        fix += " An epyc profile's boot arguments are still installed; `epyc-tune reset` removes them."
     return Check(ACTIVE, FAILED, expected, actual, fix)
 
 
@@ -44,17 +44,19 @@ def published_check(host: Host, plan: Optional[Plan]) -> Check:
 
 
 def plan_checks(plan: Plan, fresh: Plan) -> List[Check]:
-    """Devices, memory sizes and warnings are left out: they change on a healthy host."""
+    """Compares the published plan with a fresh plan.
+
+    Devices, memory sizes and warnings are ignored, because they change on a healthy host.
+    """
     same_machine = _layout(plan) == _layout(fresh) or plan.settings.ccx_map != fresh.settings.ccx_map
-    machine = judged(
-        "plan.topology", same_machine, _shape(plan), _shape(fresh), "Bring the CPUs back. Or plan anew: " + _RELOAD
-    )
+    fix = "Bring offline CPUs back online, or run `systemctl restart tuned` to plan for the machine as it is now."
+    machine = judged("plan.topology", same_machine, _shape(plan), _shape(fresh), fix)
     was, now = ({"profile": p.profile, **settings.to_text(p.settings)} for p in (plan, fresh))
     changes = [f"{key} is '{now[key]}', and was '{was[key]}'" for key in now if now[key] != was[key]]
     if not changes and same_machine and (plan.housekeeping, plan.boot_args) != (fresh.housekeeping, fresh.boot_args):
         changes = ["the same settings now give another plan"]
     expected = f"the plan follows {profiles.settings_path(fresh.profile)}"
-    return [judged("plan.settings", not changes, expected, "; ".join(changes) or "it does", _RELOAD), machine]
+    return [judged("plan.settings", not changes, expected, "; ".join(changes) or "as expected", _RELOAD), machine]
 
 
 def _layout(plan: Plan) -> object:
@@ -77,7 +79,7 @@ def unit_checks(host: Host, active: Active) -> List[Check]:
         return [unavailable("services.tuned", "TuneD runs", str(error))]
     good = (tuned["ActiveState"] == "active" or not active.has_daemon) and tuned["UnitFileState"] != "disabled"
     actual = f"{tuned['ActiveState']}, {tuned['UnitFileState']}"
-    # Only advice: what the unit should have done is judged by the other checks.
+    # A failed unit is only advice, because the other checks fail for any work that it left undone.
     ran = unit["LoadState"] == "loaded" and unit["ActiveState"] != "failed"
     fix = "See `journalctl -u epyc-tune`; unmask the unit if need be, and run `systemctl restart epyc-tune`."
     return [

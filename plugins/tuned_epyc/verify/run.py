@@ -1,4 +1,4 @@
-"""Runs every check, and draws the verdict."""
+"""Runs every check, and works out the exit status."""
 
 from typing import List, NamedTuple, Optional, Sequence
 
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     waived = waivers.read(host, waive)
     had_plan = host.exists(published.PLAN)
-    # `tuned-adm profile` returns before the unit has run, and a verdict on half a change helps no one.
+    # `tuned-adm profile` returns before the unit has run. Wait, so as not to check a half-applied profile.
     waiting.for_jobs(host)
     active = active_profile.load(host)
     checks = [profile.active_check(host, active)]
@@ -48,7 +48,7 @@ def verify(host: Host, waive: Sequence[str] = ()) -> Result:
 def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Check]:
     plan = published_plan._replace(boot_args=tuple(boot.expected_arguments(published_plan, active)))
     checks, pending = boot.check(host, plan)
-    # The unit knows only the published plan, and is judged by that.
+    # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
     context = concerns.context(host, published_plan, Journal(host))
     return [
         *checks,

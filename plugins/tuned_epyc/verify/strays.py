@@ -1,4 +1,6 @@
-"""User tasks that can wander onto isolated CPUs. One that is pinned to isolated CPUs alone is there on purpose."""
+"""Finds strays: user tasks whose affinity includes both housekeeping and isolated CPUs.
+
+A task that is pinned to isolated CPUs alone is a workload, and is there on purpose."""
 
 import re
 from typing import Dict, List, Optional, Tuple
@@ -28,7 +30,7 @@ def checks(context: Context, pending: bool) -> List[Check]:
         return [unavailable(ID, expected, "services are not confined under cgroup v1")]
     cpus = cpulist.to_text(plan.housekeeping)
     fix = (
-        f"Confine it with `taskset -apc {cpus} PID`, a unit with AllowedCPUs={cpus}, or a container with "
+        f"Confine the task with `taskset -apc {cpus} PID`, a unit with AllowedCPUs={cpus}, or a container with "
         f"--cpuset-cpus={cpus}. Pin a workload to isolated CPUs alone."
     )
     return [none_of(ID, expected, _strays(context), "Reboot." if pending else fix, PENDING if pending else FAILED)]
@@ -42,10 +44,10 @@ def _strays(context: Context) -> List[str]:
             spans[mask] = _spans(context, mask)
         if spans[mask]:
             suspects.setdefault(pid, []).append(tid)
-    if suspects:  # A program may be about to pin itself, or to end.
+    if suspects:  # Look again after a pause: a new process may be about to pin itself, or to exit.
         context.host.sleep(_SECOND_LOOK_SECONDS)
     found = (_describe(context, pid, tids) for pid, tids in suspects.items())
-    # Those seen on an isolated CPU come first.
+    # Strays that last ran on an isolated CPU come first.
     return [line for _, line in sorted(filter(None, found), key=lambda stray: not stray[0])]
 
 
@@ -58,6 +60,7 @@ def _spans(context: Context, mask: Optional[CpuSet]) -> bool:
 
 
 def _describe(context: Context, pid: int, tids: List[int]) -> Optional[Tuple[bool, str]]:
+    """Whether the process last ran on an isolated CPU, and a line about it. None if it is not a stray after all."""
     host = context.host
     cgroup = tasks.cgroup(host, pid, tids[0])
     if context.plan.profile == profiles.KVM_HOST and _GUESTS.match(cgroup):

@@ -1,4 +1,4 @@
-"""The merged profile's [sysctl], [sysfs] and [vm] sections against the kernel."""
+"""Checks the merged profile's [sysctl], [sysfs] and [vm] sections against the kernel."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
 from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
 
-# The folders that TuneD replays. A file hides one of the same name in a later folder.
+# TuneD applies these folders again after the profile. Of two files with the same name, the first folder's wins.
 _FOLDERS = ("/run/sysctl.d", "/etc/sysctl.d")
 _THP = "/sys/kernel/mm/transparent_hugepage"
 _THP_OPTIONS = {
@@ -16,7 +16,7 @@ _THP_OPTIONS = {
     "transparent_hugepages": "enabled",
     "transparent_hugepage.defrag": "defrag",
 }
-# Setting one of a pair zeroes the other.
+# The kernel zeroes the ratio when the bytes are set, and the other way round.
 _TWINS = {"vm.dirty_ratio": "vm.dirty_bytes", "vm.dirty_background_ratio": "vm.dirty_background_bytes"}
 
 
@@ -28,6 +28,7 @@ def checks(host: Host, active: Active, pending: bool) -> List[Check]:
 
 
 def _in_force(options: Dict[str, str]) -> Dict[str, str]:
+    """Where a profile sets both a dirty ratio and its bytes, only the later line takes effect."""
     order = list(options)
     lost = [min(pair, key=order.index) for pair in _TWINS.items() if set(pair) <= set(options)]
     return {name: _plain(value) for name, value in options.items() if name not in lost}
@@ -38,7 +39,7 @@ def _plain(value: str) -> str:
 
 
 def _meets(expected: str, actual: str) -> bool:
-    """TuneD's > and < ask for at least and at most."""
+    """In a TuneD profile, >N means at least N, and <N means at most N."""
     if re.fullmatch(r"[<>]-?[0-9]+", expected) and re.fullmatch(r"-?[0-9]+", actual):
         return int(actual) >= int(expected[1:]) if expected[0] == ">" else int(actual) <= int(expected[1:])
     return expected == actual
@@ -49,19 +50,19 @@ def _sysctl(host: Host, name: str, expected: str) -> Check:
     value = host.get(path)
     if value is None:
         return unavailable(
-            check_id, expected, "it cannot be read" if host.exists(path) else "the kernel does not have it"
+            check_id, expected, "the sysctl cannot be read" if host.exists(path) else "the kernel has no such sysctl"
         )
     actual = _plain(value)
     override = None if _meets(expected, actual) else _overriding_file(host, name, expected)
     if override:
         fix = f"Take the line out of {override} and run `systemctl restart tuned`, or set the value in a child profile."
         return Check(check_id, FAILED, expected, f"{actual}, set by {override}", fix)
-    fix = f"Run `sysctl -w {name}='{expected.lstrip('<>')}'`, and find what changed it."
+    fix = f"Run `sysctl -w {name}='{expected.lstrip('<>')}'`, and find what changed the value."
     return judged(check_id, _meets(expected, actual), expected, actual, fix)
 
 
 def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
-    """TuneD applies these files again after the profile, so they win."""
+    """The sysctl file that overrides the profile's value, if any. TuneD applies such files after the profile."""
     by_name = {os.path.basename(path): path for folder in reversed(_FOLDERS) for path in host.glob(folder + "/*.conf")}
     twins = [other for pair in _TWINS.items() if name in pair for other in pair]
     for path in ["/etc/sysctl.conf", *(by_name[file] for file in sorted(by_name, reverse=True))]:
@@ -73,7 +74,7 @@ def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
 
 
 def _selected(text: str) -> str:
-    """Of 'always [madvise] never'."""
+    """The selected word in a list such as 'always [madvise] never'."""
     match = re.search(r"\[(.*)\]", text)
     return match.group(1) if match else _plain(text)
 
@@ -85,7 +86,7 @@ def _sysfs(host: Host, pattern: str, expected: str) -> Check:
     if not readable:
         return unavailable(check_id, expected, f"{pattern} {'cannot be read' if values else 'does not exist'}")
     faults = [f"{path} is {value}" for path, value in readable.items() if not _meets(_plain(expected), value)]
-    return none_of(check_id, expected, faults, "Run `systemctl restart tuned`, and find what changed it.")
+    return none_of(check_id, expected, faults, "Run `systemctl restart tuned`, and find what changed the value.")
 
 
 def _thp(host: Host, name: str, expected: str, pending: bool) -> Check:
@@ -93,8 +94,8 @@ def _thp(host: Host, name: str, expected: str, pending: bool) -> Check:
     value = host.get(path)
     if value is None:
         return unavailable(check_id, expected, "the kernel has no transparent huge pages")
-    actual, fix, status = _selected(value), f"Run `echo {expected} > {path}`, and find what changed it.", FAILED
+    actual, fix, status = _selected(value), f"Run `echo {expected} > {path}`, and find what changed the value.", FAILED
     if name == "enabled" and f"transparent_hugepage={actual}" in host.command_line():
         status = PENDING if pending else FAILED
-        fix = "TuneD yields to the boot argument transparent_hugepage. Drop that (boot_args_drop), and reboot."
+        fix = "The boot argument transparent_hugepage overrides TuneD. Remove it (boot_args_drop), and reboot."
     return judged(check_id, actual == expected, expected, actual, "Reboot." if status == PENDING else fix, status)

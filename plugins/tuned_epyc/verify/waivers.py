@@ -27,10 +27,11 @@ def read(host: Host, from_options: Sequence[str] = ()) -> Dict[str, str]:
             continue
         match = _LINE.fullmatch(line)
         if not match:
-            fix = _ID if place == _OPTION else f"{_ID} Follow it with = and the reason, and save the file as UTF-8."
+            fix = _ID if place == _OPTION else f"{_ID} Follow the id with = and the reason, and save the file as UTF-8."
             raise UserError(f"{place}: {quoted(line)} is not a waiver", fix)
         if match.group(1).lower() in (profile.ACTIVE, profile.PUBLISHED):
-            raise UserError(f"{place}: {match.group(1)} cannot be waived", "Without it nothing else is checked.")
+            fix = "Remove the waiver: while that check fails, no other check can run."
+            raise UserError(f"{place}: {match.group(1)} cannot be waived", fix)
         waivers[match.group(1).lower()] = (match.group(2) or "").strip("#\"' ") or "no reason given"
     return waivers
 

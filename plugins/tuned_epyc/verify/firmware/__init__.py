@@ -1,4 +1,4 @@
-"""Advice on what only the firmware can set. It reads files that the kernel answers from memory, and writes nothing."""
+"""Advice on settings that only the firmware can change. These checks write nothing, and interrupt no other CPU."""
 
 from typing import List
 

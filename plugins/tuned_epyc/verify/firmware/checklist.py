@@ -1,4 +1,4 @@
-"""Settings that leave no trace in Linux."""
+"""Firmware settings that Linux cannot see, as a list for the user to check by hand."""
 
 from typing import Iterator
 

@@ -1,4 +1,4 @@
-"""Whether every memory channel has the same DIMMs. An empty one costs its share of the bandwidth."""
+"""Checks that every memory channel has the same DIMMs. An empty channel costs its share of the bandwidth."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from tuned_epyc.verify.firmware import dmi
 from tuned_epyc.verify.firmware.dmi import Slot
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen
 
-# As in "P0 CHANNEL A" and "P0_Node0_Channel0_Dimm0". Many makers name no channel.
+# Matches bank names such as "P0 CHANNEL A" and "P0_Node0_Channel0_Dimm0". Many boards name no channel.
 _CHANNEL = re.compile(r"P[0-9].*CHANNEL[ _]?(?:[0-9]+|[A-Z])", re.IGNORECASE)
 
 
@@ -43,7 +43,7 @@ def _channel_faults(slots: Sequence[Slot], topology: Topology) -> List[str]:
 
 
 def _with_a_processor(slots: Sequence[Slot], topology: Topology) -> Sequence[Slot]:
-    """A board lists the slots of an empty socket too. A named bank starts with its socket: P0, P1."""
+    """Leaves out the slots of an empty socket, which DMI lists too. A bank's name starts with its socket: P0, P1."""
     used = {slot.bank[:2] for slot in slots if slot.fitted}
     return [slot for slot in slots if slot.bank[:2] in used] if len(used) >= len(topology.sockets) else slots
 
@@ -51,5 +51,5 @@ def _with_a_processor(slots: Sequence[Slot], topology: Topology) -> Sequence[Slo
 def _count_faults(fitted: int, topology: Topology) -> List[str]:
     channels = generations.memory_channels(topology.processor) * len(topology.sockets)
     if not channels:
-        raise Unseen("DMI names no memory channels, and this processor's number of them is not known")
+        raise Unseen("DMI names no memory channels, and this processor's channel count is not known")
     return [f"{units.count(fitted, 'DIMM')} cannot fill {channels} channels evenly"] if fitted % channels else []

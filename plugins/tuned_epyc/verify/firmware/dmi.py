@@ -1,4 +1,4 @@
-"""Memory slots, from the raw SMBIOS entries of type 17. Serial numbers are never looked at."""
+"""Memory slots, from the raw SMBIOS entries of type 17. Serial numbers are not extracted."""
 
 import struct
 from typing import List, NamedTuple, Sequence
@@ -11,7 +11,7 @@ _ENTRIES = "/sys/firmware/dmi/entries"
 # Size at 0Ch; locator, bank and type at 10h; extended size at 1Ch; configured speed at 20h.
 _FIELDS = struct.Struct("<12xH2xBBB9xIH")
 _UNKNOWN, _EXTENDED, _IN_KIB = 0xFFFF, 0x7FFF, 0x8000
-_ROM_TYPES = range(0x08, 0x0D)  # Some boards list their flash chip.
+_ROM_TYPES = range(0x08, 0x0D)  # Some boards list their flash chip as a memory device.
 
 
 class Slot(NamedTuple):
@@ -37,7 +37,7 @@ def slots(host: Host) -> List[Slot]:
 
 
 def speed(found: Sequence[Slot]) -> int:
-    """Of the slowest DIMM, in MT/s; 0 where unknown."""
+    """The speed of the slowest DIMM, in MT/s; 0 where unknown."""
     return min((slot.speed for slot in found if slot.fitted and slot.speed), default=0)
 
 

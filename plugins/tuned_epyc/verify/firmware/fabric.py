@@ -8,7 +8,7 @@ from tuned_epyc.planning.profiles import HPC, KVM_HOST
 from tuned_epyc.verify.firmware import dmi, hsmp
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen
 
-# DMI rounds speeds.
+# The share of the configured speed that counts as full speed. Below 1, because DMI rounds speeds.
 _FULL_SPEED = 0.97
 
 

@@ -1,8 +1,8 @@
-"""CPU feature flags, without /proc/cpuinfo, whose read interrupts other CPUs on older kernels."""
+"""CPU feature flags, from sysfs. On older kernels, reading /proc/cpuinfo would interrupt the other CPUs."""
 
 from tuned_epyc.host.system import CPU_FOLDER, Host
 
-# The kernel's numbers, 32 times the word plus the bit. These two words mirror CPUID registers and never move.
+# The kernel's X86_FEATURE numbers: 32 * word + bit. Words 4 and 6 mirror CPUID registers, so they never change.
 HYPERVISOR = 4 * 32 + 31
 SVM = 6 * 32 + 2
 

@@ -1,4 +1,4 @@
-"""Questions to a socket's management unit, as in the kernel's asm/amd_hsmp.h."""
+"""Read-only HSMP queries to a socket's management unit, as defined in the kernel's asm/amd_hsmp.h."""
 
 import fcntl
 import struct
@@ -9,7 +9,7 @@ from tuned_epyc.verify.firmware.rule import Unseen
 
 DEVICE = "/dev/hsmp"
 
-# struct hsmp_message: id, count of arguments, count of answers, eight words for both, socket.
+# struct hsmp_message: id, count of arguments, count of answers, eight words for arguments or answers, socket.
 _MESSAGE = struct.Struct("=IHH8IH2x")
 _IOCTL = 3 << 30 | _MESSAGE.size << 16 | 0xF8 << 8  # _IOWR(0xF8, 0, struct hsmp_message)
 
@@ -27,7 +27,7 @@ FCLK_MCLK = Question(0x0F, 2)  # In MHz.
 def ask(host: Host, socket: int, question: Question) -> Tuple[int, ...]:
     message = bytearray(_MESSAGE.pack(question.id, 0, question.answers, *[0] * 8, socket))
     try:
-        # Opened like this, the driver itself refuses any message that sets something.
+        # With the device opened read-only, the driver refuses any message that would change a setting.
         with open(host.path(DEVICE), "rb", buffering=0) as device:
             fcntl.ioctl(device, _IOCTL, message)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""How the firmware divides sockets into NUMA nodes, and whether the parts are alike."""
+"""How the firmware divides sockets into NUMA nodes, and whether all sockets and all nodes are alike."""
 
 from math import gcd
 from typing import Iterator, List, Sequence, Tuple
@@ -30,7 +30,7 @@ def rules(_: object, plan: Plan) -> Iterator[Rule]:
 
 
 def _possible(topology: Topology, counts: Sequence[int]) -> List[int]:
-    """Nodes share out a socket's dies evenly, so six dies give no NPS4."""
+    """The nearest NPS settings that this processor has. Dies must divide evenly over nodes: six allow no NPS4."""
     known = generations.generation(topology.processor)
     dies = len(topology.ccxs_in(topology.sockets[0])) // (known.ccxs_per_die if known else 1)
     return list(dict.fromkeys(gcd(count, dies) for count in counts))
@@ -80,7 +80,7 @@ def _symmetry(topology: Topology) -> Finding:
 
 
 def _smaller(parts: Sequence[Tuple[str, int, int]]) -> List[str]:
-    """Each part has a name, cores and memory."""
+    """Names the sockets or nodes that are smaller than the largest. Each part is a name, a core count and bytes."""
     most_cores, most_memory = max(part[1] for part in parts), max(part[2] for part in parts)
     faults = []
     for name, cores, memory in parts:

@@ -19,10 +19,10 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
     fix = "Enable SMT in the firmware, and boot without nosmt." if smt else "Disable SMT in the firmware."
     yield Rule("firmware.smt", expected, fix, lambda: _smt(host, plan, smt))
     if plan.profile in _BOOST:
-        # A site that chose has had its reasons.
+        # An explicit boost setting is the site's decision, and replaces the profile's advice.
         boost = {"on": True, "off": False}.get(plan.settings.boost, _BOOST[plan.profile])
         fix = "Enable Core Performance Boost in the firmware."
-        fix = fix if boost else "Set boost = off, or disable or cap it (Fmax) in the firmware. Linux cannot see a cap."
+        fix = fix if boost else "Set boost = off, or in the firmware disable or cap boost (Fmax). Linux sees no cap."
         yield Rule("firmware.boost", f"boost {on_off(boost)}", fix, lambda: _boost(host, plan, boost))
     if plan.profile in _C_STATES:
         deep = _C_STATES[plan.profile]
@@ -37,7 +37,7 @@ def _smt(host: Host, plan: Plan, wanted: Optional[bool]) -> Finding:
 
 
 def _boost(host: Host, plan: Plan, wanted: bool) -> Finding:
-    """Not by the cpb flag: some kernels set that on every Zen processor, whatever the firmware says."""
+    """Ignores the cpb CPU flag: some kernels set the flag on every Zen processor, whatever the firmware says."""
     state = host.get(f"{CPU_FOLDER}/cpufreq/boost")
     state = state or host.get(f"{CPU_FOLDER}/cpu{plan.topology.boot_cpu}/cpufreq/boost")
     if state not in ("0", "1"):

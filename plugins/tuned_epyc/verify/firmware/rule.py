@@ -1,15 +1,17 @@
-"""One piece of advice, stated before anything is read, so that a profile has the same checks on any machine."""
+"""A rule is one piece of firmware advice.
+
+Rules are listed before the machine is read, so that a profile has the same checks on every machine."""
 
 from typing import Callable, NamedTuple, Tuple
 
 
 class Unseen(Exception):
-    """Why Linux cannot tell."""
+    """Linux cannot see the setting. The message says why."""
 
 
 class Finding(NamedTuple):
     good: bool
-    actual: str  # Read alone in verify's brief output, so it names its subject.
+    actual: str  # Must name its subject, because verify's brief output shows it without `expected`.
     details: Tuple[str, ...] = ()
 
 

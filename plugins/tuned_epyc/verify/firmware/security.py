@@ -12,7 +12,7 @@ from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, on_off
 _ACPI, _KVM = "/sys/firmware/acpi/tables", "/sys/module/kvm_amd"
 # Without the IOMMU's interrupt remapping, an APIC id has 8 bits. Offline CPUs, as with nosmt, use up ids too.
 _MOST_CPUS_WITHOUT_IOMMU = 255
-# The setting's parameter of kvm_amd, the pool of ASIDs that its guests draw on, and what to enable.
+# For each value of `sev`: kvm_amd's parameter, the guests' ASID pool, and the firmware settings to enable.
 _SEV = {
     "sev": ("sev", "sev", "SMEE and SEV Control"),
     "sev-es": ("sev_es", "sev_es", "SMEE and SEV Control, and an SEV-ES ASID Space Limit above 1"),
@@ -27,7 +27,7 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
         fix = "Enable the IOMMU in the firmware." if iommu else fix
         yield Rule("firmware.iommu", f"IOMMU {on_off(iommu)}", fix, lambda: _iommu(host, iommu))
     if plan.profile in (LOWLATENCY, HPC):
-        fix = "Unless policy asks for it, disable TSME in the firmware and boot without mem_encrypt=on."
+        fix = "Unless your policy requires encryption, disable TSME in the firmware and boot without mem_encrypt=on."
         yield Rule("firmware.memory_encryption", "TSME and SME off", fix, lambda: _encryption(host))
     if plan.profile == KVM_HOST:
         yield Rule("firmware.svm", "SVM on", "Enable SVM Mode in the firmware.", lambda: _svm(host))
@@ -57,7 +57,7 @@ def _encryption(host: Host) -> Finding:
 
 
 def _svm(host: Host) -> Finding:
-    """Older kernels keep the flag when the firmware has locked SVM off; kvm_amd then refuses to load."""
+    """Goes by kvm_amd, because older kernels keep the svm CPU flag even when the firmware has locked SVM off."""
     if host.exists(_KVM) and host.exists("/dev/kvm"):
         return Finding(True, "SVM is on")
     if features.has(host, features.SVM):

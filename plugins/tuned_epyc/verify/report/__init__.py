@@ -1,1 +1,1 @@
-"""One archive from which a machine can be planned and debugged elsewhere."""
+"""The report: an archive from which a machine can be planned and debugged elsewhere."""

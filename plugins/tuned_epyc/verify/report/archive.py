@@ -1,4 +1,4 @@
-"""The report as a file. Reading one unpacks nothing to disk."""
+"""Writes and reads the report's tar.gz. Reading happens in memory, and unpacks nothing to disk."""
 
 import gzip
 import io
@@ -27,7 +27,7 @@ _AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary
 class Report(NamedTuple):
     path: str
     topology: Topology
-    profile: Optional[str]  # None where none of ours was active.
+    profile: Optional[str]  # None if no epyc profile was active.
     members: Dict[str, bytes]
 
     def entries(self, profile: str) -> List[Entry]:
@@ -40,7 +40,7 @@ def settings_name(profile: str) -> str:
 
 
 def pack(members: Dict[str, str]) -> bytes:
-    """With no owner's name in it."""
+    """The archive's bytes. Its entries carry no user or group name."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name, text in members.items():
@@ -80,7 +80,7 @@ def _members(data: bytes, path: str) -> Dict[str, bytes]:
     if len(plain) > limit:
         raise UserError(f"{path} unpacks to over the limit of {hwloc.LIMIT_MB} MB", "Check that it is the right file.")
     with tarfile.open(fileobj=io.BytesIO(plain), mode="r:") as tar:
-        # By offset, so that no link is followed and no sparse file is blown up.
+        # Members are sliced out by offset, so that no link is followed and no sparse file is expanded.
         return {os.path.basename(i.name): plain[i.offset_data : i.offset_data + i.size] for i in tar if _is_plain(i)}
 
 

@@ -1,4 +1,4 @@
-"""Gathers a report. It is wanted most when something is broken, so a part that cannot be had is only noted."""
+"""Gathers a report. Users need a report most on a broken machine, so a part that fails is noted and left out."""
 
 import json
 import platform
@@ -93,7 +93,7 @@ def _verdict(host: Host, scrubber: Scrubber) -> str:
 
 
 def _settings(host: Host, profile: str, scrubber: Scrubber) -> str:
-    """Without comments, but line for line and with its mistakes, so that it gives the same messages elsewhere."""
+    """The settings file without comments. Line numbers and mistakes stay, so it gives the same errors elsewhere."""
     path = host.path(profiles.settings_path(profile))
     if not host.exists(profiles.settings_path(profile)):
         return ""

@@ -1,4 +1,4 @@
-"""Takes out of text what would identify a machine or its site."""
+"""Removes the names, addresses and ids that would identify a machine or its site."""
 
 import re
 from typing import Any, Dict, Iterable, Match
@@ -13,7 +13,7 @@ _IDENTIFIERS = re.compile(
     r"|(?:[0-9a-f]{4}:){3,}[0-9a-f]{4}"  # InfiniBand GUID
     r"|(?:[0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|[0-9a-f:]{0,39}::[0-9a-f:]{1,39}(?:\.[0-9]+){0,3}"  # IPv6
     r"|(?:[0-9]{1,3}\.){3}[0-9]{1,3}"  # IPv4
-    r"|[0-9a-f]{16,}|(?=[0-9]*[a-f])[0-9a-f]{12,}",  # Machine and container ids; a shorter decimal is a size.
+    r"|[0-9a-f]{16,}|(?=[0-9]*[a-f])[0-9a-f]{12,}",  # Machine and container ids. Up to 15 decimal digits are a size.
     re.IGNORECASE,
 )
 _NAMED_BY_MAC = re.compile(r"(enx|wlx|wwx|ibx)[0-9a-f]{4,}", re.IGNORECASE)
@@ -25,7 +25,7 @@ _KEYWORD_ARGUMENTS = (
     *("tsc", "clocksource", "idle", "iommu", "amd_iommu", "amd_pstate", "mce", "mitigations", "numa_balancing"),
     *("pci", "pcie_aspm.policy", "cpufreq.default_governor", "preempt", "transparent_hugepage"),
 )
-# Any path outside the system's own folders is a cgroup or a site's, and names services, users, guests or customers.
+# A path outside the system's folders is a cgroup or the site's own, and may name services, users or customers.
 _PRIVATE_PATH = re.compile(
     r"(?<![^\s'\"(])(?!/(?:etc|boot|usr|lib|run|var|proc|dev|sys(?!/fs/cgroup/))\b|/init\.scope)"
     r"((?:/sys/fs/cgroup)?(?:/(?:system|user|machine|qemu|kubepods)\.slice)?)/[^\s'\"]*[^\s'\".,;:)]"
@@ -39,7 +39,7 @@ _KEPT_INFO = (
 
 
 class Scrubber:
-    """One serves a whole report, so that an interface has the same stand-in in every file."""
+    """Use one Scrubber for a whole report, so that an interface gets the same placeholder in every file."""
 
     def __init__(self, host_names: Iterable[str]) -> None:
         whole = [name for name in host_names if name not in ("", "(none)")]
@@ -57,14 +57,17 @@ class Scrubber:
         return self.host_name(_IDENTIFIERS.sub(REMOVED, text))
 
     def fields(self, data: Dict[str, Any], *names: str) -> Dict[str, Any]:
-        """Only those that can hold free text: a host called node1 or epyc must not damage the others."""
+        """Scrubs only the named free-text fields. On a host called node1 or epyc, scrubbing would damage the rest."""
         return {key: self._value(value) if key in names else value for key, value in data.items()}
 
     def _value(self, value: Any) -> Any:
         return [self.text(item) for item in value] if isinstance(value, list) else self.text(value)
 
     def hwloc_xml(self, xml: str) -> str:
-        """By lines, one element to each: hwloc needs attributes in its own order, which Python before 3.8 loses."""
+        """Edits line by line: hwloc needs its own order of attributes, which ElementTree loses before Python 3.8.
+
+        hwloc writes one element on each line.
+        """
         lines = []
         for line in xml.split("\n"):
             info = _HWLOC_INFO.match(line)
@@ -79,7 +82,7 @@ class Scrubber:
 
 
 def _assignment(match: Match[str]) -> str:
-    """By allow-list: any kernel argument may carry an address, a volume's name or a secret."""
+    """Keeps only values that are known to be harmless: any argument may hold an address, a volume or a secret."""
     name, value = match.groups()
     plain = kernel_args.name(name) in _KEYWORD_ARGUMENTS or _PLAIN_VALUE.fullmatch(value)
     return match.group() if plain else f"{name}={REMOVED}"
