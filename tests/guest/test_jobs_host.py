@@ -70,7 +70,7 @@ def _prepared(guest, tmp_path_factory):
     guest.put(probe, "/usr/local/bin/probe")
     guest.install_ours()
     guest.run("useradd -m ann; useradd -m bob")
-    # Its Delegate=yes turns on the cpuset controller, which before Linux 6.2 undoes systemd's affinity.
+    # slurmd's Delegate=yes turns on the cpuset controller, which before Linux 6.2 undoes systemd's affinity.
     guest.run("systemctl disable slurmd")
     # Threads that spin while they wait would starve the emulator.
     guest.write("/etc/environment", "OMP_WAIT_POLICY=passive\n")
@@ -121,7 +121,7 @@ def test_openmp_threads_are_on_our_places(guest):
 
 
 def start_jobs(guest, users):
-    """All at once. Gives the pid of the job on each list of CPUs."""
+    """Starts the jobs all at once. Returns a map from each job's CPU list to its pid."""
     job = "umask 077; echo $$ >/tmp/jobs/$0; exec epyc-tune run -- sleep 600"
     starts = [f"runuser -u {user} -- sh -c '{job}' {n} >/dev/null 2>&1 </dev/null &" for n, user in enumerate(users)]
     guest.run("rm -rf /tmp/jobs; mkdir -m 1777 /tmp/jobs; cd /; " + " ".join(starts))

@@ -193,7 +193,7 @@ def test_ranks_never_overlap_cross_an_l3_or_leave_the_pool():
         (["--slurm-socket", "l3cache"], "--format slurm"),
         (["--hosts", "2", "--format", "rankfile"], "one host"),
         (["--hosts", "2", "--format", "srun"], "every node of the job"),
-        (["./a"], "no use for './a'"),
+        (["./a"], "takes no command, but was given './a'"),
         (["omp"], "Write --format omp."),
         (["--format", "openmpi", "--smt", "off"], "--smt takes no value"),
     ],

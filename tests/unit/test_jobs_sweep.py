@@ -43,7 +43,7 @@ def test_a_plateau_is_a_tie_that_starts_with_the_fewest_threads():
 
 @pytest.fixture
 def sweep(tmp_path_factory):
-    """Runs on two of this machine's CPUs, which hwloc is told are one CCX of the given shape."""
+    """Runs `sweep` on two of this machine's CPUs, and tells hwloc that they form one CCX of the given shape."""
     wrapper = tmp_path_factory.mktemp("bin") / "lstopo-no-graphics"
     wrapper.write_text(f'#!/bin/sh\nexec {shutil.which(wrapper.name)} --if synthetic --input "$MACHINE" "$@"\n')
     wrapper.chmod(0o755)

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--smt", action="store_true", help="a thread on each SMT sibling, not one on each core")
     parser.add_argument("--near", metavar="DEVICE", help="only cores near this interface, adapter or PCI address")
     parser.add_argument("--cpus", metavar="LIST", help="only these CPUs, in kernel numbers")
-    parser.add_argument("--hosts", metavar="N", type=count, help="like hosts, for openmpi and intelmpi (default: 1)")
+    parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts for openmpi, intelmpi (default: 1)")
     options.add_format(parser, *_FORMATS)
     parser.add_argument(
         "--slurm-socket",
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_command(args: argparse.Namespace) -> None:
-    """Any stray word is taken for the program, so the likely slips are caught first."""
+    """argparse takes any stray word for the program, so catch the likely typing mistakes first."""
     stray = args.command[0] if args.command else None
     if args.smt and stray in ("on", "off", "both"):
         raise UserError("pin's --smt takes no value", "Give --smt alone to use SMT siblings, or leave it out.")
@@ -75,7 +75,7 @@ def _check_command(args: argparse.Namespace) -> None:
     command = arguments.command(args)
     if command and args.format not in _TAKE_A_COMMAND:
         fix = f"Put options before --. A command goes with --format {', '.join(_TAKE_A_COMMAND)}."
-        raise UserError(f"--format {args.format} has no use for {quoted(command[0])}", fix)
+        raise UserError(f"--format {args.format} takes no command, but was given {quoted(command[0])}", fix)
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -96,7 +96,7 @@ def _node_line(args: argparse.Namespace, plan: Plan) -> str:
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
     topology = described.without_made_up_memory(topology, args.topology)
-    return slurm.node_line(topology, name, kind, pools.reserved(plan))
+    return slurm.node_line(topology, name, kind, plan.reserved)
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
@@ -107,7 +107,7 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
 
 
 def _visible(pool: Pool, layout: Layout) -> CpuSet:
-    """The cpuset that the launcher will run in: this one, or else a scope that allows the whole machine."""
+    """The CPUs that the launcher will see: the caller's cpuset, or that of the wider scope that the layout needs."""
     return pool.cpuset.cpus if layout.cpus <= pool.cpuset.cpus else pool.cpuset.reachable
 
 
@@ -149,7 +149,7 @@ def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> openmp.Vari
 
 
 def _intel_mpi(layout: Layout, hosts: int, command: List[str]) -> str:
-    """Variables alone by default: many programs built on Intel MPI start their own launcher."""
+    """Without a command, prints only the variables: many programs built on Intel MPI start their own launcher."""
     start = launch.intel_mpi(layout, hosts)
     if command:
         return launch.command_line(start, command)

@@ -1,6 +1,7 @@
-"""Start a job in the least busy CCX that holds it, else in the smallest span, with its memory
-nearby and OpenMP's variables set. The job replaces this command, so signals and the exit status
-are its own. It stays inside the cpuset of Slurm, LSF or a container."""
+"""Start a job in the least busy CCX that has room for it, or else on cores as close together as
+possible, with its memory nearby and OpenMP's variables set. The job replaces this command, so it
+gets signals directly and sets the exit status. It stays inside the cpuset of Slurm, LSF or a
+container."""
 
 import argparse
 import sys
@@ -44,14 +45,14 @@ def run(args: argparse.Namespace) -> int:
     if args.verbose:
         print(_description(plan.topology, chosen), file=sys.stderr, flush=True)
     host.set_affinity(0, chosen.cpus)
-    start.become(command, openmp.on_places(chosen.cores, len(chosen.cores)))
+    start.exec_job(command, openmp.on_places(chosen.cores, len(chosen.cores)))
 
 
 def _set_memory(name: str, topology: Topology, chosen: Choice) -> List[str]:
     try:
         memory.apply(_POLICIES[name](topology, chosen.cpus))
     except OSError as error:
-        # A container may forbid the call. The kernel's default is local memory anyway.
+        # A container may forbid set_mempolicy. That matters only for interleaving: the default is local memory.
         return [f"Cannot interleave the job's memory: {error.strerror}."] if name == "interleave" else []
     return []
 

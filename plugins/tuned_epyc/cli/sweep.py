@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--smt", choices=("both", "off", "on"), default="both", help="use SMT siblings (default: both ways)")
     add("--runs", metavar="N", type=count, default=5, help="runs of each layout, at least 2 (default: 5)")
     add("--pattern", metavar="REGEX", help="take the figure from the output, as the first group (default: wall time)")
-    add("--better", choices=("higher", "lower"), help="(default: higher with --pattern, else lower)")
+    add("--better", choices=("higher", "lower"), help="which is better (default: higher with --pattern, else lower)")
     add("--timeout", metavar="SECONDS", type=count, help="stop a run after this long, and count it as failed")
     add("--launcher", choices=("openmpi", "intelmpi", "srun"), help="start the program as MPI ranks")
-    add("--threads-per-rank", metavar="T", type=count, default=1, help="with --launcher (default: 1)")
+    add("--threads-per-rank", metavar="T", type=count, default=1, help="rank size, with --launcher (default: 1)")
     options.add_format(parser, "text", "json")
     arguments.add_command(parser, "the program")
     parser.set_defaults(**arguments.THIS_MACHINE)
@@ -80,7 +80,7 @@ def _launch_warnings(args: argparse.Namespace, results: List[Series]) -> List[st
     program = os.path.basename(arguments.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
         found.append(
-            f"{program} places ranks its own way, not by the layout. Use --launcher, and name only the program."
+            f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
         )
     if args.launcher == "srun":
         found += [text for series in results for text in allocation.srun_warnings(os.environ, series.layout)]
@@ -103,7 +103,7 @@ def _counts(text: str) -> List[int]:
 
 
 def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
-    """Leaves out what does not divide into ranks, unless nothing else remains."""
+    """Skips layouts that do not divide into whole ranks. If all are skipped, layouts.make gets the last, to say why."""
     topology, size = plan.topology, args.threads_per_rank
     siblings = layouts.has_siblings(topology, pool.cpus)
     if args.smt == "on" and not siblings:
@@ -113,12 +113,12 @@ def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
     counts = range(1, limit + 1) if args.cores_per_l3 is None else _counts(args.cores_per_l3)
     requests = [Request(count, size, smt) for count in counts for smt in ways]
     layouts.check_cores(requests[-1], limit)
-    whole = [r for r in requests if (r.cores_per_l3 or 0) * (topology.threads_per_core if r.smt else 1) % size == 0]
-    return [layouts.make(topology, pool.cpus, request) for request in whole or requests[-1:]]
+    even = [r for r in requests if (r.cores_per_l3 or 0) * (topology.threads_per_core if r.smt else 1) % size == 0]
+    return [layouts.make(topology, pool.cpus, request) for request in even or requests[-1:]]
 
 
 def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, command: List[str]) -> Setup:
-    facts = {
+    about_layout = {
         "EPYC_CORES_PER_L3": str(layout.request.cores_per_l3),
         "EPYC_SMT": str(int(layout.request.smt)),
         "EPYC_THREADS": str(len(layout.threads)),
@@ -126,18 +126,18 @@ def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, comm
     }
     if launcher is None:
         places = [frozenset([cpu]) for cpu in layout.threads]
-        return Setup(command, {**facts, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
+        return Setup(command, {**about_layout, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
     if launcher == "openmpi":
         start = openmpi.mpirun(layout, pool.cpuset.cpus, plan)
     else:
         start = launch.srun(layout) if launcher == "srun" else launch.intel_mpi(layout)
-    return Setup([*arguments.runnable(start.words), *command], {**facts, **start.variables}, pool.cpus)
+    return Setup([*arguments.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
 
 
 def _measure(
     args: argparse.Namespace, results: List[Series], setups: List[Setup], pattern: Optional[Pattern[str]]
 ) -> int:
-    """In rounds, so that drift falls on all layouts alike. Gives the exit status of an interruption, else 0."""
+    """Runs the layouts in rounds, so that drift affects all alike. Returns 128 + the signal if interrupted, else 0."""
     for number in trial.INTERRUPTIONS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda caught, _: sys.exit(128 + caught))

@@ -1,4 +1,4 @@
-"""Where the Slurm job that we are in would defeat a launcher's line."""
+"""Warns when the enclosing Slurm job's options would override the launcher command that we print."""
 
 from typing import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from tuned_epyc.jobs.layout import Layout
 
 
 def srun_warnings(environment: Mapping[str, str], layout: Layout) -> Iterable[str]:
-    """srun inherits the job's --ntasks, which beats --ntasks-per-node, and its -c, which implies --exact."""
+    """srun inherits the job's --ntasks, which overrides --ntasks-per-node, and its -c, which implies --exact."""
     fix = "Ask Slurm only for whole nodes: --exclusive --nodes N."
     tasks = environment.get("SLURM_NTASKS")
     if tasks and tasks != str(_nodes(environment) * len(layout.ranks)):

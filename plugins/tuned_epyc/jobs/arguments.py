@@ -1,4 +1,4 @@
-"""What pin, run and sweep take alike from the command line."""
+"""Command-line arguments that pin, run and sweep share."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from typing import List
 
 from tuned_epyc.errors import UserError, quoted
 
-# For options.plan_in_force, in a command that works only on this machine.
+# Defaults for the options that options.plan_in_force reads, in a command that works only on this machine.
 THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": ()}
 
 
@@ -39,5 +39,5 @@ def _why_not(program: str) -> str:
     if os.path.isfile(program):
         return "Make it executable." if "/" in program else f"It is not on the PATH; write ./{program}."
     if re.search(r"[\s=]", program):
-        return "Give each argument as a word of its own. Shell syntax needs `sh -c`, and a variable needs `env`."
+        return "Do not quote the whole command. Use `sh -c` for shell syntax, and `env` to set a variable."
     return "There is no such program. Check its name and the PATH."

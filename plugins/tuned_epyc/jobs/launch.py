@@ -1,4 +1,4 @@
-"""How a launcher starts a layout, and the same as shell text."""
+"""The launcher command and variables that start a layout, and their form as shell text."""
 
 import shlex
 from typing import Iterable, List, NamedTuple, Sequence
@@ -13,11 +13,11 @@ from tuned_epyc.jobs.openmp import Variables
 class Launch(NamedTuple):
     note: str
     variables: Variables
-    words: List[str]  # The program follows them.
+    words: List[str]  # The launcher and its options. The caller appends the program.
 
 
 def srun(layout: Layout) -> Launch:
-    """Unlike CpuSpecList, mask_cpu is in kernel CPU numbers."""
+    """mask_cpu takes kernel CPU numbers, unlike CpuSpecList in slurm.conf."""
     words = ["srun", f"--ntasks-per-node={len(layout.ranks)}", "--cpu-bind=mask_cpu:" + _masks(layout)]
     return Launch(f"Slurm, in an allocation of whole nodes: {summary(layout)}", openmp.inside_rank(layout), words)
 
@@ -28,7 +28,7 @@ def intel_mpi(layout: Layout, hosts: int = 1) -> Launch:
         "I_MPI_PIN_DOMAIN": f"[{_masks(layout)}]",
         # Otherwise ranks stay inside mpirun's own mask, which may be the housekeeping CPUs.
         "I_MPI_PIN_RESPECT_CPUSET": "0",
-        # Otherwise a scheduler's count of tasks on each host outranks -ppn.
+        # Otherwise the batch scheduler's count of tasks per host overrides -ppn.
         "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0",
         **openmp.inside_rank(layout),
     }
@@ -62,5 +62,5 @@ def exports(variables: Variables) -> str:
 
 
 def command_line(launch: Launch, program: Sequence[str]) -> str:
-    """The command comes last, so that words after `eval "$(...)"` join it."""
+    """The command comes last, so that any words after `eval "$(...)"` become its arguments."""
     return f"# {launch.note}\n" + " ".join([*assignments(launch.variables), quote([*launch.words, *program])])

@@ -1,4 +1,4 @@
-"""Ranks and their threads on cores. A pure function of a machine, a pool of CPUs and a request."""
+"""Assigns MPI ranks and their threads to cores. A pure function of a machine, a pool of CPUs and a request."""
 
 from typing import Iterable, List, NamedTuple, Optional, Tuple
 
@@ -9,16 +9,16 @@ from tuned_epyc.machine.model import Topology, within
 
 
 class Request(NamedTuple):
-    cores_per_l3: Optional[int] = None  # None for all.
+    cores_per_l3: Optional[int] = None  # None means every core.
     threads_per_rank: int = 1
-    smt: bool = False  # A thread on each SMT sibling, not one on each core.
+    smt: bool = False  # Run a thread on each SMT sibling, instead of one thread per core.
 
 
 class Rank(NamedTuple):
-    """Always inside one CCX."""
+    """An MPI rank. Its CPUs always lie inside one CCX."""
 
-    ccx: int  # Its place in Topology.ccxs.
-    seats: Tuple[CpuSet, ...]  # For each thread: a core, or with SMT one CPU.
+    ccx: int  # An index into Topology.ccxs.
+    seats: Tuple[CpuSet, ...]  # The CPUs of each thread: a whole core, or a single CPU with --smt.
 
     @property
     def cpus(self) -> CpuSet:
@@ -33,7 +33,7 @@ class Rank(NamedTuple):
 class Layout(NamedTuple):
     topology: Topology
     request: Request
-    ranks: Tuple[Rank, ...]  # In hwloc's order, so that neighbouring ranks are neighbours.
+    ranks: Tuple[Rank, ...]  # In hwloc's order, so that consecutive ranks run on neighbouring cores.
     warnings: Tuple[str, ...]
 
     @property
@@ -77,7 +77,7 @@ def _ccx_number(topology: Topology, cpus: CpuSet) -> int:
 
 
 def _seats(cores: List[CpuSet], request: Request) -> List[CpuSet]:
-    """The chosen cores lie at an even stride, as in AMD's tables: 3 of 8 are 0, 2 and 4."""
+    """Picks cores at an even stride, as AMD's tables do: 3 cores of 8 are cores 0, 2 and 4."""
     count = min(request.cores_per_l3 or len(cores), len(cores))
     chosen = cores[:: len(cores) // count][:count]
     return [frozenset([cpu]) for core in chosen for cpu in sorted(core)] if request.smt else chosen

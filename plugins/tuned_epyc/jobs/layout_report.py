@@ -1,4 +1,4 @@
-"""A layout for people, and as JSON."""
+"""Prints a layout as text or as JSON."""
 
 from typing import Any, Dict
 

@@ -1,11 +1,11 @@
-"""Which CPUs are busy with work that has no claim."""
+"""Finds the CPUs that are busy with work that `epyc-tune run` did not start."""
 
 from typing import Dict, Tuple
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import Host
 
-# A CPU counts only if it is busy in both: other jobs' start-up fills the first, but not the second.
+# A CPU must be busy in both samples. Other jobs that are just starting can fill the short sample, but not the long one.
 _SAMPLE_SECONDS = (0.1, 0.5)
 
 
@@ -15,11 +15,12 @@ def busy(host: Host, cpus: CpuSet) -> CpuSet:
             before = _ticks(host)
             host.sleep(seconds)
             after = _ticks(host)
-            cpus = frozenset(cpu for cpu in cpus if cpu in before and cpu in after and _mostly(before[cpu], after[cpu]))
+            cpus = frozenset(cpu for cpu in cpus if cpu in before and cpu in after and _worked(before[cpu], after[cpu]))
     return cpus
 
 
-def _mostly(before: Tuple[int, int], after: Tuple[int, int]) -> bool:
+def _worked(before: Tuple[int, int], after: Tuple[int, int]) -> bool:
+    """Whether the CPU worked for longer than it idled between the two readings."""
     return after[0] - before[0] > after[1] - before[1]
 
 

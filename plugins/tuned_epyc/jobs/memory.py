@@ -1,4 +1,4 @@
-"""A job's NUMA policy. Never a strict binding: a long job must not be killed because one node is full."""
+"""A job's NUMA policy. We never use MPOL_BIND, which would let one full node get a long job killed."""
 
 import ctypes
 import errno
@@ -20,13 +20,13 @@ class Policy(NamedTuple):
 
 
 def local(topology: Topology, cpus: CpuSet) -> Policy:
-    """Over several nodes, the kernel's default puts each page near the thread that first touches it."""
+    """Prefers the job's node. A job on several nodes gets the kernel's default, which allocates on first touch."""
     nodes = _with_memory(topology, cpus)
     return Policy(PREFERRED, nodes) if len(nodes) == len(topology.nodes_of(cpus)) == 1 else Policy(DEFAULT, frozenset())
 
 
 def interleaved(topology: Topology, cpus: CpuSet) -> Policy:
-    """Over the job's nodes or, where that is one, those of its socket or else of the machine."""
+    """Interleaves over the narrowest span that has several nodes: the job's CPUs, its sockets, or the machine."""
     spans = (cpus, union(socket for socket in topology.sockets if socket & cpus), topology.online)
     options = [_with_memory(topology, span) for span in spans]
     return Policy(INTERLEAVE, next((nodes for nodes in options if len(nodes) > 1), options[-1]))
@@ -37,13 +37,13 @@ def _with_memory(topology: Topology, cpus: CpuSet) -> FrozenSet[int]:
 
 
 def apply(policy: Policy) -> None:
-    """To this process. The kernel cuts the nodes down to those of the cpuset."""
+    """Sets the policy of this process. The kernel leaves out any node that the cpuset does not allow."""
     number = _SYSTEM_CALL.get(os.uname().machine)
     if number is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     words = max(policy.nodes, default=0) // 64 + 1
     mask = sum(1 << node for node in policy.nodes).to_bytes(8 * words, "little")
-    # The kernel reads one bit fewer than it is told.
+    # The kernel reads only maxnode - 1 bits of the mask, hence the + 1.
     arguments = (ctypes.c_long(number), ctypes.c_long(policy.mode), mask, ctypes.c_ulong(64 * words + 1))
     if ctypes.CDLL(None, use_errno=True).syscall(*arguments):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

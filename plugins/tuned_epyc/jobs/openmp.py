@@ -1,4 +1,4 @@
-"""OpenMP's variables. Places are in kernel CPU numbers."""
+"""OpenMP's environment variables. OMP_PLACES takes kernel CPU numbers."""
 
 from collections import Counter
 from typing import Dict, Sequence
@@ -11,7 +11,7 @@ Variables = Dict[str, str]
 
 
 def on_places(places: Sequence[CpuSet], threads: int) -> Variables:
-    """For one process. With more threads than places, each place gets an equal run of them."""
+    """The variables for a single process. With more threads than places, each place gets an equal share of threads."""
     return {"OMP_NUM_THREADS": str(threads), "OMP_PLACES": ",".join(map(_place, places)), "OMP_PROC_BIND": "spread"}
 
 
@@ -25,7 +25,7 @@ def place_per_rank(layout: Layout) -> Variables:
 
 
 def place_per_l3(layout: Layout) -> Variables:
-    """OpenMP fills places equally, so uneven CCXs get a place for each rank instead."""
+    """OpenMP puts equally many threads on each place, so uneven CCXs fall back to one place per rank."""
     if len(set(Counter(rank.ccx for rank in layout.ranks).values())) > 1:
         return place_per_rank(layout)
     numbers = dict.fromkeys(rank.ccx for rank in layout.ranks)
@@ -33,7 +33,7 @@ def place_per_l3(layout: Layout) -> Variables:
 
 
 def inside_rank(layout: Layout) -> Variables:
-    """The same for every rank: the runtime finds the places in the mask that the launcher set."""
+    """All ranks share these variables: the OpenMP runtime finds its places in the mask that the launcher set."""
     return {
         "OMP_NUM_THREADS": str(layout.request.threads_per_rank),
         "OMP_PLACES": "threads" if layout.request.smt else "cores",

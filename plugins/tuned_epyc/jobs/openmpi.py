@@ -1,6 +1,6 @@
 """Command lines, rankfiles and appfiles for Open MPI 4 and 5.
 
-Open MPI counts in hwloc's logical numbers, over the CPUs of its cpuset (`visible`). It ignores its affinity mask.
+Open MPI uses hwloc's logical numbers, counted over the CPUs of its cpuset (`visible`). It ignores its affinity mask.
 """
 
 import re
@@ -15,18 +15,18 @@ from tuned_epyc.jobs.launch import Launch
 from tuned_epyc.jobs.layout import Layout
 from tuned_epyc.planning.plan import Plan
 
-# Picks the local rank's CPUs from the list in $0. Open MPI's own lists give a rank only one core.
+# Binds each rank to its entry of the /-separated list in $0. Open MPI's own CPU lists give a rank only one core.
 _BIND = 'exec taskset -c "$(echo "$0" | cut -d/ -f$((OMPI_COMM_WORLD_LOCAL_RANK + 1)))" "$@"'
 
 
 def mpirun(layout: Layout, visible: CpuSet, plan: Plan, hosts: int = 1) -> Launch:
-    """By the l3cache mapper where that gives exactly the layout, else by taskset."""
+    """Binds with Open MPI's l3cache mapper where that gives exactly the layout, and with taskset otherwise."""
     # Without -np, Open MPI 4 asks the l3cache mapper for a rank on every core, and fails.
     words = ["mpirun", "-np", str(hosts * len(layout.ranks))]
     words += ["--use-hwthread-cpus"] if layout.request.smt else []
     words += [word for pair in openmp.inside_rank(layout).items() for word in ("-x", "=".join(pair))]
     mapper_sees_ccxs = plan.topology.l3_bytes and not plan.settings.ccx_map
-    if mapper_sees_ccxs and _packed(layout, visible):
+    if mapper_sees_ccxs and _mapper_matches(layout, visible):
         per_l3 = len(layout.ranks) // len(layout.topology.ccxs_in(visible))
         unit = "hwthread" if layout.request.smt else "core"
         words += ["--map-by", f"ppr:{per_l3}:l3cache:pe={layout.request.threads_per_rank}", "--bind-to", unit]
@@ -36,13 +36,13 @@ def mpirun(layout: Layout, visible: CpuSet, plan: Plan, hosts: int = 1) -> Launc
     return Launch(f"Open MPI 4 and 5: {launch.summary(layout)}", {}, words)
 
 
-def _by_thread(layout: Layout, visible: CpuSet) -> bool:
+def _needs_hwthreads(layout: Layout, visible: CpuSet) -> bool:
     cores = set(layout.topology.cores_in(visible))
     return layout.request.smt or any(seat not in cores for rank in layout.ranks for seat in rank.seats)
 
 
-def _packed(layout: Layout, visible: CpuSet) -> bool:
-    """The mapper gives every L3 as many ranks, and fills each from its first core."""
+def _mapper_matches(layout: Layout, visible: CpuSet) -> bool:
+    """The l3cache mapper puts the same number of ranks on every L3, and fills each L3 from its first core."""
     topology = layout.topology
     ccxs = layouts.logical(topology, topology.ccxs, visible)
     per_l3, rest = divmod(len(layout.ranks), len(ccxs))
@@ -52,14 +52,14 @@ def _packed(layout: Layout, visible: CpuSet) -> bool:
 
 
 def _units(layout: Layout, visible: CpuSet, threads: bool) -> List[CpuSet]:
-    """What Open MPI counts: an index here is a logical number."""
+    """The cores or hardware threads that Open MPI sees. An index into the list is a logical number."""
     if threads:
         return [frozenset([cpu]) for cpu in layout.topology.logical_order if cpu in visible]
     return layouts.logical(layout.topology, layout.topology.cores, visible)
 
 
 def rankfile(layout: Layout, visible: CpuSet) -> str:
-    threads = _by_thread(layout, visible)
+    threads = _needs_hwthreads(layout, visible)
     number = {cpu: index for index, unit in enumerate(_units(layout, visible, threads)) for cpu in unit}
     variables = " ".join("-x " + assignment for assignment in launch.assignments(openmp.inside_rank(layout)))
     lines = [
@@ -73,7 +73,7 @@ def rankfile(layout: Layout, visible: CpuSet) -> str:
 
 
 def appfile(layout: Layout, program: Sequence[str]) -> str:
-    """No comments: Open MPI 5 exits without a word when it meets one."""
+    """The file has no comments, because Open MPI 5 exits silently when an appfile contains one."""
     for word in program:
         if re.search(r"[\s#]|//|^:?$", word):
             problem = f"an appfile has no quoting, so it cannot hold the argument {quoted(word)}"

@@ -15,11 +15,11 @@ from tuned_epyc.planning.plan import Plan
 class Pool(NamedTuple):
     cpus: CpuSet
     cpuset: Cpuset
-    unbalanced: CpuSet  # Under isolcpus=domain, where the kernel does not spread threads.
+    unbalanced: CpuSet  # The CPUs in isolcpus=domain, over which the kernel does not spread threads.
 
 
 def whole(plan: Plan) -> Pool:
-    """For a machine other than this one."""
+    """The pool of a machine given with --topology, where the caller's cpuset and affinity do not apply."""
     online = plan.topology.online
     return Pool(plan.isolated or online, Cpuset(online, online, "/"), plan.boot_cpus("isolcpus", "domain"))
 
@@ -28,24 +28,24 @@ def of_caller(host: Host, plan: Plan) -> Pool:
     cpuset = scope.cpuset(host)
     cpus = usable(plan, cpuset, frozenset(os.sched_getaffinity(0)))
     if not cpus:
-        raise UserError("the plan has none of this process's CPUs", "Run `systemctl restart tuned` to plan again.")
+        raise UserError("this process may use no CPU in the plan", "Run `systemctl restart tuned` to plan again.")
     return Pool(cpus, cpuset, host.cpus("isolated"))
 
 
 def usable(plan: Plan, cpuset: Cpuset, mask: CpuSet) -> CpuSet:
-    """A mask of just the housekeeping CPUs came from systemd. Any other narrow mask is somebody's choice."""
+    """The CPUs for a caller with this affinity mask.
+
+    A mask of exactly the housekeeping CPUs is inherited from systemd, so jobs get the isolated CPUs instead.
+    Any other narrow mask was set on purpose, and jobs stay inside it.
+    """
     mask &= cpuset.cpus & plan.topology.online
     if mask == plan.housekeeping & cpuset.cpus:
         return plan.isolated & cpuset.reachable or mask
     return (mask & plan.isolated or mask) if mask >= plan.housekeeping else mask
 
 
-def reserved(plan: Plan) -> CpuSet:
-    return plan.reserved
-
-
 def only(pool: Pool, plan: Plan, cpus: CpuSet) -> Pool:
-    """The user's own list, which may hold housekeeping CPUs."""
+    """Replaces the pool's CPUs with those of --cpus, which may include housekeeping CPUs."""
     possible = pool.cpuset.reachable & plan.topology.online
     if not cpus or cpus - possible:
         problem = f"CPUs {cpulist.to_text(cpus - possible)} are not available" if cpus else "the CPU list is empty"
@@ -67,7 +67,7 @@ def near(pool: Pool, plan: Plan, name: str) -> Pool:
 
 def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> List[str]:
     found = []
-    housekeeping = used & reserved(plan)
+    housekeeping = used & plan.reserved
     if housekeeping:
         found.append(f"CPUs {cpulist.to_text(housekeeping)} are housekeeping CPUs, which the system uses too.")
     if several_threads and used & pool.unbalanced:

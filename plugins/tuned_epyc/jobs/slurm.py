@@ -11,11 +11,11 @@ from tuned_epyc.machine.model import CpuSets, Topology, in_order
 from tuned_epyc.units import MIB
 
 SOCKET_KINDS = ("package", "l3cache", "numa_node")
-_CONFIGLESS = "/run/slurm/conf/slurm.conf"  # Where slurmd keeps what the controller sent it.
+_CONFIGLESS = "/run/slurm/conf/slurm.conf"  # In configless mode, slurmd keeps the controller's file here.
 
 
 def configured_socket(host: Host) -> str:
-    """What slurmd counts as a socket here."""
+    """Which of SOCKET_KINDS slurmd counts as a socket on this host."""
     text = host.get(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf")) or host.get(_CONFIGLESS) or ""
     found = re.search(r"^\s*SlurmdParameters\s*=[^#\n]*\b(l3cache|numa_node)_as_socket", text, re.I | re.M)
     return found.group(1).lower() if found else "package"

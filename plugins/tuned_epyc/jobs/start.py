@@ -1,4 +1,4 @@
-"""Claims cores for this process, and turns it into the job."""
+"""Claims cores for this process, and then replaces the process with the job."""
 
 import os
 import signal
@@ -15,23 +15,23 @@ from tuned_epyc.machine.model import Topology
 
 
 def claim(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:
-    """The cores, and warnings. The load is measured first, so that the lock is held only briefly."""
+    """Returns the chosen cores and any warnings. Measures the load before locking, to hold the lock only briefly."""
     busy = load.busy(host, pool - union(claims.held(host)))
     try:
         with claims.locked(host) as alone:
             chosen = choice.choose(topology, pool, count, claims.held(host), busy)
             claims.take(host, chosen.cpus)
-        warnings = [] if alone else [f"Another process keeps {claims.FOLDER} locked, so two jobs may choose alike."]
+        warnings = [] if alone else [f"Another process keeps {claims.FOLDER} locked, so jobs may share cores."]
     except OSError as error:
         chosen = choice.choose(topology, pool, count, claims.held(host), busy)
-        warnings = [f"Cannot record the claim in {claims.FOLDER} ({error.strerror}), so two jobs may choose alike."]
+        warnings = [f"Cannot record the claim in {claims.FOLDER} ({error.strerror}), so jobs may share cores."]
     if chosen.shared:
         warnings.append(f"Too few cores are free: the job shares CPUs {cpulist.to_text(chosen.shared)} with others.")
     return chosen, warnings
 
 
 def restore_locale(host: Host) -> None:
-    """Python leaves the C locale by setting LC_CTYPE, and a job would inherit that. /proc has what we were given."""
+    """In the C locale Python sets LC_CTYPE (PEP 538), which a job would inherit. /proc still has the original value."""
     entries = (host.get("/proc/self/environ") or "").split("\0")
     given = next((entry.partition("=")[2] for entry in entries if entry.startswith("LC_CTYPE=")), None)
     if given is None:
@@ -40,9 +40,9 @@ def restore_locale(host: Host) -> None:
         os.environ["LC_CTYPE"] = given
 
 
-def become(command: Sequence[str], variables: Variables) -> NoReturn:
-    """With no process in between, signals and the exit status need no forwarding."""
-    # Python ignores these two, and a program would inherit that.
+def exec_job(command: Sequence[str], variables: Variables) -> NoReturn:
+    """Uses exec, so that no parent process has to forward signals and the exit status."""
+    # Python ignores these two signals, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

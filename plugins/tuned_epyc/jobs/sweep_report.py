@@ -16,8 +16,8 @@ _BAR = 36
 
 class Sweep(NamedTuple):
     command: List[str]
-    pattern: Optional[str]  # None for wall time.
-    higher: bool  # Is better.
+    pattern: Optional[str]  # None when the figure is the wall time.
+    higher: bool  # Whether a higher figure is better.
     results: List[Series]
 
 
@@ -38,7 +38,7 @@ def to_text(sweep: Sweep, colour: bool) -> str:
     for series in sweep.results:
         row = ("* " if series in best else "  ") + _row(series, longest)
         lines.append(terminal.paint(row, terminal.GREEN, colour and series in best))
-    lines += ["", "A bar is # up to the lowest run and - up to the highest. * marks the best.", ""]
+    lines += ["", "Bars show # up to the lowest figure and - up to the highest. * marks the best.", ""]
     failures = [line for series in sweep.results for line in _failures(series)]
     return "\n".join([*lines, *failures, *([""] if failures else []), *_conclusion(sweep, best)])
 
@@ -64,13 +64,13 @@ def _failures(series: Series) -> List[str]:
 
 def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:
     if not best:
-        return ["No verdict: that takes two layouts with two good runs each."]
+        return ["No verdict: a comparison needs at least two layouts with two successful runs each."]
     request = best[0].layout.request
     if len(best) > 1:
         tied = "all layouts" if len(best) == len(sweep.results) else "the layouts marked *"
         text = f"Tie: the difference between {tied} is within the noise. The smallest is {label(request)}."
     else:
-        second = verdict.judged(sweep.results, sweep.higher)[1]
+        second = verdict.by_mean(sweep.results, sweep.higher)[1]
         gain = f" by {abs(best[0].mean / second.mean - 1):.1%}" if second.mean else ""
         text = f"Best: {label(request)}, ahead of {label(second.layout.request)}{gain}."
     threads = f" --threads-per-rank {request.threads_per_rank}" if request.threads_per_rank > 1 else ""

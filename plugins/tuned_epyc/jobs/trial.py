@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 def measure(setup: Setup, pattern: Optional[Pattern[str]], timeout: Optional[int]) -> Outcome:
     """The figure is the wall time, or the pattern's last match in the output."""
-    # A file, since a pipe would slow the program down, and a child that it leaves behind could hold one open.
+    # Output goes to a file. A pipe would slow the program down, and a leftover child could keep the pipe open.
     with io.TextIOWrapper(tempfile.TemporaryFile(), "utf-8", "replace") as output:
         try:
             status, seconds = _run(setup, output, timeout)
@@ -41,16 +41,16 @@ def measure(setup: Setup, pattern: Optional[Pattern[str]], timeout: Optional[int
             return Outcome(None, f"cannot start it: {error.strerror}")
         output.seek(0)
         if status:
-            return Outcome(None, _ending(status, output))
+            return Outcome(None, _failure_text(status, output))
         return _matched(pattern, output) if pattern else Outcome(seconds)
 
 
 def _run(setup: Setup, output: IO[str], timeout: Optional[int]) -> Tuple[int, float]:
-    """Times out by an alarm: Popen.wait with a timeout polls, which would blur the time."""
+    """Uses SIGALRM for the timeout, because Popen.wait(timeout) polls, which would blur the measured time."""
     signal.signal(signal.SIGALRM, _time_out)
     started = time.monotonic()
     with contextlib.ExitStack() as cleanup:
-        # An interruption waits until there is a child to stop.
+        # Block signals until the child's cleanup is registered, so that Ctrl-C cannot leave the child running.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
         try:
             child = _spawn(setup, output, mask)
@@ -83,7 +83,7 @@ def _spawn(setup: Setup, output: IO[str], signal_mask: Iterable[int]) -> "subpro
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:
-    """Nothing of one run may disturb the next. TERM comes first, so that mpirun can end its ranks."""
+    """Kills the process group, so that it cannot disturb the next run. SIGTERM first lets mpirun end its ranks."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -91,7 +91,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
         os.killpg(child.pid, signal.SIGKILL)
 
 
-def _ending(status: int, output: Iterable[str]) -> str:
+def _failure_text(status: int, output: Iterable[str]) -> str:
     last = ""
     for line in output:
         last = line.strip() if line.strip("-= \n") else last

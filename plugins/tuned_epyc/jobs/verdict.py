@@ -7,7 +7,7 @@ from typing import List, NamedTuple, Sequence
 from tuned_epyc.jobs.layout import Layout
 from tuned_epyc.jobs.trial import Outcome
 
-# A smaller difference is a tie however steady the runs: drift between them is as large.
+# Means within this fraction are a tie even if the runs are steady, because a machine drifts by as much between runs.
 MARGIN = 0.01
 # Student's t for 99 % confidence, two-sided, by degrees of freedom.
 _CRITICAL = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 8: 3.355, 10: 3.169, 15: 2.947, 30: 2.75}
@@ -32,14 +32,14 @@ class Series(NamedTuple):
         return statistics.mean(self.figures)
 
 
-def judged(results: Sequence[Series], higher: bool) -> List[Series]:
-    """Best mean first. One figure says nothing about the noise, so it takes two."""
+def by_mean(results: Sequence[Series], higher: bool) -> List[Series]:
+    """Sorts the best mean first. Leaves out layouts with fewer than two figures, whose noise is unknown."""
     return sorted((series for series in results if len(series.figures) > 1), key=lambda s: s.mean, reverse=higher)
 
 
 def leaders(results: Sequence[Series], higher: bool) -> List[Series]:
-    """The layout with the best mean and all that cannot be told from it, the one with the fewest threads first."""
-    ranked = judged(results, higher)
+    """The layout with the best mean and all that tie with it, sorted by their count of threads."""
+    ranked = by_mean(results, higher)
     if len(ranked) < 2:
         return []  # There is nothing to compare.
     tied = [series for series in ranked if not differ(ranked[0].figures, series.figures)]
@@ -47,7 +47,7 @@ def leaders(results: Sequence[Series], higher: bool) -> List[Series]:
 
 
 def differ(one: Sequence[float], other: Sequence[float]) -> bool:
-    """Welch's t-test."""
+    """Whether the means differ by more than MARGIN, and significantly by Welch's t-test."""
     means = statistics.mean(one), statistics.mean(other)
     gap = abs(means[0] - means[1])
     if gap <= MARGIN * max(map(abs, means)):
