@@ -1,13 +1,13 @@
 /*
- * The sampler behind `epyc-tune jitter`, which reads the kernel's counters at each step of this exchange:
+ * The sampler behind `epyc-tune jitter`, which reads the kernel's counters between the steps of this protocol:
  *
  *   out  a line of JSON for each CPU, with its thread's id or an error; then "ready"
  *   in   one byte starts the measurement, and a second one ends it early
  *   out  "done"
- *   in   the end of the input lets the threads go
+ *   in   end of file ends the threads
  *   out  a line of JSON for each measured CPU
  *
- * Every wait has a limit, so the threads never outlast a caller that has died or hangs.
+ * Every wait has a time limit, so the threads never keep spinning for a caller that has died or hangs.
  */
 #define _GNU_SOURCE
 #include "sampler.h"
@@ -85,7 +85,7 @@ static uint64_t clock_ns(void)
 	return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
 
-/* Both clocks at one moment: the try that was disturbed least. */
+/* Reads the TSC and the clock at nearly the same moment, by keeping the quickest of 100 tries. */
 static void read_clocks(uint64_t *tsc, uint64_t *ns)
 {
 	uint64_t best = UINT64_MAX;
@@ -113,7 +113,7 @@ static double ticks_per_ns(void)
 
 static void create_samplers(const wide_set *cpus, struct request request)
 {
-	samplers = aligned_alloc(APART, (size_t)CPU_COUNT_S(sizeof(*cpus), cpus->part) * sizeof(*samplers));
+	samplers = aligned_alloc(CACHE_LINE_PAIR, (size_t)CPU_COUNT_S(sizeof(*cpus), cpus->part) * sizeof(*samplers));
 	if (!samplers) {
 		perror("epyc-sampler");
 		exit(2);
@@ -157,7 +157,7 @@ static void announce(struct sampler *sampler, uint64_t deadline)
 	while (!(tid = atomic_load(&sampler->tid)) && clock_ns() < deadline)
 		usleep(1000);
 	if (!tid)
-		printf("{\"cpu\":%d,\"error\":\"another task never let go of it\"}\n", sampler->cpu);
+		printf("{\"cpu\":%d,\"error\":\"another task never gave up the CPU\"}\n", sampler->cpu);
 	else if (sampler->failed_to)
 		printf("{\"cpu\":%d,\"error\":\"cannot %s: %s\"}\n", sampler->cpu, sampler->failed_to,
 		       strerror(sampler->error));
@@ -165,7 +165,7 @@ static void announce(struct sampler *sampler, uint64_t deadline)
 		printf("{\"cpu\":%d,\"tid\":%d}\n", sampler->cpu, tid);
 }
 
-static void enter(enum phase phase)
+static void set_phase(enum phase phase)
 {
 	for (int i = 0; i < count; i++)
 		atomic_store(&samplers[i].phase, phase);
@@ -177,8 +177,8 @@ static void say(const char *word)
 	fflush(stdout);
 }
 
-/* True for a byte; false for the end of the input or of the time. */
-static int hear(uint64_t limit_ns)
+/* Returns true if a byte arrived on stdin, and false at end of file or after the time limit. */
+static int read_byte(uint64_t limit_ns)
 {
 	struct timespec limit = {(time_t)(limit_ns / SECOND), (long)(limit_ns % SECOND)};
 	struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
@@ -187,7 +187,7 @@ static int hear(uint64_t limit_ns)
 	return ppoll(&input, 1, &limit, NULL) > 0 && read(STDIN_FILENO, &byte, 1) == 1;
 }
 
-/* A thread that is starved on its own CPU can finish on ours. */
+/* Joins the thread. If another task starves it for a second, moves it to the main thread's CPUs so that it can end. */
 static void finish(struct sampler *sampler)
 {
 	wide_set ours;
@@ -213,18 +213,18 @@ static void run(uint64_t duration_ns)
 	for (int i = 0; i < count; i++)
 		if (samplers[i].started)
 			announce(&samplers[i], deadline);
-	/* Beyond a user's limit this fails; the pages have been touched, and only reclaim would take them. */
+	/* This may fail on RLIMIT_MEMLOCK. That is harmless: the pages are present, and only reclaim would evict them. */
 	mlockall(MCL_CURRENT);
 	say("ready");
-	if (hear(CALLER_LIMIT)) {
-		enter(MEASURE);
-		hear(duration_ns);
-		enter(LINGER);
+	if (read_byte(CALLER_LIMIT)) {
+		set_phase(MEASURE);
+		read_byte(duration_ns);
+		set_phase(LINGER);
 		say("done");
-		while (hear(CALLER_LIMIT))
+		while (read_byte(CALLER_LIMIT))
 			;
 	}
-	enter(LEAVE);
+	set_phase(LEAVE);
 }
 
 int main(int argc, char **argv)
@@ -235,7 +235,7 @@ int main(int argc, char **argv)
 
 	if (argc != 6)
 		usage();
-	/* These reach the caller too, which still wants the result. */
+	/* The caller gets these signals too. It then ends the run through stdin, and still wants the result. */
 	signal(SIGINT, SIG_IGN);
 	signal(SIGTERM, SIG_IGN);
 	parse_cpus(argv[1], &cpus);

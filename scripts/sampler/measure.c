@@ -47,7 +47,7 @@ static void record(struct tally *tally, uint64_t from, uint64_t length)
 	uint64_t at = from - tally->start;
 	struct slot gap = {1, length, length};
 
-	if (tally->all.count < tally->room)
+	if (tally->all.count < tally->max_events)
 		tally->events[tally->all.count] = (struct event){at, length};
 	while (at >> tally->slot_bits >= SLOTS)
 		fold(tally);
@@ -61,7 +61,10 @@ static int in_phase(struct sampler *sampler, enum phase phase)
 	return atomic_load_explicit(&sampler->phase, memory_order_relaxed) == (int)phase;
 }
 
-/* Our own bookkeeping is no interruption. A pause far longer than it can take is one, and is left to be counted. */
+/*
+ * Returns the time from which to measure the next gap, so that our own bookkeeping does not count as an interruption.
+ * A pause longer than `allowance` must be a real interruption: then returns `since`, and the next pass counts it.
+ */
 static uint64_t resume(uint64_t since, uint64_t allowance)
 {
 	uint64_t now;
@@ -89,7 +92,7 @@ static void spin(struct sampler *sampler, struct tally *tally)
 		last = now;
 		samples++;
 	} while (in_phase(sampler, MEASURE));
-	/* The CPU may have been taken away just before the end. */
+	/* Count an interruption that came between the last reading and the end of the run. */
 	now = ticks();
 	if ((int64_t)(now - last) >= threshold && now - last > allowance)
 		record(tally, last, now - last);
@@ -102,7 +105,7 @@ static int ascending(const void *a, const void *b)
 	return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
-/* The shortest gap that is not the loop itself: twice the 99th percentile of a pass, in the quietest round. */
+/* The shortest gap that the loop itself cannot cause: twice the 99th percentile of a pass, in the quietest round. */
 static uint64_t find_floor(void)
 {
 	uint64_t passes[FLOOR_PASSES], best = UINT32_MAX;
@@ -121,7 +124,7 @@ static uint64_t find_floor(void)
 	return 2 * best + 1;
 }
 
-/* Called on the measured CPU, so that the pages come from its node. All are present before the loop starts. */
+/* Runs on the measured CPU, so that the pages come from its node. memset faults them in before the loop starts. */
 static struct tally *new_tally(const struct request *request)
 {
 	size_t size = sizeof(struct tally) + request->events * sizeof(struct event);
@@ -130,7 +133,7 @@ static struct tally *new_tally(const struct request *request)
 	if (tally == MAP_FAILED)
 		return NULL;
 	memset(tally, 0, size);
-	tally->room = request->events;
+	tally->max_events = request->events;
 	tally->floor = find_floor();
 	tally->threshold = request->threshold > tally->floor ? request->threshold : tally->floor;
 	return tally;
@@ -156,7 +159,7 @@ void *measure(void *argument)
 	if (sampler->failed_to)
 		return NULL;
 	spin(sampler, sampler->tally);
-	/* Going idle would restart the tick before the kernel's counters have been read. */
+	/* Keep spinning: going idle would restart the tick before the caller has read the kernel's counters. */
 	while (in_phase(sampler, LINGER))
 		;
 	return NULL;

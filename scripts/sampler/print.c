@@ -37,7 +37,7 @@ static void print_timeline(const struct tally *tally, double rate)
 static void print_events(const struct tally *tally, double rate)
 {
 	printf(",\"events\":[");
-	for (uint64_t i = 0; i < tally->all.count && i < tally->room; i++)
+	for (uint64_t i = 0; i < tally->all.count && i < tally->max_events; i++)
 		printf("%s[%.0f,%.0f]", i ? "," : "", (double)tally->events[i].at / rate,
 		       (double)tally->events[i].length / rate);
 	printf("]");

@@ -8,8 +8,8 @@
 #include <sys/types.h>
 
 #define MAX_CPUS 16384
-/* Two cache lines, since the prefetcher fetches them in pairs. */
-#define APART 128
+/* Alignment against false sharing. It spans two cache lines, since the prefetcher fetches lines in pairs. */
+#define CACHE_LINE_PAIR 128
 /* The histogram has 2^STEP_BITS buckets for each power of two: a percentile is right to within 1 %. */
 #define STEP_BITS 7
 #define BUCKETS ((64 - STEP_BITS + 1) << STEP_BITS)
@@ -25,14 +25,14 @@ struct event {
 	uint64_t at, length;
 };
 
-/* Of a fixed size, and touched by its own thread alone until that has been joined. */
+/* One CPU's results. A tally never grows, and only the measuring thread touches it until that thread is joined. */
 struct tally {
 	uint64_t floor, threshold, start, elapsed, samples;
 	struct slot all;
 	unsigned slot_bits;
 	struct slot timeline[SLOTS];
 	uint64_t histogram[BUCKETS];
-	uint64_t room;
+	uint64_t max_events;
 	struct event events[];
 };
 
@@ -43,9 +43,9 @@ struct request {
 };
 
 struct sampler {
-	/* The loop's one read of shared memory. Nobody writes to this line between MEASURE and LINGER. */
-	_Alignas(APART) atomic_int phase;
-	/* Set last of all, once the thread is spinning or has failed. */
+	/* The only shared memory that the loop reads. Nothing writes to this cache line between MEASURE and LINGER. */
+	_Alignas(CACHE_LINE_PAIR) atomic_int phase;
+	/* The thread sets this last, once it is ready to spin or has failed. */
 	atomic_int tid;
 	int cpu, started, error;
 	const char *failed_to;

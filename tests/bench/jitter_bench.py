@@ -39,7 +39,7 @@ ROWS = {
 # Well over ssh's window of 2 MB, so that most of it arrives while we count.
 TRAFFIC = bytes(6 << 20)
 TRACING = "/sys/kernel/tracing"
-# All that enters the CPU, and the stack of whoever calls it, calls every CPU, or queues work for it.
+# Traces all that interrupts the CPU, and the stack of any task that sends it an IPI or queues work for it.
 START_TRACE = f"""set -e; cd {TRACING}
 online=0x$(awk '$3 == "__cpu_online_mask" {{ print $1 }}' /proc/kallsyms)
 echo 'p:call_one __smp_call_single_queue target=%di:s32' >>kprobe_events
@@ -69,7 +69,7 @@ def prepare(guest, configuration):
 
 
 def one_run(guest, rows):
-    """A new spinner each time, since the last may have lost its pin."""
+    """Starts a new spinner for each run, since the previous spinner may have lost its affinity."""
     start = f"systemd-run --quiet --collect --unit=spinner taskset -c {CPU} sh -c 'while :; do :; done'"
     pid = guest.run(f"{start}; sleep 3; systemctl show --value -p MainPID spinner").stdout.strip()
     counts = {row: one_row(guest, pid, row) for row in rows}
@@ -78,7 +78,7 @@ def one_run(guest, rows):
 
 
 def one_row(guest, pid, row):
-    """The second after the command catches work that the kernel puts off."""
+    """Counts until one second after the command, to catch work that the kernel defers."""
     look = f"cat /proc/{pid}/status; echo ===; cat /proc/interrupts"
     mark = f"echo {row} 2>/dev/null >{TRACING}/trace_marker || true"
     script = f"set -e; {mark}; {look}; echo ===; {{ {ROWS[row]}; }} >/dev/null; sleep 1; {look}"
@@ -150,7 +150,7 @@ def table(results):
 
 
 def shortfalls(release, results):
-    """No row worse than stock's range; in all, a third of its interrupts and a tenth of its preemptions."""
+    """The goals missed: no row above stock's range; in all, at most 1/3 of its interrupts, 1/10 of its preemptions."""
     if STOCK not in results or OURS not in results:
         return [f"the goal needs results for both {STOCK} and {OURS}"]
     stock, ours = results[STOCK], results[OURS]

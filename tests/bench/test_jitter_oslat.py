@@ -17,7 +17,7 @@ SECONDS = 2
 
 
 def side_by_side(folder, ours, theirs, stall_s):
-    """Each one's time for a sample and longest gap, and the stall, in ns."""
+    """Returns each tool's time per sample and longest gap, and the length of the stall, all in ns."""
     command = ["oslat", "-q", "-c", theirs, "-C", theirs, "-D", SECONDS, f"--json={folder}/oslat.json"]
     request = sampler.Request(frozenset([ours]), 60 * 10**9, 100, 0, False)
     with sampler.Sampler(sampler.locate(), request) as ours_running:

@@ -16,7 +16,7 @@ def isolated(guest):
     guest.install_ours()
     guest.run("tuned-adm profile epyc-lowlatency", timeout=300)
     guest.reboot()
-    # It would undo the steering.
+    # irqbalance would move back the IRQ that a test steers to the measured CPU.
     guest.run("systemctl stop irqbalance")
 
 

@@ -66,7 +66,7 @@ def wait_for(condition):
 
 
 def wait_until_measuring(sampler):
-    """The controller has read our byte and sleeps again, and the thread has run since."""
+    """Waits until the main thread has read our byte and sleeps again, and the measuring thread has run since."""
     wait_for(lambda: stat(sampler, sampler.pid)[0] == "S")
     tid = sampler.tids[CPU]
     used = int(stat(sampler, tid)[11])
@@ -74,7 +74,7 @@ def wait_until_measuring(sampler):
 
 
 def stall(sampler, seconds):
-    """The shortest and longest that the stall can have been."""
+    """Stalls the sampler, and returns a lower and an upper bound on the stall's length."""
     earliest = time.monotonic()
     os.kill(sampler.pid, signal.SIGSTOP)
     wait_for(lambda: stat(sampler, sampler.tids[CPU])[0] == "T")
@@ -142,7 +142,7 @@ def test_the_loop_takes_no_page_fault_never_sleeps_and_does_not_grow(plain):
             time.sleep(0.2)
             return usage(sampler) == before
 
-    # The kernel may migrate a page under any one try.
+    # Try several times, since the kernel may migrate a page during any single try.
     assert any(is_steady() for _ in range(5))
 
 

@@ -1,5 +1,5 @@
-"""Spin on each isolated CPU, and report how often and for how long it was taken away, and by
-what. Ctrl-C ends the run early and still gives the report."""
+"""Spin on each isolated CPU, and report how often, for how long and by what the loop was
+interrupted. Ctrl-C ends the run early and still gives the report."""
 
 import argparse
 import math
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_between(1, _MOST_EVENTS),
         help=f"also list the first N gaps of each CPU (N defaults to {_EVENTS})",
     )
-    add("--compare", metavar="FILE", nargs="+", help="an earlier run's JSON; with a second file, that is the later run")
+    add("--compare", metavar="FILE", nargs="+", help="compare a saved run's JSON with this run, or with a second file")
     add("--load", metavar="FILE", help="report on a run's JSON, and measure nothing")
     options.add_format(parser, "text", "json", "html")
 
@@ -82,14 +82,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Run], Optional[Run]]:
-    """Read first, so that a wrong name does not cost a long measurement."""
+    """Loads the earlier and the later saved run before any measuring, so that a wrong file name wastes no long run."""
     earlier, *later = args.compare or [None]
     later += [] if args.load is None else [args.load]
     if len(later) > 1:
         raise UserError("only two runs can be compared", "Write --compare BEFORE.json AFTER.json.")
     unused = [name for name in _MEASURING if getattr(args, name) is not None]
     if later and unused:
-        raise UserError(f"--{unused[0]} has no effect on the saved run {later[0]}", "Leave one of the two out.")
+        raise UserError(f"--{unused[0]} has no effect on the saved run {later[0]}", "Leave that option out.")
     return None if earlier is None else stored.load(earlier), stored.load(later[0]) if later else None
 
 

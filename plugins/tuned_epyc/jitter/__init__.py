@@ -1,1 +1,1 @@
-"""Measures how often a CPU is taken away, and by what."""
+"""Measures how often a spinning thread is interrupted on each CPU, and by what."""

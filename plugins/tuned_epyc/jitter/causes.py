@@ -12,20 +12,20 @@ class Evidence(NamedTuple):
     seconds: float
     interruptions: int
     irqs: Dict[str, int]
-    descriptions: Dict[str, str]  # Of the rows of irqs.
+    descriptions: Dict[str, str]  # The description in /proc/interrupts of each row in irqs.
     softirqs: Dict[str, int]
     tasks: Dict[str, Visits]
     preemptions: int
     tickless: bool
-    fair_server: Optional[bool]  # None where that cannot be read.
+    fair_server: Optional[bool]  # Whether the fair server is on; None if debugfs cannot be read.
 
 
-# The slowest tick is 100 a second. The fair server's timer fires at least once a second.
+# Timer interrupts per second. The slowest tick runs at 100 Hz, and the fair server's timer at 1 Hz or more.
 _TICK_RATE, _RARE_RATE = 20, 0.5
 
 _DEVICE = (
-    "Run `epyc-tune apply` to move it, and check irq_keep. One that the kernel manages (an NVMe or virtio queue) "
-    "cannot move: do that I/O from a housekeeping CPU."
+    "Run `epyc-tune apply` to move the IRQ, and check irq_keep. An IRQ that the kernel manages (an NVMe or virtio "
+    "queue) cannot move: do that I/O from a housekeeping CPU."
 )
 _MACHINE_CHECK = "Look for hardware errors in `journalctl -k`. boot_args_add = mce=ignore_ce silences corrected ones."
 _NMI = "Stop perf and other profilers, and check that kernel.nmi_watchdog is 0."
@@ -33,14 +33,14 @@ _IRQS = {
     "CAL": (
         "function call from another CPU",
         "Avoid loading modules, tracing, BPF, starting perf, reading MSRs and changing sysctls while the workload "
-        "runs: each calls every CPU.",
+        "runs: each of these interrupts every CPU.",
     ),
     "TLB": ("TLB shootdown", "Stop memory from being moved or unmapped: THP, KSM, NUMA balancing, compaction, swap."),
     "RES": ("rescheduling request", "A task woke up on this CPU: keep other tasks and kernel work off it."),
-    "IWI": ("IRQ work", "The kernel restarts the tick this way: look for a second task, perf or a CPU timer."),
+    "IWI": ("IRQ work", "The kernel uses IRQ work to restart the tick: look for a second task, perf or a CPU timer."),
     "NMI": ("non-maskable interrupt", _NMI),
     "PMI": ("performance counter", _NMI),
-    "MCP": ("machine check poll", "boot_args_add = mce=ignore_ce ends it, and the log of corrected errors too."),
+    "MCP": ("machine check poll", "boot_args_add = mce=ignore_ce stops the poll, and the log of corrected errors."),
     "MCE": ("machine check", _MACHINE_CHECK),
     "THR": ("error threshold", _MACHINE_CHECK),
     "DFR": ("deferred error", _MACHINE_CHECK),
@@ -52,20 +52,20 @@ _SOFTIRQS = {
     "NET_RX": _NETWORK,
     "NET_TX": _NETWORK,
     "BLOCK": "Do disk I/O from a housekeeping CPU.",
-    "TIMER": "It follows the local timer. Check that kernel.timer_migration is 1.",
-    "SCHED": "It follows the tick, and load balancing: use epyc-lowlatency with load_balance = false.",
-    "RCU": "It follows the tick. The CPU should be in rcu_nocbs, as epyc-lowlatency does.",
+    "TIMER": "The local timer raises this softirq. Check that kernel.timer_migration is 1.",
+    "SCHED": "The tick and load balancing raise this softirq: use epyc-lowlatency with load_balance = false.",
+    "RCU": "The tick raises this softirq. Put the CPU in rcu_nocbs, as epyc-lowlatency does.",
 }
-_RIVAL = "Pin it to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
+_USER_TASK = "Pin the task to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
 _KERNEL_THREADS = {
     "kworker/u": "Unbound kernel work: `epyc-tune apply` keeps it on housekeeping CPUs.",
-    "kworker/": "Kernel work queued for this CPU; the trace event workqueue:workqueue_queue_work shows who asks.",
-    "ksoftirqd/": "Softirqs that were put off: remove the interrupt that raises them.",
+    "kworker/": "Kernel work queued for this CPU; the trace event workqueue:workqueue_queue_work shows who queued it.",
+    "ksoftirqd/": "Deferred softirqs: remove the interrupt that raises them.",
     "migration/": "A task was moved, or all CPUs were stopped: avoid affinity changes, CPU hotplug and module loads.",
     "irq/": _DEVICE,
     **dict.fromkeys(
         ("rcu", "kswapd", "kcompactd", "khugepaged", "ksmd", "jbd2/"),
-        "A kernel thread that can move: `epyc-tune apply` keeps it on housekeeping CPUs.",
+        "A movable kernel thread: `epyc-tune apply` keeps it on housekeeping CPUs.",
     ),
 }
 _FIRMWARE = (
@@ -75,14 +75,14 @@ _FIRMWARE = (
 
 
 def explain(seen: Evidence) -> List[Cause]:
-    # A shootdown arrives as a function call, and has a remedy of its own.
+    # The kernel counts a TLB shootdown under CAL too. Subtract it there, since shootdowns have their own remedy.
     irqs = {**seen.irqs, "CAL": seen.irqs.get("CAL", 0) - seen.irqs.get("TLB", 0)}
     causes = [_irq(row, seen.descriptions[row], count, seen) for row, count in irqs.items() if count > 0]
     causes += _tasks(seen)
     causes += [
         Cause(SOFTIRQ, row, f"softirq {row}", n, None, _SOFTIRQS.get(row, "")) for row, n in seen.softirqs.items()
     ]
-    # Softirqs and tasks get the CPU only by way of an interrupt, so they explain no further gap.
+    # A softirq or task gets the CPU only after an interrupt, so only interrupts count as explaining a gap.
     left = seen.interruptions - counters.total(seen.irqs)
     if left > 0:
         causes.append(Cause(UNEXPLAINED, "", "unexplained (firmware or hypervisor)", left, None, _FIRMWARE))
@@ -100,7 +100,7 @@ def _irq(row: str, description: str, count: int, seen: Evidence) -> Cause:
 
 
 def _device(description: str) -> str:
-    """Without the chip and the trigger that come first."""
+    """The device's name, without the interrupt chip and trigger type that precede it in /proc/interrupts."""
     return re.split(r"-(?:edge|fasteoi|level) ", description, maxsplit=1)[-1]
 
 
@@ -115,12 +115,12 @@ def _timer(rate: float, seen: Evidence) -> Tuple[str, str]:
     if rate >= _TICK_RATE:
         return "local timer: the tick was restarted", server + (
             "The tick runs while a second task is runnable, and for perf sampling, a CPU-time limit or timer, "
-            "a cgroup CPU quota, or an unstable TSC: remove that."
+            "a cgroup CPU quota, or an unstable TSC. Remove whichever applies."
         )
     if rate >= _RARE_RATE:
         return "local timer", server + "The tick may have run for a moment; /proc/timer_list shows the CPU's timers."
     return "local timer: rare", server + (
-        "Likely the machine check poll or a check of the TSC. mce=ignore_ce and tsc=reliable end those, at a cost: "
+        "Likely the machine check poll or a check of the TSC. mce=ignore_ce and tsc=reliable stop them, at a cost: "
         "see docs/jitter.md."
     )
 
@@ -132,4 +132,4 @@ def _tasks(seen: Evidence) -> List[Cause]:
 
 
 def _task_remedy(name: str) -> str:
-    return next((remedy for prefix, remedy in _KERNEL_THREADS.items() if name.startswith(prefix)), _RIVAL)
+    return next((remedy for prefix, remedy in _KERNEL_THREADS.items() if name.startswith(prefix)), _USER_TASK)

@@ -7,24 +7,24 @@ from xml.etree.ElementTree import Element, SubElement
 from tuned_epyc.jitter import result, summary
 from tuned_epyc.jitter.result import BINS_PER_DECADE, Run
 
-Series = Sequence[Tuple[str, Run]]  # A class, and the run that is drawn in it.
+Series = Sequence[Tuple[str, Run]]  # Each run with the CSS class that colours it.
 
 _LEFT, _WIDTH, _TOP, _HEIGHT = 70, 860, 12, 200
 _BOTTOM = _TOP + _HEIGHT
-# The sampler keeps at least 128 slots, so no column falls between two.
+# The sampler's timeline spans at least 128 slots, so every column covers at least one slot.
 _COLUMNS = 120
 
 
 def histogram(series: Series) -> Element:
-    """Both axes are logarithmic: the one long gap matters as much as a million short ones."""
+    """Both axes are logarithmic, because a single long gap matters as much as a million short gaps."""
     counts = [(style, _counts(run)) for style, run in series]
     first, last = _decades(series)
     top = len(str(max((count for _, bins in counts for count in bins.values()), default=1)))
     svg = _canvas("Interruptions by length", _BOTTOM + 24)
     for power in range(top + 1):
-        _level(svg, (power + 0.3) / (top + 0.3), f"{10**power:,}")
+        _y_gridline(svg, (power + 0.3) / (top + 0.3), f"{10**power:,}")
     for power in range(first, last + 1):
-        _mark(svg, (power - first) / (last - first), summary.duration(10**power))
+        _x_gridline(svg, (power - first) / (last - first), summary.duration(10**power))
     step = _WIDTH / ((last - first) * BINS_PER_DECADE)
     for place, (style, bins) in enumerate(counts):
         for number, count in bins.items():
@@ -35,13 +35,13 @@ def histogram(series: Series) -> Element:
 
 
 def timeline(style: str, run: Run, series: Series) -> Element:
-    """The longest gap of each moment, on the scale of all `series`."""
+    """Plots the longest gap in each time slot. The scale covers all of `series`, so that the runs can be compared."""
     first, last = _decades(series)
     svg = _canvas("The longest interruption over time", _BOTTOM + 24)
     for power in range(first, last + 1):
-        _level(svg, (power - first + 0.3) / (last - first + 0.3), summary.duration(10**power))
+        _y_gridline(svg, (power - first + 0.3) / (last - first + 0.3), summary.duration(10**power))
     for fifth in range(6):
-        _mark(svg, fifth / 5, summary.duration(run.duration_ns * fifth / 5) if fifth else "0")
+        _x_gridline(svg, fifth / 5, summary.duration(run.duration_ns * fifth / 5) if fifth else "0")
     for column, (length, cpu) in _peaks(run).items():
         height = (math.log10(max(length, 10**first)) - first + 0.3) / (last - first + 0.3)
         tip = f"{summary.duration(length)} on CPU {cpu}"
@@ -64,7 +64,7 @@ def _peaks(run: Run) -> Dict[int, Tuple[int, int]]:
 
 
 def _decades(series: Series) -> Tuple[int, int]:
-    """The powers of ten around every length; at least up to 100 µs, so that a quiet run looks quiet."""
+    """The exponents of ten that enclose every gap. The axis reaches at least 100 µs, so a quiet run looks quiet."""
     lengths: List[int] = [ns for _, run in series for cpu in run.cpus for ns in (cpu.threshold_ns, cpu.max_ns) if ns]
     return len(str(min(lengths, default=100))) - 1, max(len(str(max(lengths, default=0))), 5)
 
@@ -73,13 +73,13 @@ def _canvas(label: str, height: int) -> Element:
     return Element("svg", {"viewBox": f"0 0 {_LEFT + _WIDTH + 30} {height}", "role": "img", "aria-label": label})
 
 
-def _level(svg: Element, share: float, label: str) -> None:
+def _y_gridline(svg: Element, share: float, label: str) -> None:
     y = _BOTTOM - share * _HEIGHT
     SubElement(svg, "path", d=f"M{_LEFT} {y:.1f}h{_WIDTH}")
     SubElement(svg, "text", {"x": str(_LEFT - 8), "y": f"{y + 4:.1f}", "text-anchor": "end"}).text = label
 
 
-def _mark(svg: Element, share: float, label: str) -> None:
+def _x_gridline(svg: Element, share: float, label: str) -> None:
     x = _LEFT + share * _WIDTH
     SubElement(svg, "path", d=f"M{x:.1f} {_TOP}v{_HEIGHT + 5}")
     SubElement(svg, "text", {"x": f"{x:.1f}", "y": str(_BOTTOM + 19), "text-anchor": "middle"}).text = label

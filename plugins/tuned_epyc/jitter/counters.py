@@ -1,4 +1,4 @@
-"""The kernel's counts for each CPU in /proc/interrupts and /proc/softirqs, and how far they rose."""
+"""Parses the per-CPU counts in /proc/interrupts and /proc/softirqs, and finds how much they rose."""
 
 from typing import Dict, List, Mapping, NamedTuple
 
@@ -13,7 +13,7 @@ class Row(NamedTuple):
 
 
 class Counters(NamedTuple):
-    columns: Dict[int, int]  # By CPU: offline ones have none.
+    columns: Dict[int, int]  # From CPU number to column. An offline CPU has no column.
     rows: Dict[str, Row]
 
 
@@ -32,7 +32,7 @@ def parse(text: str) -> Counters:
 
 
 def risen(before: Counters, after: Counters, cpu: int) -> Dict[str, int]:
-    """By row, leaving out those that stood still."""
+    """How much each row's count rose on the CPU. Leaves out the rows that did not change."""
     rises = {}
     for label, row in after.rows.items():
         now = row.counts[after.columns[cpu]]
@@ -44,6 +44,6 @@ def risen(before: Counters, after: Counters, cpu: int) -> Dict[str, int]:
 
 
 def total(rises: Mapping[str, int]) -> int:
-    """How often the CPU was entered. A performance counter arrives as an NMI."""
+    """The number of interrupts, each counted once. The kernel counts a PMI under NMI too."""
     once = sum(rise for label, rise in rises.items() if label not in _COUNTED_TWICE)
     return once - min(rises.get("PMI", 0), rises.get("NMI", 0))

@@ -1,4 +1,4 @@
-"""A run as one HTML page, with no script and nothing to fetch."""
+"""Renders a run as one self-contained HTML page, with no scripts."""
 
 from typing import Optional
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -47,7 +47,7 @@ def _add(parent: Element, tag: str, text: str, style: str = "") -> None:
 
 def _verdict(body: Element, run: Run, limit_ns: Optional[int]) -> None:
     _add(body, "h1", summary.heading(run))
-    _add(body, "p", summary.setting(run), "note")
+    _add(body, "p", summary.circumstances(run), "note")
     failures = summary.failures(run, limit_ns)
     for line in failures or [summary.success(run, limit_ns)]:
         _add(body, "p", line, "failed" if failures else "passed")
@@ -57,7 +57,7 @@ def _verdict(body: Element, run: Run, limit_ns: Optional[int]) -> None:
 
 def _comparison(body: Element, before: Run, after: Run) -> None:
     _table(body, "Before and after", summary.comparison(before, after))
-    _add(body, "p", f"Before: {summary.heading(before)}; {summary.setting(before)}", "note")
+    _add(body, "p", f"Before: {summary.heading(before)}; {summary.circumstances(before)}", "note")
     for line in summary.mismatches(before, after):
         _add(body, "p", line, "warning")
 

@@ -1,4 +1,4 @@
-"""Before a run: which CPUs to measure, where to watch from, and whether the machine is fit to be measured."""
+"""Before a run: picks the CPUs to measure and those for epyc-tune itself, and checks that the machine is quiet."""
 
 import os
 from typing import List, NamedTuple, Optional
@@ -20,22 +20,22 @@ class Places(NamedTuple):
     profile: Optional[str]
     isolated: CpuSet
     measured: CpuSet
-    offline: CpuSet  # Isolated by the plan, and gone since.
+    offline: CpuSet  # CPUs that the plan isolates, but that have since gone offline.
     cores: CpuSet  # The measured CPUs and their SMT siblings.
-    controller: CpuSet
+    controller: CpuSet  # Where epyc-tune itself runs during the measurement.
 
 
 def place(host: Host, asked: Optional[CpuSet], fifo: bool) -> Places:
     plan, online = published.read_plan(host), host.cpus("online")
     planned = plan.isolated if plan else NO_CPUS
-    # The kernel's lists serve under other profiles, and until a changed plan has had its reboot.
+    # The kernel's lists matter under a profile that is not ours, and while a changed plan waits for its reboot.
     by_kernel = (host.cpus("isolated") | host.cpus("nohz_full")) & online
     wanted = _default(planned or by_kernel, online) if asked is None else _checked(asked, online)
     measured, isolated = wanted & online, planned | by_kernel
     cores = measured | cpulist.union(core for core in host.topology().cores if core & measured)
     controller = _controller(scope.cpuset(host).reachable & online, isolated, measured, cores)
     if fifo and controller & measured:
-        raise UserError("--fifo would leave no CPU to end the run", "Leave a housekeeping CPU out of --cpus.")
+        raise UserError("--fifo would leave epyc-tune no CPU to end the run", "Leave a housekeeping CPU out of --cpus.")
     return Places(plan.profile if plan else None, isolated, measured, wanted - online, cores, controller)
 
 
@@ -56,18 +56,18 @@ def _checked(asked: CpuSet, online: CpuSet) -> CpuSet:
 
 
 def _controller(allowed: CpuSet, isolated: CpuSet, measured: CpuSet, cores: CpuSet) -> CpuSet:
-    """Away from the measured cores if at all possible, and never on an isolated CPU that may be another's."""
+    """Picks CPUs for epyc-tune itself, avoiding the measured cores and any isolated CPU that a workload may use."""
     system = allowed - isolated
     return system - cores or system - measured or system or allowed & measured or allowed
 
 
 def check(host: Host, places: Places, force: bool) -> List[str]:
-    """Warnings. A workload is a refusal, unless forced."""
+    """Returns warnings. Refuses to measure beside a workload, unless `force` is set."""
     workload = _workload(host, places)
     if workload and not force:
         raise UserError(
             f"the measurement would disturb {workload}",
-            "Stop that, choose other cores with --cpus, or add --force.",
+            "Stop the workload, choose other cores with --cpus, or add --force.",
         )
     ticking = places.measured - host.cpus("nohz_full")
     load = float((host.get("/proc/loadavg") or "0").split()[0])
@@ -82,13 +82,13 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
 
 
 def _workload(host: Host, places: Places) -> str:
-    """The user processes that live on the cores, in words."""
+    """Names the user processes that occupy the measured cores. Returns an empty string if there are none."""
     system = host.cpus("online") - places.isolated
     found = {}
     others = [leader for leader in tasks.processes(host) if leader.pid != os.getpid()]
     for pid, tid, mask in tasks.user_masks(host, others):
         task = tasks.read(host, pid, tid) if mask & places.cores and pid not in found else None
-        if task and _lives_there(task, mask, places, system):
+        if task and _occupies_cores(task, mask, places, system):
             found[pid] = (
                 f"{terminal.printable(task.name)} (pid {pid}, CPU {task.cpu if task.cpu in mask else min(mask)})"
             )
@@ -96,8 +96,8 @@ def _workload(host: Host, places: Places) -> str:
     return ", ".join(list(found.values())[:_MOST_NAMED]) + more
 
 
-def _lives_there(task: tasks.Task, mask: CpuSet, places: Places, system: CpuSet) -> bool:
-    """Pinned there, even if asleep just now; or running on an isolated CPU, from which nothing may move it."""
+def _occupies_cores(task: tasks.Task, mask: CpuSet, places: Places, system: CpuSet) -> bool:
+    """Whether the task is pinned to the cores, even if asleep, or sits on an isolated CPU that it may never leave."""
     if task.state in ("Z", "X"):
         return False
     if mask <= places.cores and not (system and mask >= system):

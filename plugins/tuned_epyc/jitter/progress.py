@@ -1,10 +1,10 @@
-"""How far a run has come, on stderr."""
+"""Shows the progress of a run on stderr."""
 
 import sys
 
 
 class Progress:
-    """One line that is rewritten on a terminal; in a log, a line for each tenth of a long run."""
+    """On a terminal, rewrites one line. In a log, prints a line for each tenth of a long run."""
 
     def __init__(self, total_s: float) -> None:
         self._total_s, self._live = total_s, sys.stderr.isatty()

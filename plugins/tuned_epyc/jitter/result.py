@@ -88,7 +88,7 @@ class Run(NamedTuple):
 
 
 def percentile(buckets: Sequence[Tuple[int, int]], per_mille: int) -> int:
-    """By nearest rank, from ascending pairs of length and count; 0 for none."""
+    """The nearest-rank percentile of (length, count) pairs in ascending order. Returns 0 if there are no pairs."""
     rank = -(-sum(count for _, count in buckets) * per_mille // 1000)
     for length, count in buckets:
         rank -= count
@@ -98,7 +98,7 @@ def percentile(buckets: Sequence[Tuple[int, int]], per_mille: int) -> int:
 
 
 def bin_number(length_ns: int) -> int:
-    """The inverse of bin_start, which rounds."""
+    """The bin that holds a length. bin_start rounds the edges, so the logarithm alone can be one bin off."""
     near = round(math.log10(max(length_ns, 1)) * BINS_PER_DECADE)
     return near if bin_start(near) <= max(length_ns, 1) else near - 1
 
@@ -108,7 +108,7 @@ def bin_start(number: int) -> int:
 
 
 def binned(buckets: Sequence[Tuple[int, int]]) -> List[Bin]:
-    """Coarser, with the same edges in every run, so that runs can be laid over one another."""
+    """Merges the sampler's buckets into coarser bins, whose edges are the same in every run so that runs compare."""
     bins: List[Bin] = []
     for length, count in sorted(buckets):
         start = bin_start(bin_number(length))

@@ -1,4 +1,4 @@
-"""Drives the compiled sampler. scripts/sampler/main.c describes the exchange."""
+"""Drives the compiled sampler. scripts/sampler/main.c describes the protocol."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def locate() -> str:
 
 
 class Sampler:
-    """Inside `with`, a thread spins on each CPU of `tids`; `errors` has the other CPUs."""
+    """Inside `with`, a thread spins on each CPU in `tids`. `errors` says why each other CPU has no thread."""
 
     def __init__(self, program: str, request: Request) -> None:
         numbers = (request.duration_ns, request.threshold_ns, request.events, _FIFO_PRIORITY * request.fifo)
@@ -61,10 +61,10 @@ class Sampler:
         self._process.wait()
 
     def start(self) -> None:
-        self._signal()
+        self._send_byte()
 
     def stop(self) -> None:
-        self._signal()
+        self._send_byte()
 
     def is_done(self, timeout: Optional[float]) -> bool:
         if not select.select([self._output], [], [], timeout)[0]:
@@ -73,14 +73,14 @@ class Sampler:
         return True
 
     def tallies(self) -> List[Dict[str, Any]]:
-        """Lets the threads go."""
+        """Ends the sampler's threads, and returns the result of each CPU."""
         self._input.close()
         lines = self._output.readlines()
         if self._process.wait():
             raise self._died()
         return [json.loads(line) for line in lines]
 
-    def _signal(self) -> None:
+    def _send_byte(self) -> None:
         try:
             os.write(self._input.fileno(), b".")
         except BrokenPipeError:

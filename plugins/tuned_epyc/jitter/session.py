@@ -18,14 +18,14 @@ from tuned_epyc.reconciler.concerns.scheduler import FAIR_SERVER
 Progress = Callable[[float], None]
 
 _STEP_S = 0.1
-# The tick stops only some ticks after a task has started.
-_SETTLE_S = 0.2
+# On a nohz_full CPU the tick goes on for a few periods after a task starts. Those ticks must not count as jitter.
+_WAIT_FOR_TICK_STOP_S = 0.2
 
 
 class Snapshot(NamedTuple):
     irqs: counters.Counters
     softirqs: counters.Counters
-    threads: Dict[int, Dict[str, str]]  # By CPU: the status of our thread there.
+    threads: Dict[int, Dict[str, str]]  # For each CPU, the fields of /proc/PID/task/TID/status of our thread there.
 
 
 def measure(host: Host, program: str, request: Request, places: Places, progress: Progress) -> Run:
@@ -33,14 +33,15 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
     # Opening and closing perf events interrupts every CPU, so both happen outside the run.
     tracker = Tracker(host, request.cpus)
     with _stop_requests() as stops, Sampler(program, request) as sampler:
-        host.sleep(_SETTLE_S)
+        host.sleep(_WAIT_FOR_TICK_STOP_S)
         tracker.begin(sampler.tids)
         before = _snapshot(host, sampler)
         stopped_early = _sample(sampler, tracker, stops, progress)
         after = _snapshot(host, sampler)
         tracker.end()
         tallies = sampler.tallies()
-    errors = {**dict.fromkeys(places.offline, "it is offline"), **sampler.errors, **_strayed(before), **_strayed(after)}
+    moved = {**_unpinned(before), **_unpinned(after)}
+    errors = {**dict.fromkeys(places.offline, "it is offline"), **sampler.errors, **moved}
     cpus = [_cpu_result(host, tally, before, after, tracker) for tally in tallies if tally["cpu"] not in errors]
     return Run(
         started=started,
@@ -68,7 +69,7 @@ def _stop_requests() -> Iterator[List[int]]:
 
 
 def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: Progress) -> bool:
-    """Whether it was stopped early."""
+    """Runs the measurement, and returns whether a signal stopped it early."""
     sampler.start()
     began = time.monotonic()
     while sampler.tids and not stops:
@@ -82,7 +83,7 @@ def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: Prog
 
 
 def _snapshot(host: Host, sampler: Sampler) -> Snapshot:
-    """Parsing waits until all is read, to keep the counters close to the run."""
+    """Reads every file before parsing any, so that the counters cover little more than the run itself."""
     irqs, softirqs = host.get("/proc/interrupts") or "", host.get("/proc/softirqs") or ""
     texts = {cpu: host.get(f"/proc/{sampler.pid}/task/{tid}/status") or "" for cpu, tid in sampler.tids.items()}
     return Snapshot(counters.parse(irqs), counters.parse(softirqs), {cpu: _fields(t) for cpu, t in texts.items()})
@@ -92,10 +93,10 @@ def _fields(status: str) -> Dict[str, str]:
     return {name: value.strip() for name, _, value in (line.partition(":") for line in status.splitlines())}
 
 
-def _strayed(snapshot: Snapshot) -> Dict[int, str]:
-    """A thread that lost its pin has measured some other CPU."""
+def _unpinned(snapshot: Snapshot) -> Dict[int, str]:
+    """An error for each CPU whose thread lost its affinity, and so may have measured another CPU."""
     return {
-        cpu: "the thread was moved away, as by a restart of stock TuneD, a cpuset, or the CPU going offline"
+        cpu: "the thread was moved away, perhaps by a restart of stock TuneD, a cpuset, or the CPU going offline"
         for cpu, status in snapshot.threads.items()
         if cpulist.parse(status.get("Cpus_allowed_list", "")) != {cpu}
     }
@@ -139,7 +140,7 @@ def _causes(
 
 
 def fair_server(host: Host, cpu: int) -> Optional[bool]:
-    """Whether it runs on the CPU; None without root, without debugfs, or under lockdown."""
+    """Whether the fair server is on for the CPU. None if unknown: without root or debugfs, or under lockdown."""
     runtime = host.get(f"{FAIR_SERVER}/cpu{cpu}/runtime")
     if runtime is not None:
         return runtime != "0"

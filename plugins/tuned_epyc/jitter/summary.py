@@ -1,4 +1,4 @@
-"""The words and tables of a report, for the terminal and the page alike."""
+"""The sentences and tables that the text report and the HTML report share."""
 
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
@@ -11,8 +11,8 @@ Table = List[List[str]]
 MOST_CAUSES = 20
 
 
-class Shared(NamedTuple):
-    """One cause, over all CPUs."""
+class MergedCause(NamedTuple):
+    """One cause, summed over all CPUs."""
 
     name: str
     times: int
@@ -50,7 +50,7 @@ def heading(run: Run) -> str:
     )
 
 
-def setting(run: Run) -> str:
+def circumstances(run: Run) -> str:
     profile = run.profile or "no epyc profile"
     return f"{run.hostname}, Linux {run.kernel}, {profile}{', SCHED_FIFO' * run.fifo}, {run.started}"
 
@@ -77,14 +77,14 @@ def event_table(run: Run) -> Table:
     return [["CPU", "At (s)", "Length (ns)"], *rows] if rows else []
 
 
-def shared_causes(run: Run) -> List[Shared]:
-    """The commonest first."""
+def shared_causes(run: Run) -> List[MergedCause]:
+    """Merges equal causes across CPUs, and sorts the most frequent first."""
     groups: Dict[Tuple[str, str], List[Tuple[int, Cause]]] = {}
     for cpu in run.cpus:
         for cause in cpu.causes:
             groups.setdefault((cause.name, cause.remedy), []).append((cpu.cpu, cause))
     merged = [
-        Shared(
+        MergedCause(
             name,
             sum(cause.times for _, cause in group),
             sum(cause.total_ns or 0 for _, cause in group),
@@ -97,7 +97,7 @@ def shared_causes(run: Run) -> List[Shared]:
 
 
 def comparison(before: Run, after: Run) -> Table:
-    """In rates for one CPU, since the runs may differ in length and in CPUs."""
+    """Compares rates per CPU and second, since the runs may differ in duration and in their number of CPUs."""
     measures: List[Tuple[str, Callable[[Run], float], Callable[[float], str]]] = [
         ("Longest", lambda run: run.max_ns, duration),
         ("99th percentile, worst CPU", lambda run: max((cpu.p99_ns for cpu in run.cpus), default=0), duration),

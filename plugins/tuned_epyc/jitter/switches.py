@@ -10,7 +10,7 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import Host
 
 _PAGES = 64
-# The tid in the last record of a task that ends.
+# perf reports this tid in the last record of an exiting task.
 _EXITING = -1
 _UNNAMED = "(ended before it was named)"
 
@@ -21,7 +21,7 @@ class Visits(NamedTuple):
 
 
 class Tracker:
-    """Feed it often: a task's name can be looked up only while it lives."""
+    """Call update() often, because a task's name can be looked up only while the task lives."""
 
     def __init__(self, host: Host, cpus: CpuSet) -> None:
         self.problem = ""
@@ -37,16 +37,16 @@ class Tracker:
         except ImportError:
             self.problem = "Tasks are counted but not named: install python3-perf (on Debian, linux-perf)."
         except PermissionError:
-            self.problem = "Tasks are counted but not named: that takes root, or kernel.perf_event_paranoid=0."
+            self.problem = "Tasks are counted but not named: naming needs root, or kernel.perf_event_paranoid=0."
         except (OSError, AttributeError, TypeError) as error:
             self.problem = f"Tasks are counted but not named: perf cannot record context switches here ({error})."
 
     def _open(self, cpus: CpuSet) -> None:
         import perf
 
-        # The module keeps no reference to these two.
+        # The perf module keeps no reference to these maps, so we must keep them alive.
         self._maps = perf.cpu_map(cpulist.to_text(cpus)), perf.thread_map(-1)
-        # A dummy event with a period: one with a frequency would keep the tick running.
+        # Give the dummy event a period, because an event with a frequency would keep the tick running.
         fields = perf.SAMPLE_TID | perf.SAMPLE_TIME | perf.SAMPLE_CPU
         wanted = {"context_switch": 1, "comm": 1, "task": 1, "freq": 0, "sample_period": 1, "sample_type": fields}
         selector = perf.evsel(type=perf.TYPE_SOFTWARE, config=perf.COUNT_SW_DUMMY, **wanted)
@@ -58,7 +58,7 @@ class Tracker:
         self._perf, self._events = perf, events
 
     def begin(self, samplers: Dict[int, int]) -> None:
-        """Forget all so far. `samplers` has our own thread on each CPU."""
+        """Discards the records so far. `samplers` maps each CPU to the tid of our thread on it."""
         self._samplers = samplers
         for cpu in samplers:
             self._read(cpu)
@@ -70,13 +70,13 @@ class Tracker:
                 self._take(cpu, event)
 
     def end(self) -> None:
-        """A task that still holds a CPU has had a visit too, of unknown length."""
+        """Also counts a task that is still running on a CPU. Its visit is of unknown length, and adds no time."""
         self.update()
         for cpu, (_, since) in list(self._running.items()):
             self._switch(cpu, self._samplers[cpu], since)
 
     def _read(self, cpu: int) -> List[Any]:
-        """At most a full buffer, so that a storm of switches cannot hold us here."""
+        """Reads at most one buffer of records, so that a storm of context switches cannot keep us here for ever."""
         events = iter(lambda: self._events and self._events.read_on_cpu(cpu), None)
         return [event for _, event in zip(range(_PAGES * 128), events)]
 
@@ -91,7 +91,7 @@ class Tracker:
             self.problem = "Tasks switched faster than they could be recorded; their counts are too low."
 
     def _switch(self, cpu: int, tid: int, now_ns: int) -> None:
-        """A switch has a record from the task that leaves and one from the task that comes."""
+        """perf records each switch twice: once for the outgoing task, and once for the incoming task."""
         previous, since = self._running.get(cpu, (self._samplers[cpu], now_ns))
         if tid == previous:
             return
@@ -104,7 +104,7 @@ class Tracker:
     def _name(self, tid: int) -> str:
         if tid not in self._names:
             found: Optional[str] = self._host.get(f"/proc/{tid}/comm") if tid else "(idle, or in another container)"
-            # A worker's name ends in its latest workqueue, after a plus while it is busy and a minus after that.
+            # A kworker's name ends in +WORKQUEUE while it is busy and in -WORKQUEUE afterwards. Count both as one.
             self._names[tid] = re.sub(r"^(kworker/\S+?)\+", r"\1-", found or self._last_names.get(tid, _UNNAMED))
         return self._names[tid]
 
@@ -119,7 +119,7 @@ def _comm(event: Any) -> str:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The module of Linux 6.1 prints its debugging messages."""
+    """Hides stderr, where the perf module of Linux 6.1 prints debugging messages."""
     saved = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

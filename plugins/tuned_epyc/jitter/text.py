@@ -1,4 +1,4 @@
-"""A run, for the terminal."""
+"""Renders a run as text for the terminal."""
 
 from typing import List, Optional
 
@@ -10,7 +10,7 @@ from tuned_epyc.render import terminal
 def report(run: Run, before: Optional[Run], limit_ns: Optional[int], colour: bool) -> str:
     failures = summary.failures(run, limit_ns)
     parts = [
-        [terminal.paint(summary.heading(run), terminal.BOLD, colour), terminal.printable(summary.setting(run))],
+        [terminal.paint(summary.heading(run), terminal.BOLD, colour), terminal.printable(summary.circumstances(run))],
         _table(summary.cpu_table(run), colour) if run.cpus else [],
         _causes(run, colour),
         _table(summary.event_table(run), colour),
@@ -39,10 +39,10 @@ def _causes(run: Run, colour: bool) -> List[str]:
             lines += terminal.wrap(terminal.printable(cause.remedy), " " * 13, " " * 13)
             given.add(cause.remedy)
     if len(causes) > summary.MOST_CAUSES:
-        lines.append(f"and {len(causes) - summary.MOST_CAUSES} rarer; --format json has them all")
+        lines.append(f"and {len(causes) - summary.MOST_CAUSES} rarer causes; --format json has them all")
     return lines
 
 
 def _comparison(before: Run, after: Run, colour: bool) -> List[str]:
-    earlier = [f"Before: {summary.heading(before)}", terminal.printable(summary.setting(before)), ""]
+    earlier = [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before)), ""]
     return earlier + _table(summary.comparison(before, after), colour)
