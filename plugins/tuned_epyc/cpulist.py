@@ -12,14 +12,14 @@ NO_CPUS: CpuSet = frozenset()
 
 _EXAMPLE = "Write numbers and ranges, such as 8-31,^16-17, or a mask, such as 0xff00."
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
-# As in TuneD, a mask runs on over single commas and ends at a double one.
+# As in TuneD, a single comma continues a mask and a double comma ends it.
 _MASK = re.compile(r"(?:^|(?<=,))0x([0-9a-f]+(?:,[0-9a-f]+)*)(?:,,|,?$)", re.IGNORECASE)
 
 
 def parse(text: str) -> CpuSet:
     """Read any form that TuneD takes: numbers, ranges, exclusions with ^ or !, and 0x masks."""
     tight = re.sub(r"(?<=[-,^!]) | (?=[-,])", "", " ".join(text.strip("\"'").split())).replace(" ", ",")
-    # As bits, since a file can hold a hundred thousand ranges of thousands of CPUs each.
+    # Integers serve as bit sets here, for speed: a file can hold 100,000 ranges of thousands of CPUs each.
     included = excluded = 0
     for mask in _MASK.findall(tight):
         included |= _mask_bits(mask)
@@ -74,7 +74,7 @@ def ranges(cpus: Iterable[int]) -> List[Tuple[int, int]]:
 
 
 def to_text(cpus: Iterable[int]) -> str:
-    """The kernel's form, in ranges; empty for no CPUs."""
+    """The kernel's list format, such as 0-3,8. An empty set gives an empty string."""
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges(cpus))
 
 

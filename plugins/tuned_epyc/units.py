@@ -1,4 +1,4 @@
-"""Amounts of memory, and counted nouns."""
+"""Reads and prints memory sizes, and prints counts such as "2 cores"."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""`plan` beside what it cannot avoid: starting Python, and loading the same file in hwloc."""
+"""Compares the time of `plan` with its unavoidable costs: starting Python, and loading the same file in hwloc."""
 
 import os
 import subprocess

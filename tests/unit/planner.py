@@ -34,7 +34,7 @@ def planned(*arguments, topology=M32_TEXT, profile="lowlatency"):
 
 
 def refused(*arguments, topology=M32_TEXT, profile="lowlatency", **options):
-    """The real command's message, which must be a cause and a fix and nothing else."""
+    """The real command's error message, which must be exactly two lines: the cause and the fix."""
     done = epyc_tune("plan", "--topology", topology, "--profile", profile, *arguments, **options)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 2), done.stderr
     return done.stderr

@@ -16,7 +16,7 @@ CAPTURES = sorted(glob.glob(os.path.join(os.environ["EPYC_TOPOLOGIES"], "*.xml")
 
 
 def calc(capture, options, *questions):
-    """One answer for each question. The answers to --intersect are sets of numbers."""
+    """Asks hwloc-calc, and returns an answer for each question. The answers to --intersect are sets of numbers."""
     command = ["hwloc-calc", "--disallowed", "--input", capture, *options.split()]
     lines = subprocess.check_output(command, input="\n".join(questions) + "\n", encoding="utf-8").splitlines()
     lines = [line for line in lines if not line.startswith("Waiting for locations")]

@@ -83,7 +83,7 @@ def test_snp_allows_an_iommu_that_translates():
     [
         *((f"a={mark}b", "not allowed") for mark in "$`;&|<>()\\'\"*~\u00e9"),
         *((word, "from booting") for word in ("root=/dev/sda1", "init=/bin/sh", "rdinit=/bin/sh", "--")),
-        *((word, "the plan owns") for word in ("isolcpus=1", "nohz-full=1", "hugepages=4")),
+        *((word, "only the plan may set") for word in ("isolcpus=1", "nohz-full=1", "hugepages=4")),
         ("skew_tick=0", "boot_args_drop = skew_tick=1"),
         ("-skew_tick=1", "boot_args_drop"),
         ("audit = 0", "none around ="),

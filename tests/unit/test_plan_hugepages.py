@@ -38,8 +38,8 @@ def test_no_pages(amount):
         ("node2:1", "Use nodes 0, 1"),
         ("1536M", "Write 2G"),
         ("0.1%", "less than one page"),
-        ("6,000", "neither one amount"),
-        ("0:1, 0:2", "neither one amount"),
+        ("6,000", "neither a single amount"),
+        ("0:1, 0:2", "neither a single amount"),
         ("-1", "not an amount"),
     ],
 )

@@ -17,7 +17,7 @@ seeded = pytest.mark.parametrize("seed", range(5))
 
 
 def machines(seed, numberings=(*REGULAR, "shuffled"), threads=(1, 2, 2, 4)):
-    """Forty machines of two cores or more. A shuffled one is small, so that its lists fit a command line."""
+    """Forty machines of two cores or more. A shuffled machine is small, so that its CPU lists fit a command line."""
     dice = random.Random(seed)
     for _ in range(40):
         numbering = dice.choice(numberings)

@@ -25,7 +25,7 @@ def add_topology(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
-    """--topology, --profile, --config and --set. `default` tells the user which profile is used otherwise."""
+    """Adds --topology, --profile, --config and --set. `default` is the help's text for the default profile."""
     add_topology(parser)
     parser.add_argument("--profile", metavar="P", help=f"lowlatency, hpc, kvm-host or eda (default: {default})")
     parser.add_argument(
@@ -47,7 +47,7 @@ def topology_from(args: argparse.Namespace) -> Topology:
 
 
 def _load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
-    """A file is read once, since it may be a pipe."""
+    """Reads a file only once, since it may be a pipe."""
     if source is None or not hwloc.is_file(source):
         return hwloc.load(source), None
     data = hwloc.read_file(source)
@@ -58,7 +58,10 @@ def _load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
 
 
 def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True) -> Plan:
-    """A fresh plan: for --profile, else for the active profile (a report's own) if follow_active, else the default."""
+    """Computes a new plan.
+
+    The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`.
+    """
     topology, report = _load(args.topology)
     if args.profile is not None:
         profile = profiles.full_name(args.profile)
@@ -70,7 +73,7 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
 
 
 def plan_in_force(args: argparse.Namespace, default: str) -> Plan:
-    """The published plan itself, unless there is none or an option asks for another."""
+    """The published plan. Computes a new plan if none is published, or if an option such as --set asks for that."""
     asks_for_another = args.set or any(option is not None for option in (args.topology, args.profile, args.config))
     return (None if asks_for_another else published.read_plan(Host())) or plan_from(args, default)
 

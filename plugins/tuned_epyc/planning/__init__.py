@@ -1,1 +1,1 @@
-"""From a machine and settings to a plan. Only settings_file touches the disk."""
+"""Computes a plan from a machine and settings. Only settings_file touches the disk."""

@@ -11,7 +11,7 @@ from tuned_epyc.planning.hugepages import Reservation
 from tuned_epyc.planning.kernel_args import name
 from tuned_epyc.planning.settings import Settings
 
-# RHEL keeps the arguments in grubenv, 1 KiB in all; x86 takes a command line of 2 KiB.
+# In bytes. RHEL keeps the arguments in grubenv, which holds 1 KiB in all. x86 limits the command line to 2 KiB.
 SOFT_LIMIT = 700
 HARD_LIMIT = 1700
 
@@ -21,10 +21,11 @@ _FIXED = {
         "tsc=nowatchdog",
         "nmi_watchdog=0",
         "transparent_hugepage=never",
-        # Set by sysctl too; but flipping it, as each TuneD restart would, patches kernel text on every CPU.
+        # The profile also sets the sysctl. Without this argument, each TuneD restart would flip the sysctl on and
+        # off, which patches kernel text and so interrupts every CPU.
         "numa_balancing=disable",
         "pcie_aspm.policy=performance",
-        # Else each TuneD restart would switch every CPU to the default governor and back.
+        # Without this, each TuneD restart would switch every CPU to the default governor and back.
         "cpufreq.default_governor=performance",
     ),
     profiles.HPC: ("iommu=pt", "tsc=nowatchdog"),
@@ -37,7 +38,8 @@ _SEV = {
     "sev-es": ("kvm_amd.sev=1", "kvm_amd.sev_es=1"),
     "snp": ("kvm_amd.sev=1", "kvm_amd.sev_es=1", "kvm_amd.sev_snp=1"),
 }
-# SNP needs an IOMMU that translates. These arguments take lists of flags, and the kernel's spellings of true.
+# Arguments that stop the IOMMU from translating, which SNP needs. iommu= and amd_iommu= take lists of flags, and
+# iommu.passthrough= takes any of the kernel's spellings of true.
 _NO_TRANSLATION = re.compile(r"(iommu=(.*,)?(pt|off)|amd[_-]iommu=(.*,)?off)(,.*)?|iommu\.passthrough=(?i:[1yt].*|on)")
 _SHORTEN = "Use CPU lists with fewer, longer ranges, or shorten boot_args_add."
 
@@ -45,7 +47,7 @@ _SHORTEN = "Use CPU lists with fewer, longer ranges, or shorten boot_args_add."
 def build(
     profile: str, settings: Settings, housekeeping: CpuSet, isolated: CpuSet, pages: Optional[Reservation]
 ) -> Tuple[Tuple[str, ...], List[str]]:
-    """The arguments, and warnings about them."""
+    """Returns the boot arguments, and warnings about them."""
     own = [argument for argument in _FIXED[profile] if not breaks_snp(settings, argument)]
     own += _SEV[settings.sev]
     own += _isolation(profile, settings, cpulist.to_text(housekeeping), cpulist.to_text(isolated)) if isolated else []
@@ -75,7 +77,8 @@ def _isolation(profile: str, settings: Settings, housekeeping: str, isolated: st
     irqs = [f"irqaffinity={housekeeping}"]
     if profile == profiles.LOWLATENCY:
         return [*tickless, *irqs, f"systemd.cpu_affinity={housekeeping}"]
-    # No systemd.cpu_affinity here: guests and batch jobs would inherit it, from Linux 6.2 even inside their cpusets.
+    # The other profiles leave out systemd.cpu_affinity. Guests and batch jobs would inherit that mask, and from
+    # Linux 6.2 they would keep it even inside their own cpusets.
     if settings.guests == "dedicated":
         return tickless + irqs
     return irqs if settings.load_balance else tickless[2:] + irqs
@@ -93,7 +96,7 @@ def _check_additions(settings: Settings, own: List[str]) -> None:
             raise UserError(f"boot_args_add: {argument} disables SEV-SNP", "Take it out, or change sev = snp.")
         if name(argument) in owned:
             planned = owned[name(argument)]
-            fix = f"Take it out, or replace the plan's by also setting boot_args_drop = {planned}"
+            fix = f"Take it out, or replace the plan's argument by also setting boot_args_drop = {planned}"
             raise UserError(f"boot_args_add has {argument}, but the plan already sets {planned}", fix)
 
 

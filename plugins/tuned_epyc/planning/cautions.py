@@ -1,4 +1,4 @@
-"""What a user should know about a plan that can still be carried out."""
+"""Warnings about a plan that is valid, but may not do what the user wants."""
 
 from typing import Iterator, List
 
@@ -25,7 +25,7 @@ def warnings(topology: Topology, profile: str, settings: Settings, split: Split)
 
 
 def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iterator[str]:
-    if topology.parked_cores or (topology.offline and not kernel_args.stop_smt(settings.boot_args_add)):
+    if topology.parked_cores or (topology.offline and not kernel_args.disable_smt(settings.boot_args_add)):
         numbers = to_text(topology.offline)
         which = f"CPU {numbers} is" if len(topology.offline) == 1 else f"CPUs {numbers} are"
         yield f"{which} offline." + (" The boot arguments still cover every CPU." if split.isolated else "")
@@ -39,21 +39,21 @@ def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iter
         device = topology.device(name)
         if device is None:
             yield f"nic names {name}, which is not on this machine."
-        elif device.kind in ("storage", "gpu"):  # A card with an FPGA may be of any other kind.
+        elif device.kind in ("storage", "gpu"):  # Not != "network": an FPGA card may report any other kind.
             yield f"nic names {name}, which is a {device.kind} device. `epyc-tune topology` lists the NICs."
 
 
 def _about_sharing(topology: Topology, split: Split) -> Iterator[str]:
     cores = split_by(topology.cores, split.housekeeping)
     if cores:
-        yield f"{_split('Core', cores)}: housekeeping runs on SMT siblings of isolated CPUs."
+        yield f"{_are_split('Core', cores)}: housekeeping runs on SMT siblings of isolated CPUs."
     ccxs = split_by(topology.ccxs, split.housekeeping)
     if ccxs:
         sharing = cpulist.to_text(union(ccxs) & split.isolated)
-        yield f"{_split('CCX', ccxs)}: the L3 is shared between housekeeping and isolated CPUs {sharing}."
+        yield f"{_are_split('CCX', ccxs)}: the L3 is shared between housekeeping and isolated CPUs {sharing}."
 
 
-def _split(noun: str, sets: CpuSets) -> str:
+def _are_split(noun: str, sets: CpuSets) -> str:
     names = "; ".join(map(to_text, sets[:4])) + (f" and {len(sets) - 4} more" if len(sets) > 4 else "")
     return f"{noun} {names} is split" if len(sets) == 1 else f"{noun}s {names} are split"
 
@@ -69,7 +69,10 @@ def _about_vectors(topology: Topology, profile: str, settings: Settings, split: 
 
 
 def _larger_housekeeping(topology: Topology, profile: str, settings: Settings, split: Split, needed: int) -> str:
-    """The smallest policy with that many CPUs, else a list grown by whole CCXs; empty if nothing would be left."""
+    """A value for `housekeeping` that gives at least `needed` CPUs, or an empty string if no CPU would stay isolated.
+
+    Prefers the smallest policy that is large enough. Otherwise grows the present set by whole CCXs.
+    """
     fitting = [(len(c), name) for name, c in workable_policies(topology, profile, settings) if len(c) >= needed]
     if fitting:
         return min(fitting)[1]

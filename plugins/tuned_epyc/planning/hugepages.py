@@ -14,7 +14,7 @@ _EXAMPLE = "Write a count, a size or a percentage: 512, 64G or 75%; or for each 
 
 
 class Request(NamedTuple):
-    amounts: Tuple[Tuple[Optional[int], str], ...] = ()  # A node, or None for the whole machine, and its amount.
+    amounts: Tuple[Tuple[Optional[int], str], ...] = ()  # Pairs of node and amount. None is the whole machine.
 
     def __str__(self) -> str:
         parts = [amount if node is None else f"node{node}:{amount}" for node, amount in self.amounts]
@@ -23,8 +23,8 @@ class Request(NamedTuple):
 
 class Reservation(NamedTuple):
     page_bytes: int
-    pages: Tuple[Tuple[int, int], ...]  # Node and count.
-    at_boot: bool  # The kernel reserves them; otherwise the unit does.
+    pages: Tuple[Tuple[int, int], ...]  # Pairs of node and page count.
+    at_boot: bool  # True if a boot argument reserves the pages; False if epyc-tune.service does.
 
     @property
     def total(self) -> int:
@@ -47,7 +47,7 @@ def parse(text: str) -> Request:
     parts = [re.fullmatch(r"(?:node)?([0-9]{1,4})[:=](.+)", part) for part in re.split(r"[,; ]+", tight) if part]
     amounts = {int(part.group(1)): _amount(part.group(2)) for part in parts if part}
     if not amounts or len(amounts) != len(parts):
-        raise UserError(f"{quoted(text)} is neither one amount nor one for each node", _EXAMPLE)
+        raise UserError(f"{quoted(text)} is neither a single amount nor a list of amounts by node", _EXAMPLE)
     return Request(tuple(sorted(amounts.items())))
 
 
@@ -81,7 +81,7 @@ def _over_all_nodes(amount: str, page: int, memory: Dict[int, Optional[int]], at
         raise UserError("hugepages: no node has both CPUs and memory", "Leave hugepages out.")
     if amount.endswith("%") and not at_boot:
         return {node: _count(amount, page, size) for node, size in memory.items()}
-    # The kernel deals out pages evenly at boot, so the smallest node decides what a percentage comes to.
+    # At boot the kernel spreads pages evenly over the nodes, so a percentage must be taken of the smallest node.
     smallest = min(size or 0 for size in memory.values())
     total = _count(amount, page, smallest) * (len(memory) if amount.endswith("%") else 1)
     each, extra = divmod(total, len(memory))
@@ -128,5 +128,5 @@ def warnings(topology: Topology, reservation: Optional[Reservation]) -> List[str
     if reservation and any(node.memory is None for node in topology.nodes):
         return ["The topology does not give the size of memory, so the huge pages may not fit."]
     if reservation and not reservation.at_boot and reservation.page_bytes == units.GIB:
-        return ["1G pages for single nodes are reserved at run time, and may be had only early after a boot."]
+        return ["1G pages for single nodes are reserved at run time, which may fail except soon after a boot."]
     return []

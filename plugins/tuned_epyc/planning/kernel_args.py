@@ -9,23 +9,23 @@ from tuned_epyc.errors import UserError, quoted
 ISOLATING = ("isolcpus", "nohz_full", "rcu_nocbs", "irqaffinity", "systemd.cpu_affinity")
 HUGE_PAGES = ("hugepages", "hugepagesz", "default_hugepagesz")
 
-# A bare -- hands all that follows it to init.
+# "__" is how name() spells a bare --, which hands all later arguments to init.
 _BREAK_BOOT = ("root", "init", "rdinit", "__")
 
 
 def name(argument: str) -> str:
-    """The kernel takes - and _ in a name for the same."""
+    """The argument's name with each - as _, since the kernel treats the two alike."""
     return argument.partition("=")[0].replace("-", "_")
 
 
-def stop_smt(arguments: Iterable[str]) -> bool:
+def disable_smt(arguments: Iterable[str]) -> bool:
     return "nosmt" in map(name, arguments)
 
 
 def parse(text: str) -> Tuple[str, ...]:
     arguments = tuple(dict.fromkeys(text.split()))
     for argument in arguments:
-        # A root shell reads them back from TuneD's files.
+        # A root shell later reads the arguments from TuneD's files, so no shell syntax may get through.
         if not re.fullmatch(r"[A-Za-z0-9_.,:=/+@-]+", argument):
             fix = "Use only letters, digits and _.,:=/+@- in a kernel argument."
             raise UserError(f"{quoted(argument)} has a character that is not allowed", fix)
@@ -45,5 +45,5 @@ def parse_additions(text: str) -> Tuple[str, ...]:
             raise UserError(f"{quoted(argument)} is not a kernel argument", fix)
         if name(argument) in ISOLATING + HUGE_PAGES:
             setting = "housekeeping or isolated_cores" if name(argument) in ISOLATING else "hugepages"
-            raise UserError(f"the plan owns {name(argument)}", f"Take it out, and set {setting}.")
+            raise UserError(f"only the plan may set {name(argument)}", f"Take it out, and set {setting}.")
     return arguments

@@ -12,10 +12,10 @@ from tuned_epyc.planning.settings import Settings
 
 
 class Plan(NamedTuple):
-    profile: str  # With epyc-.
+    profile: str  # The full name, such as epyc-hpc.
     topology: Topology  # With ccx_map applied.
     settings: Settings
-    housekeeping: CpuSet  # Together with isolated, the online CPUs.
+    housekeeping: CpuSet  # Every online CPU is in either housekeeping or isolated.
     isolated: CpuSet
     hugepages: Optional[Reservation]
     boot_args: Tuple[str, ...]
@@ -24,11 +24,11 @@ class Plan(NamedTuple):
 
     @property
     def reserved(self) -> CpuSet:
-        """What guests and jobs must leave to the host. Where nothing is isolated, it keeps no CPU to itself."""
+        """The CPUs that guests and jobs must leave to the host. Empty when the plan isolates nothing."""
         return self.housekeeping if self.isolated else NO_CPUS
 
     def boot_cpus(self, name: str, flag: str = "") -> CpuSet:
-        """The CPUs in a boot argument, such as nohz_full, or isolcpus if it has the flag domain."""
+        """The CPUs listed in the boot argument `name`. If `flag` is given, the argument must have that flag."""
         for argument in self.boot_args:
             words = argument.partition("=")[2].split(",")
             if kernel_args.name(argument) == name and (not flag or flag in words):

@@ -62,7 +62,7 @@ def _auto_on(name: str, socket: CpuSet, topology: Topology, profile: str, nic_cp
 
 
 def _preferred(topology: Topology, area: CpuSet, nic_cpus: CpuSet) -> CpuSet:
-    """The lowest CCX, sparing the NICs' nodes for the workload unless the boot CPU is here."""
+    """The area's first CCX away from the NICs, which the workload needs. The boot CPU's area always uses its first."""
     ccxs: Sequence[CpuSet] = topology.ccxs_in(area)
     if topology.boot_cpu in area:
         return ccxs[0]
@@ -70,7 +70,7 @@ def _preferred(topology: Topology, area: CpuSet, nic_cpus: CpuSet) -> CpuSet:
 
 
 def _offline_cores(topology: Topology, socket: CpuSet) -> int:
-    """A socket's share of the cores that are switched off, so that parking idle cores does not move housekeeping."""
+    """Estimates the socket's offline cores. Counting them keeps housekeeping the same when idle cores go offline."""
     parked = topology.parked_cores
     if not parked:
         return 0

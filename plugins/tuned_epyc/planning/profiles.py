@@ -6,7 +6,7 @@ from tuned_epyc.errors import UserError, quoted, suggest
 
 LOWLATENCY, HPC, KVM_HOST, EDA = "epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda"
 
-# What differs from the defaults in settings.Settings, spelled as in a settings file.
+# Each profile's differences from the defaults in settings.Settings, spelled as in a settings file.
 DEFAULTS: Dict[str, Dict[str, str]] = {
     LOWLATENCY: {"load_balance": "false", "fair_server": "off", "trim_services": "safe"},
     HPC: {"housekeeping": "none", "boost": "on", "migration_cost_ns": "5000000"},

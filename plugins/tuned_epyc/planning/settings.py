@@ -61,7 +61,7 @@ _FROM_OTHER_PROFILES = {
 
 
 def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
-    """The profile's defaults, with the entries over them."""
+    """The profile's default settings, overridden by the entries."""
     defaults = {key: _read(profile, key, text) for key, text in profiles.DEFAULTS[profile].items()}
     chosen = {}
     places = {}
@@ -76,7 +76,7 @@ def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
         problem = (
             f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']}) are both set"
         )
-        raise UserError(problem, "Keep one: each set is what the other leaves.")
+        raise UserError(problem, "Keep only one of the two: the remaining CPUs form the other set.")
     return Settings(**{**defaults, **chosen})
 
 
@@ -91,7 +91,7 @@ def _read(profile: str, key: str, text: str) -> Any:
     if "${" in text:
         fix = "For one core on each socket write housekeeping = core-per-socket; for whole CCXs take the line out."
         raise UserError(
-            "TuneD's ${...} is not expanded in this file", fix if key == "isolated_cores" else "Write it out."
+            "TuneD's ${...} is not expanded in this file", fix if key == "isolated_cores" else "Write the value itself."
         )
     if key == "trim_services":
         return trimming.parse(text, profiles.DEFAULTS[profile].get(key, "none"))

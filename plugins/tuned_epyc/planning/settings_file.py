@@ -11,7 +11,7 @@ from tuned_epyc.units import MIB
 
 LIMIT_MB = 1
 
-# What a CPU list picks up when it is copied from a vendor's PDF.
+# Turns curly quotes and dashes into ASCII. A CPU list copied from a vendor's PDF often has them.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
 _ALTERNATIVES = ("housekeeping", "isolated_cores")
 
@@ -25,7 +25,7 @@ def from_bytes(data: bytes, path: str) -> List[Entry]:
 
 
 def decode(data: bytes, path: str) -> str:
-    if len(data) > LIMIT_MB * MIB:  # One from an archive.
+    if len(data) > LIMIT_MB * MIB:  # A file from a report archive has not been through read_limited.
         raise UserError(f"{path} is over the limit of {LIMIT_MB} MB", "Check that it is the right file.")
     if b"\0" in data:
         raise UserError(f"{path} is UTF-16, or not text", "Save it as UTF-8.")
@@ -37,7 +37,7 @@ def lines(text: str) -> List[str]:
 
 
 def read_if_present(path: str) -> List[Entry]:
-    """The defaults need no file. A broken link is a mistake, not an absence."""
+    """A missing file means the defaults. A broken symbolic link is an error."""
     return read(path) if os.path.lexists(path) else []
 
 
@@ -66,7 +66,7 @@ def parse_line(line: str, place: str) -> Optional[Entry]:
     key = re.sub(r"[-\s]+", "_", key.strip().lower())
     text = text.strip()
     if key != "ccx_map":
-        # A semicolon before a number is more likely a separator, and dropping those CPUs would be a silent misread.
+        # " ;" starts a comment, unless a number follows: then it probably separates CPUs, which must not be dropped.
         text = re.split(r"\s;(?!\s*(?:node)?[0-9])", text)[0].strip()
     if len(text) > 1 and text[0] in "\"'" and text.find(text[0], 1) == len(text) - 1:
         text = text[1:-1].strip()
@@ -74,7 +74,7 @@ def parse_line(line: str, place: str) -> Optional[Entry]:
 
 
 def overridden(entries: Iterable[Entry], options: Iterable[str]) -> List[Entry]:
-    """Each KEY=VALUE replaces the earlier value; either way of naming CPUs replaces the file's other way."""
+    """Applies --set options to a file's entries. An option for either of _ALTERNATIVES replaces the entries of both."""
     given: Dict[str, Entry] = {}
     for option in options:
         entry = None if "#" in option else parse_line(option, "--set")

@@ -36,7 +36,7 @@ def divide(topology: Topology, profile: str, settings: Settings) -> Split:
         return Split(topology.online, NO_CPUS, ("Nothing is isolated: every CPU runs both the system and the work.",))
     if len(topology.cores) < 2 and not topology.parked_cores:
         fix = "Use a machine with two cores or more, or isolate nothing, as epyc-hpc and epyc-eda do by default."
-        raise UserError("this machine has only one core, and isolation needs one for the system and one more", fix)
+        raise UserError("this machine has only one core, and isolation needs at least two", fix)
     if settings.isolated_cores:
         _check_exist("isolated_cores", settings.isolated_cores, topology)
         return _as_written("isolated_cores", topology.online - settings.isolated_cores, topology)
@@ -73,7 +73,7 @@ def nic_cpus(topology: Topology, settings: Settings) -> CpuSet:
 
 
 def near_nics(topology: Topology, settings: Settings, split: Split) -> Iterator[str]:
-    """Where to pin the threads that use each NIC."""
+    """A sentence for each NIC that names its isolated CPUs, so that the user can pin threads near the NIC."""
     for name in settings.nic if split.isolated else ():
         device = topology.device(name)
         nodes = topology.nodes_of(device.cpus) if device else ()
@@ -87,7 +87,7 @@ def _check_exist(key: str, cpus: CpuSet, topology: Topology) -> None:
     present = topology.online | topology.offline
     if cpus - present:
         problem = f"{key} names CPU {cpulist.to_text(cpus - present)}, which this machine does not have"
-        raise UserError(problem, f"Its CPUs are {cpulist.to_text(present)}. Choose among those.")
+        raise UserError(problem, f"Choose from this machine's CPUs, {cpulist.to_text(present)}.")
 
 
 def _as_written(key: str, housekeeping: CpuSet, topology: Topology) -> Split:
@@ -107,13 +107,14 @@ def at_next_boot(topology: Topology, settings: Settings, split: Split) -> Tuple[
         return split.housekeeping, NO_CPUS
     kept = topology.offline & (_meant_for_housekeeping(topology, settings, split) | {0})  # A boot starts on CPU 0.
     housekeeping, isolated = split.housekeeping | kept, split.isolated | (topology.offline - kept)
-    if not kernel_args.stop_smt(settings.boot_args_add):
+    if not kernel_args.disable_smt(settings.boot_args_add):
         return housekeeping, isolated
-    # Any offline CPU may be the first thread of a parked core.
-    returning = frozenset(map(min, topology.cores)) | (topology.offline if topology.parked_cores else NO_CPUS)
-    if not isolated & returning:
+    # With nosmt, only the first thread of each core boots. If whole cores are offline, we cannot tell which of the
+    # offline CPUs are first threads, so include them all.
+    booting = frozenset(map(min, topology.cores)) | (topology.offline if topology.parked_cores else NO_CPUS)
+    if not isolated & booting:
         raise UserError("with nosmt, none of the isolated CPUs will be online", "Isolate whole cores.")
-    return housekeeping & returning, isolated & returning
+    return housekeeping & booting, isolated & booting
 
 
 def _meant_for_housekeeping(topology: Topology, settings: Settings, split: Split) -> CpuSet:
@@ -125,7 +126,11 @@ def _meant_for_housekeeping(topology: Topology, settings: Settings, split: Split
 
 
 def _siblings(topology: Topology, cpus: CpuSet) -> CpuSet:
-    """The missing threads of the CPUs' cores. The kernel hides those, but the whole cores may all show one pattern."""
+    """Guesses the offline SMT siblings of `cpus`.
+
+    The kernel hides the topology of offline CPUs. If all fully online cores number their threads by one pattern,
+    assume that the other cores do too.
+    """
     pairs = [core for core in topology.cores if len(core) == 2]
     strides = {max(core) - min(core) for core in pairs}
     if len(strides) != 1:

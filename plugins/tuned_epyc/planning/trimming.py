@@ -24,7 +24,7 @@ _OTHER_TYPES = (".target", ".mount", ".automount", ".swap", ".slice", ".scope", 
 class Trim(NamedTuple):
     level: str = "none"
     added: Tuple[str, ...] = ()
-    kept: Tuple[str, ...] = ()
+    kept: Tuple[str, ...] = ()  # Units that the user spared with -NAME.
 
     @property
     def units(self) -> Tuple[str, ...]:

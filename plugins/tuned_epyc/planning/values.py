@@ -50,13 +50,13 @@ def cpu_groups(text: str) -> CpuSets:
     for part in filter(None, map(str.strip, text.split(";"))):
         groups.append(cpus(part))
         room -= len(groups[-1])
-        if room < 0:  # Before a long file takes all memory.
+        if room < 0:  # Stop early, or a long file of repeated ranges could use up all memory.
             raise UserError("the lists repeat CPUs", "Put each CPU in exactly one list.")
     return in_order(groups)
 
 
 def words(text: str) -> Tuple[str, ...]:
-    """Separated by commas, semicolons or spaces, each perhaps in quotes."""
+    """Splits at commas, semicolons and spaces, strips quotes, and drops repeats."""
     found = (word.strip("\"'") for word in re.split(r"[,;\s]+", text))
     return tuple(dict.fromkeys(word for word in found if word))
 
@@ -65,7 +65,7 @@ def patterns(text: str) -> Tuple[str, ...]:
     if text.lower() == "none":
         return ()
     for word in words(text):
-        # They reach irqbalance's command line.
+        # The patterns end up on irqbalance's command line, so allow only safe characters.
         if not re.fullmatch(r"[A-Za-z0-9_.:@/*?\[\]+-]+", word):
             raise UserError(f"{quoted(word)} is not a name or pattern", "Write names or globs, such as vfio-* mlx5_*.")
     return words(text)

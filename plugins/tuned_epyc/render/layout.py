@@ -10,10 +10,10 @@ from tuned_epyc.planning.plan import Plan
 
 
 class Group(NamedTuple):
-    """CPUs with one use. A group's place in its list picks its colour."""
+    """CPUs that the map marks alike, such as the isolated CPUs. A group's index in the list picks its colour."""
 
     label: str
-    glyph: str  # One ASCII character for each of its cores.
+    glyph: str  # The ASCII character that the text map shows for each core of the group.
     cpus: CpuSet
 
 
@@ -22,7 +22,7 @@ class Area(NamedTuple):
 
     socket: int
     caption: str
-    ccxs: List[Tuple[int, CpuSet]]  # Each with its place in Topology.ccxs.
+    ccxs: List[Tuple[int, CpuSet]]  # Pairs of an index into Topology.ccxs and that CCX's CPUs in this area.
 
 
 def plan_groups(plan: Plan) -> List[Group]:
@@ -62,7 +62,7 @@ def shape(topology: Topology) -> str:
 
 
 def device_rows(topology: Topology) -> List[str]:
-    """Without a driver, only a NIC or GPU is of interest: it may be passed through."""
+    """Skips devices that have no driver, except NICs and GPUs, which may be passed through to a guest."""
     shown = (device for device in topology.devices if device.names or device.kind in ("network", "gpu"))
     return [_device_row(topology, device) for device in shown]
 

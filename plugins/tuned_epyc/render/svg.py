@@ -38,7 +38,7 @@ def cpu_map(topology: Topology, groups: Sequence[Group], heading: str = "", note
 
 
 def _paragraph(root: Element, x: int, top: int, text: str) -> int:
-    """A picture cannot scroll, so even a CPU list is broken. Returns the lower edge."""
+    """Draws wrapped text, and returns its lower edge. Even a CPU list is wrapped, since a picture cannot scroll."""
     lines = textwrap.wrap(printable(text), _CHARACTERS_PER_LINE, break_on_hyphens=False)
     for row, line in enumerate(lines):
         _text(root, x, top + row * _LINE + 14, line, {})

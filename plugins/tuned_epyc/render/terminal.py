@@ -17,12 +17,12 @@ def paint(text: str, code: str, colour: bool) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str = "  ") -> List[str]:
-    """CPU lists and kernel arguments stay whole, so that they can be copied."""
+    """Never breaks inside a word, so that CPU lists and kernel arguments can be copied."""
     return textwrap.wrap(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
     )
 
 
 def printable(text: str) -> str:
-    """Names from a capture or a process cannot steer the terminal."""
+    """Replaces control characters, so that a name from a capture or a process cannot send escape sequences."""
     return "".join(character if character.isprintable() else "?" for character in text)

@@ -44,7 +44,7 @@ def topology_report(topology: Topology, colour: bool) -> str:
     devices = layout.device_rows(topology)
     if devices:
         lines += ["", paint("Devices", BOLD, colour), *("  " + printable(row) for row in devices)]
-    return "\n".join([*lines, "", f"Each {_UNMARKED} is a core; the numbers are its CCX's CPUs."])
+    return "\n".join([*lines, "", f"Each {_UNMARKED} is a core; the numbers after the cores are the CPUs of the CCX."])
 
 
 def plan_report(plan: Plan, colour: bool) -> str:
