@@ -3,7 +3,7 @@
   hosts: "{{ epyc_hosts | default('epyc') }}"
   become: true
   gather_facts: false
-  # One host first, so that a mistake costs no more than that.
+  # The first batch is a single host, so that a mistake affects only that host.
   serial: "{{ epyc_batches | default([1, '10%']) }}"
   any_errors_fatal: true
   roles:

@@ -16,14 +16,14 @@ from harness import host, ssh
 from steps import ISOLATED, out
 
 FIRST, SECOND, THIRD = "node-a", "node-b", "node-c"
-# A connection that the reboot cuts without a word must end by itself.
+# ServerAliveInterval ends a connection that a reboot has dropped silently.
 SSH_OPTIONS = (*ssh.OPTIONS, "ControlMaster=auto", "ControlPersist=120", "ServerAliveInterval=20")
 STATE = "find /etc/tuned /boot/grub/grub.cfg /var/lib/dpkg/status -printf '%p %s %T@\\n' | sort; ls /var/cache"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
-    """The packages and the role, from a clone that is gone. Autouse, so that the guest is not held meanwhile."""
+    """Builds the packages and the role in a clone, then deletes it. Autouse, to finish before the guest is locked."""
     # Not tmp_path: ssh's socket needs a short name.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -41,7 +41,7 @@ def debs(release):
 
 @pytest.fixture(scope="module")
 def play(release, guest):
-    """Runs site.yml, sees that it ends with this status, and gives what it printed."""
+    """Runs site.yml, asserts its exit status, and returns its output."""
     (release / "ansible.cfg").write_text(
         f"[defaults]\nhome = {release}/home\ntimeout = 30\ninterpreter_python = /usr/bin/python3\nnocolor = true\n"
         f"[ssh_connection]\npipelining = true\ntransfer_method = piped\ncontrol_path_dir = {release}\n"

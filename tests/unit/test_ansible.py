@@ -17,7 +17,7 @@ from tuned_epyc.verify import waivers
 ANSIBLE = Path(ROOT, "packaging/ansible")
 ROLE = ANSIBLE / "roles/epyc"
 
-# As a user types them in YAML.
+# Variables that the role accepts, as a user types them in YAML.
 ACCEPTED = r"""
 epyc_settings:
   boost: off
@@ -59,7 +59,7 @@ def run(folder, *command, cwd=ANSIBLE):
 
 @pytest.fixture(scope="module")
 def rendered(tmp_path_factory):
-    """Checks each case's variables and fills in the templates, as a host of that name. Gives the folder and the log."""
+    """Checks each case's variables and fills in the templates, with one host per case. Returns folder and log."""
     folder = tmp_path_factory.mktemp("ansible")
     cases = {"accepted": ACCEPTED, "lines": LINES, **{name: text for name, (text, _) in REFUSED.items()}}
     (folder / "host_vars").mkdir()

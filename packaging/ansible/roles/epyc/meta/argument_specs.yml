@@ -4,12 +4,12 @@ argument_specs:
     short_description: Install, activate and verify a TuneD profile for AMD EPYC, or remove it
     options:
       epyc_state:
-        description: Whether the host is tuned, or has the profile and the packages taken off.
+        description: Whether to tune the host, or to remove the profile and the packages.
         type: str
         choices: [present, absent]
         default: present
       epyc_profile:
-        description: The profile. On RHEL 8, ours for EDA is epyc-eda-base.
+        description: The profile. On RHEL 8, use epyc-eda-base instead of epyc-eda.
         type: str
         choices: [epyc-lowlatency, epyc-hpc, epyc-kvm-host, epyc-eda, epyc-eda-base]
         default: epyc-lowlatency
@@ -31,7 +31,7 @@ argument_specs:
         elements: path
         default: []
       epyc_reboot:
-        description: Whether a host that needs a reboot gets one.
+        description: Whether to reboot a host that needs a reboot.
         type: bool
         default: true
       epyc_reboot_timeout:

@@ -26,8 +26,8 @@
     argv: [tuned-adm, profile, "{{ _epyc_name }}"]
   changed_when: true
 
-- name: Delete the children that it replaces
+- name: Delete the child profiles that the new profile replaces
   ansible.builtin.import_tasks: prune.yml
 
 - name: Verify the new profile
-  ansible.builtin.import_tasks: settle.yml
+  ansible.builtin.import_tasks: wait_and_verify.yml

@@ -1,5 +1,5 @@
 ---
-# Before the file is written, since a refused one leaves the next boot untuned. Check mode runs this too.
+# Plan before writing the file, because refused settings would leave the next boot untuned. Check mode plans too.
 - name: Plan the host with the new settings
   ansible.builtin.command:
     argv: [epyc-tune, plan, --profile, "{{ epyc_profile }}", --config, /dev/stdin, --format, json]

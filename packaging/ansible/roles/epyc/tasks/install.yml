@@ -1,5 +1,5 @@
 ---
-- name: Refuse package files of which none suits the host
+- name: Stop if no package file suits the host
   ansible.builtin.fail:
     msg: This host needs a {{ _epyc_manager.suffix }} file, and epyc_package_files has none.
   when: epyc_package_files | length > 0 and _epyc_files | length == 0
@@ -23,7 +23,7 @@
 - name: Refresh apt's lists # noqa: command-instead-of-module
   ansible.builtin.command: apt-get update
   changed_when: false
-  # One source that is out of reach must not stop an install from the others.
+  # An unreachable apt source must not stop an install from the other sources.
   failed_when: false
   when: _epyc_manager_name == 'apt' and (_epyc_copy is changed or not _epyc_command.stat.exists)
 

@@ -25,7 +25,7 @@
   ansible.builtin.include_tasks: install.yml
   when: epyc_state == 'present'
 
-# On a bare host, check mode has no command to ask.
+# In check mode a host without the package has no epyc-tune to plan or verify with.
 - name: Tune the host
   ansible.builtin.include_tasks: tune.yml
   when: epyc_state == 'present' and (_epyc_command.stat.exists or not ansible_check_mode)

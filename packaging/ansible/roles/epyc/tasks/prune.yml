@@ -7,7 +7,7 @@
     recurse: true
   register: _epyc_children
 
-- name: Delete those that are not in use
+- name: Delete the child profiles that are not in use
   ansible.builtin.file:
     path: "{{ item }}"
     state: absent

@@ -1,8 +1,8 @@
 ---
-- name: Take the profile and the packages off
+- name: Remove the profile and the packages
   when: _epyc_command.stat.exists
   block:
-    - name: Read the running kernel's arguments, and our record of those that we installed
+    - name: Read the running kernel's arguments, and our record of the arguments that we installed
       ansible.builtin.slurp:
         src: "{{ item }}"
       loop: [/proc/cmdline, /proc/sys/kernel/random/boot_id, /var/lib/tuned-epyc/boot.json]
@@ -16,7 +16,7 @@
       changed_when: true
       when: ansible_check_mode
 
-    # The package does this too, but carries on if it fails, and then nothing is left to try again with.
+    # Removing the package also resets, but ignores a failure, and leaves no epyc-tune to try again with.
     - name: Turn our profile off
       ansible.builtin.command: epyc-tune reset
       changed_when: true
@@ -42,6 +42,6 @@
     _epyc_record: "{{ _epyc_texts[2] | from_json }}"
   when:
     - _epyc_command.stat.exists and _epyc_texts | length == 3
-    # If they were taken out in an earlier boot, any that match are another profile's.
+    # If our arguments were removed in an earlier boot, matching arguments belong to another profile.
     - _epyc_record.withdrawn_in in ['', _epyc_texts[1] | trim]
     - (_epyc_record.arguments + _epyc_record.earlier) | intersect(_epyc_texts[0].split()) | length > 0

@@ -12,7 +12,7 @@
 - name: Verify the host as it is
   ansible.builtin.import_tasks: verify.yml
 
-# Drift is no reason to activate again: that would hide a fault on which the rollout must stop.
+# Drift alone does not activate the profile again, because that would hide a fault that must stop the rollout.
 - name: Decide whether TuneD has to load the profile
   ansible.builtin.set_fact:
     _epyc_stale: >-
@@ -29,7 +29,7 @@
   changed_when: true
   when: ansible_check_mode and (_epyc_stale or _epyc_settings_file is changed)
 
-- name: Act on the verdict, unless check mode has left out a change that bears on it # noqa: no-handler
+- name: Act on verify's result, unless check mode skipped a change that would alter it # noqa: no-handler
   ansible.builtin.include_tasks: finish.yml
   when: >-
     not ansible_check_mode

@@ -1,5 +1,5 @@
 ---
-# Only what the host's own parser could not see, or would see too late.
+# epyc-tune checks the rest on the host. These are the mistakes that it cannot see, or would see too late.
 - name: Refuse a setting that would be cut short
   ansible.builtin.fail:
     msg: "epyc_settings: {{ item.key }}: write a plain name, and a value with no '#', which would start a comment."
@@ -18,6 +18,6 @@
 
 - name: Refuse a waiver that would stop epyc-verify
   ansible.builtin.fail:
-    msg: "epyc_waivers: {{ item }} is not a check that can be waived. `epyc-verify -v` shows the ids; profile.* is barred."
+    msg: "epyc_waivers: {{ item }} is not a check that can be waived. `epyc-verify -v` shows the ids. No profile.* check can be waived."
   loop: "{{ epyc_waivers | list }}"
   when: item | string | lower is not match('(?!profile[.])[a-z]+[.][^\s=]+\Z')

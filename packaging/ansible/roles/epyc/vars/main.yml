@@ -1,7 +1,8 @@
 ---
-# The role's own values. Users set those in defaults/main.yml.
+# The role's internal values. The variables for users are in defaults/main.yml.
 
-# Commands, not modules: zypper's is not built in, and apt's cannot upgrade two .deb files that need each other.
+# We run commands instead of Ansible's modules: the zypper module is not built in, and the apt module cannot upgrade
+# two .deb files that need each other. `idle` is what the command prints when it changes nothing.
 _epyc_managers:
   apt:
     suffix: .deb
@@ -24,11 +25,12 @@ _epyc_manager_environment: {LC_ALL: C, DEBIAN_FRONTEND: noninteractive}
 _epyc_cache: /var/cache/tuned-profiles-epyc/
 _epyc_files: "{{ epyc_package_files | select('search', (_epyc_manager.suffix | regex_escape) ~ '$') | list }}"
 
-# A child is named after its text. An edit is then a new profile, and one that TuneD refuses is never the active one.
+# A child profile's name has a hash of its text. An edit thus makes a new profile, and if TuneD refuses the new
+# profile, the old profile stays active.
 _epyc_child_prefix: epyc-ansible-
 _epyc_child_name: "{{ _epyc_child_prefix }}{{ ((epyc_profile ~ epyc_child_profile) | hash('sha256'))[:8] }}"
 _epyc_name: "{{ _epyc_child_name if epyc_child_profile else epyc_profile }}"
 
-# These follow the latest run of verify.yml.
+# Ansible evaluates these on each use, so they always reflect the latest run of verify.yml.
 _epyc_verdict: "{{ _epyc_verify.stdout | from_json }}"
 _epyc_failed: "{{ _epyc_verdict.checks | selectattr('status', '==', 'failed') | list }}"

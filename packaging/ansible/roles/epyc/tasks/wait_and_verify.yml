@@ -1,5 +1,6 @@
 ---
-# TuneD can count as started before it has published the plan, and the unit may work for longer than verify waits.
+# systemd can report TuneD as started before the plan is published, and epyc-tune.service may run for longer than
+# epyc-verify waits for it.
 - name: Wait for TuneD and epyc-tune.service
   ansible.builtin.shell: |
     for second in $(seq 600); do
