@@ -11,7 +11,7 @@ as_root() {
     fi
 }
 
-# Sets $scratch to a folder that goes when the script ends. Two runs at once share nothing.
+# Sets $scratch to a private folder, which is deleted when the script ends.
 make_scratch() {
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
@@ -26,7 +26,7 @@ quietly() {
     }
 }
 
-# publish FOLDER SUFFIX FILE...: replaces our files of that kind. A reader never sees half of one.
+# publish FOLDER SUFFIX FILE...: moves each file into FOLDER atomically, and deletes our older files with that suffix.
 publish() (
     folder=$1 suffix=$2
     shift 2
@@ -43,7 +43,7 @@ publish() (
     done
 )
 
-# The time that packages carry: the last commit's, so that a rebuild gives the same files.
+# The timestamp for packages. It is the last commit's, so that a rebuild gives the same files.
 source_date() {
     echo "${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}"
 }

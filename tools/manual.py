@@ -41,7 +41,7 @@ def programs() -> List[Tuple[argparse.ArgumentParser, str]]:
 
 
 def documents() -> Dict[str, Tuple[Path, str]]:
-    """Each page's file name, source and summary. TuneD names the pages of its own profiles in the same way."""
+    """Maps each man page's file name to its source and summary. The names follow those of TuneD's own profile pages."""
     pages = {"epyc-variables.conf.5": (DOCS / "settings.md", "settings of the TuneD profiles for AMD EPYC")}
     for path in sorted(DOCS.glob("profiles/*.md")):
         name = re.sub("^epyc-", "", path.stem)
@@ -57,7 +57,7 @@ def see_also(page: str) -> str:
 
 def command_page(parser: argparse.ArgumentParser, summary: str) -> str:
     for command in walk(parser):
-        # The library drops a subcommand's epilog, which holds its example.
+        # argparse-manpage drops a subcommand's epilog, which holds the example, so move it into the description.
         command.description = f"{command.description or ''}\n.PP\n.nf\n{command.epilog or ''}\n.fi"
         command.formatter_class, command.epilog = argparse.RawDescriptionHelpFormatter, None
     page = Manpage(parser)
@@ -113,7 +113,7 @@ def files() -> Iterator[Tuple[str, str]]:
 
 
 def main(folder: Path) -> None:
-    # The same pages whatever the terminal's width.
+    # argparse wraps at the terminal's width, which must not change the pages.
     os.environ["COLUMNS"] = "10000"
     for name, text in files():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def manual(tmp_path_factory):
 
 
 def page(manual, name):
-    """As the reader sees it. A warning from the formatter fails."""
+    """The man page as the reader sees it. A warning from the formatter fails the test."""
     return output(
         "man",
         "--warnings",
@@ -44,7 +44,7 @@ def page(manual, name):
 
 
 def examples(command):
-    """The arguments of each call of ours in the example, up to a shell operator."""
+    """The arguments of each epyc-tune or epyc-verify call in the command's example, up to a shell operator."""
     text = epyc_tune(command, "--help").stdout.partition("\nexample:\n")[2].replace("\\\n", "")
     calls = re.findall(r"epyc-(?:tune |(?=verify))((?:'[^']*'|\"[^\"]*\"|[^'\"|;&<>)#\n])*)", text)
     return [shlex.split(call) for call in calls]
