@@ -20,7 +20,7 @@ EXTRA_PACKAGES = (
 )
 EPYC_TUNE = Path(__file__).resolve().parents[2] / "scripts" / "epyc-tune"
 
-# The whole of a guest's user space: it prints what its kernel believes of each CPU.
+# A guest's only program. It prints the topology that the guest's kernel sees for each CPU.
 INIT = """#!/busybox sh
 /busybox mkdir /sys
 /busybox mount -t sysfs sysfs /sys
@@ -56,7 +56,7 @@ def initrd(tmp_path_factory):
 
 
 def assert_sees(console, *, vcpus, threads, per_l3, per_node):
-    """Two nodes, each one socket."""
+    """Expects a guest with two sockets and one NUMA node in each."""
 
     def run_of(cpu, size):
         return cpulist.to_text(range(cpu // size * size, cpu // size * size + size))
@@ -83,10 +83,13 @@ def test_a_newer_libvirt_accepts_snp(tmp_path):
 
 
 def test_a_kernel_sees_the_planned_topology(initrd):
-    """Dies of three cores, which leave gaps in the APIC ids. It boots by itself, so it comes before `guest` is used."""
+    """Dies of three cores leave gaps in the APIC ids.
+
+    This test starts its own QEMU, and only one guest may run at a time, so it must precede the tests that use `guest`.
+    """
     host = ("--topology", "pack:2 [numa] l3:3 core:3 pu:2", "--set", "housekeeping=ccx-per-socket")
     script = epyc_tune_vm(*host, "--vcpus", "24", "--memory", "512M", "--format", "qemu")
-    # This machine has neither the host's nodes nor its processor.
+    # The test machine lacks the planned host's nodes and processor, so drop the memory binding and the -cpu option.
     options = re.findall(r"^  (-(?:smp|m|object|numa) \S+)", re.sub(r",host-nodes=\S+", "", script), re.MULTILINE)
     kernel = image.ensure(extra_packages=EXTRA_PACKAGES).with_name("vmlinuz")
     command = [
@@ -106,7 +109,7 @@ HOST_CPUS = "0-1,8-9"
 
 @pytest.fixture(scope="module")
 def host(guest):
-    """epyc-kvm-host needs a reboot only for the IOMMU, which this host lacks."""
+    """epyc-kvm-host needs a reboot only for the IOMMU, which the emulated host lacks, so there is no reboot."""
     guest.install_ours()
     guest.write("/etc/tuned/epyc-kvm-host-variables.conf", "hugepages = 512M\n")
     guest.run("tuned-adm profile epyc-kvm-host && systemctl start epyc-tune", timeout=300)
@@ -145,7 +148,7 @@ def test_threads_and_memory_sit_where_planned(host, running):
     assert [dict(threads)[f"CPU {vcpu}/KVM"] for vcpu in range(8)] == PINS
     assert any(name.startswith("IO iothread") for name, _ in threads)
     assert {cpus for name, cpus in threads if not name.startswith(("CPU ", "TC "))} == {HOST_CPUS}
-    # libvirt's thread contexts, which fault in the memory, keep to their own node's share of those CPUs.
+    # libvirt's thread contexts, which fault in the memory, each stay on the host CPUs of their own node.
     assert {cpus for name, cpus in threads if name.startswith("TC ")} <= {"0-1", "8-9"}
     maps = host.run(f"grep huge /proc/{running}/numa_maps").stdout
     assert sorted(re.findall(r"bind\S*:(\d) .* N(\d)=(\d+)", maps)) == [("0", "0", "64"), ("1", "1", "64")]

@@ -44,7 +44,7 @@ def test_this_machine_is_whole_even_from_one_cpu():
 
 
 def live_export(monkeypatch, source):
-    """Real lstopo, with the options for this machine, on another."""
+    """Runs the real lstopo with the options for the live machine, but makes it read `source`."""
     run = process.run
     monkeypatch.setattr(process, "run", lambda words, *rest, **named: run([*words, "-i", str(source)], *rest, **named))
     return hwloc.export()
@@ -66,7 +66,7 @@ def test_this_machine_is_whole_even_from_a_cpuset(tmp_path, monkeypatch):
 
 
 def test_binary_sizes_reach_hwloc_as_bytes(monkeypatch):
-    """That of RHEL 8, RHEL 9 and Debian 11 refuses GiB."""
+    """The hwloc of RHEL 8, RHEL 9 and Debian 11 refuses GiB."""
     run, commands = process.run, []
     monkeypatch.setattr(process, "run", lambda words, *a, **named: commands.append(words) or run(words, *a, **named))
     found = hwloc.load("pack:1 [numa(memory=128GiB)] l3:2(size=32mib) core:2 pu:2")
@@ -88,7 +88,7 @@ def test_offline_cpus_are_still_isolated_at_the_next_boot(tmp_path, offline, iso
 
 @pytest.fixture(params=["dropped", "kept"])
 def half_fitted(request, tmp_path):
-    """Four nodes with memory on 1 and 2 only. Whether hwloc shows the others depends on its version and source."""
+    """Four nodes, with memory on 1 and 2 only. Whether hwloc shows 0 and 3 depends on its version and input."""
     whole = machine(nodes=4, ccxs=2, cores=3)
     if request.param == "kept":
         nodes = tuple(node if node.id in (1, 2) else node._replace(memory=0) for node in whole.nodes)

@@ -1,4 +1,4 @@
-"""Each kind of fault, made by one edit of a sound domain; and what defined guests leave of the host."""
+"""Each kind of audit fault, made by editing a sound domain, and the memory that defined guests leave free."""
 
 import pytest
 
@@ -23,7 +23,7 @@ def edited(xml, *changes):
     return domain.parse(xml, "test")
 
 
-# On cores 4-5 and 8-11.
+# SMALL is on cores 4-5, and WHOLE on cores 8-11.
 SMALL, WHOLE = xmls("name=small,vcpus=4,memory=1G")[0], xmls("name=whole,vcpus=8,memory=1G,count=30")[1]
 (WIDE,) = xmls("name=wide,vcpus=240,memory=8G")
 
@@ -44,13 +44,17 @@ def test_sound_guests_have_no_faults():
         (("cpuset='4'", "cpuset='0-255'"), "unpinned", "vCPU 0 "),
         (("<vcpupin vcpu='3' cpuset='133'/>", ""), "unpinned", "vCPU 3 "),
         (("cpuset='5'", "cpuset='12'", "cpuset='133'", "cpuset='140'"), "split-ccx", "2 CCXs, and would fit in 1"),
-        (("cpuset='5'", "cpuset='12'", "cpuset='133'", "cpuset='140'"), "topology", "vCPUs 0-3 are told that they sh"),
+        (
+            ("cpuset='5'", "cpuset='12'", "cpuset='133'", "cpuset='140'"),
+            "topology",
+            "vCPUs 0-3 appear to the guest to sh",
+        ),
         (("nodeset='0'", "nodeset='1'"), "memory", "bound to node 1, not to its vCPUs' node 0"),
         (("<memory mode='strict' nodeset='0'/>", ""), "memory", "not bound"),
         (("<emulatorpin cpuset='0-3,128-131'/>", ""), "emulator", "not pinned"),
-        (("cpuset='0-3,128-131'", "cpuset='5'"), "emulator", "beside its vCPUs, on CPU 5"),
+        (("cpuset='0-3,128-131'", "cpuset='5'"), "emulator", "beside the vCPUs, on CPU 5"),
         (("cpuset='0-3,128-131'", "cpuset='9'"), "emulator", "CPU 9 of 'whole-2'"),
-        (("cpuset='132'", "cpuset='6'"), "topology", "vCPUs 0-1 are told that they are siblings"),
+        (("cpuset='132'", "cpuset='6'"), "topology", "vCPUs 0-1 appear to the guest as SMT siblings"),
         (("cores='2' threads='2'", "cores='4' threads='1'"), "topology", "separate cores"),
         (("dies='1' cores='2'", "dies='2' cores='1'"), "topology", "4 vCPUs share each L3"),
         (("policy='require'", "policy='disable'"), "topology", "topoext"),
@@ -65,7 +69,7 @@ def test_faults_of_a_small_guest(changes, kind, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (("value='32'", "value='20'"), "a distance of 20, and the host's is 32"),
+        (("value='32'", "value='20'"), "a distance of 20 between cells 0 and 1, but the host's is 32"),
         (("cpus='0-119'", "cpus='0-127'", "cpus='120-239'", "cpus='128-239'"), "cell 0 spans host nodes 0-1"),
         (("numa>", "other>"), "no NUMA cells"),
         (("cellid='1' mode='strict' nodeset='1'", "cellid='1' mode='strict' nodeset='0'"), "cell 1 is bound to node 0"),
@@ -84,12 +88,12 @@ def test_an_l3_that_spans_nodes_is_no_lie():
 def test_a_core_shared_with_the_host():
     plan = plan_for(EPYC_7702, "kvm-host", housekeeping="0-3,128-132")
     found = audit.faults(plan, [edited(xmls("vcpus=1,memory=1G")[0])])
-    assert [(f.kind, f.message) for f in found] == [("split-core", "it shares a core with the host's CPU 132")]
+    assert [(f.kind, f.message) for f in found] == [("split-core", "the guest shares a core with the host's CPU 132")]
 
 
 def test_a_fault_in_the_saved_configuration_says_so():
     found = audit.faults(PLAN, [edited(SMALL)._replace(running=True), edited(SMALL, "nodeset='0'", "nodeset='1'")])
-    assert [fault.message.startswith("at its next start") for fault in found] == [True]
+    assert [fault.message.startswith("at the guest's next start") for fault in found] == [True]
 
 
 def test_defined_guests_count_against_the_memory_of_their_node():

@@ -54,6 +54,7 @@ def test_the_map_shows_the_guests():
         ("--vcpus 121 --memory 1G", "121 vCPUs take 121 whole cores; a multiple of 2"),
         ("--vcpus 2 --memory 200G", "only from nodes in which the guest has a core"),
         ("--guest vcpu=2,memory=1G", "Did you mean 'vcpus'"),
+        ("--guest sev=on", "unknown key 'sev' in --guest\nUse one of: name, vcpus, memory, count, device."),
         ("--guest vcpus=2", "both vcpus and memory"),
         ("--guest vcpus=2,vcpus=4,memory=1G", "repeats a key"),
         ("--guest name=a,vcpus=2,memory=1G --guest name=a,vcpus=2,memory=1G", "already a guest named 'a'"),
@@ -83,7 +84,7 @@ def test_output_writes_a_file_for_each_guest_and_overwrites_none(tmp_path):
     vm("--audit", "--existing", *tmp_path.iterdir())
     (tmp_path / "guest-1.xml").unlink()
     (tmp_path / "guest-2.xml").write_text("mine")
-    assert "exists, and differs" in vm(*arguments, status=2).stderr
+    assert "exists with different content" in vm(*arguments, status=2).stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 

@@ -72,7 +72,7 @@ def vm(*arguments, host=EPYC_7702_TEXT, status=0):
 
 
 def accepted(xml):
-    """The domain as libvirt gives it back, after its schema and its parser."""
+    """Validates the XML against libvirt's schema, defines it in the test driver, and returns libvirt's copy."""
     checked = subprocess.run(["virt-xml-validate", "-", "domain"], input=xml.encode(), capture_output=True, check=False)
     assert checked.returncode == 0, checked.stderr.decode() + xml
     defined = libvirt.open("test:///default").defineXML(xml)
@@ -242,7 +242,7 @@ def test_sev_comes_from_the_capabilities(tmp_path, mode, policy):
 
 
 def test_snp():
-    """This libvirt predates SNP; the guest tests hold it against a newer schema."""
+    """This libvirt predates SNP; the guest tests validate the XML against a newer schema."""
     launch = sev.from_capabilities("snp", CAPABILITIES, "caps")
     root = ElementTree.fromstring(domains.new(place(EPYC_7702, "vcpus=2,memory=1G")[0], True, launch))
     assert root.findtext("launchSecurity[@type='sev-snp']/policy") == "0x00030000"
@@ -266,7 +266,7 @@ def test_capabilities_alone_do_not_give_a_plain_guest(tmp_path):
 
 @pytest.mark.parametrize("option", ["--connect", "--output"])
 def test_an_empty_value_is_not_taken_for_the_default(option):
-    # With no size, nothing would be opened or written even if the value were let through.
+    # The command gives no guest size, so it opens and writes nothing even if the check under test is broken.
     assert f"{option} is empty" in vm(option, "", "--format", "libvirt", status=2).stderr
 
 

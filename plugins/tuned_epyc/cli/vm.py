@@ -36,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--vcpus", metavar="N", help="the vCPUs of a guest")
     add("--memory", metavar="SIZE", help="the memory of a guest, such as 16G")
-    add("--count", metavar="K", help="that many guests of this size (default: 1)")
+    add("--count", metavar="K", help="the number of guests of this size (default: 1)")
     add("--name", help="the guest's name; with --count, NAME-1, NAME-2 and so on (default: guest-1, ...)")
     add("--device", metavar="PCI", action="append", help="pass this device through, and place the guest near it")
-    add("--guest", metavar="SPEC", action="append", help="as name=db,vcpus=16,memory=64G,count=2; repeat for a mix")
-    add("--mode", choices=("pinned", "floating"), help="a CPU for each vCPU (default), or its share of one CCX")
+    add("--guest", metavar="SPEC", action="append", help="such as name=db,vcpus=16,memory=64G,count=2; repeatable")
+    add("--mode", choices=("pinned", "floating"), help="pin each vCPU to a CPU (default), or let it float in a CCX")
     add("--domain", metavar="FILE", help="retune this libvirt domain, and print it")
     add("--diff", action="store_true", help="with --domain, print only the changes")
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
@@ -72,17 +72,17 @@ def _check_usage(args: argparse.Namespace) -> None:
     given = {name for name, value in vars(args).items() if value not in (None, False)}
     for name in ("connect", "output"):
         if getattr(args, name) == "":
-            raise UserError(f"--{name} is empty, as from a shell variable that is not set", "Give it a value.")
+            raise UserError(f"--{name} is empty", "Give it a value, and check for an unset shell variable.")
     for name, others in _CONFLICTS.items():
         for other in others:
             if {name, other} <= given:
-                raise UserError(f"--{name} and --{other} do not go together", "Leave one out.")
+                raise UserError(f"--{name} and --{other} do not go together", "Use only one of the two options.")
     if args.diff and (args.domain is None or args.format != "libvirt"):
-        raise UserError("--diff shows the changes to a domain's XML", "Give --domain FILE, and no other --format.")
+        raise UserError("--diff works only on a domain's libvirt XML", "Give --domain FILE, and no other --format.")
     if args.audit and args.format not in ("text", "json", "svg"):
-        raise UserError(f"an audit has no {args.format} form", "Use --format text, json or svg.")
+        raise UserError(f"--audit cannot print the {args.format} format", "Use --format text, json or svg.")
     if args.output is not None and args.format not in vm_output.SUFFIXES:
-        raise UserError("--output writes a file for each guest", "Use --format libvirt, qemu, proxmox or xen.")
+        raise UserError("--output needs a format with a file per guest", "Use --format libvirt, qemu, proxmox or xen.")
     host_only = args.format in ("nova", "xen") and given.isdisjoint(_SIZING)
     if not (given & {"audit", "guest", "domain"} or given >= {"vcpus", "memory"} or host_only):
         raise UserError("a guest needs a size", "Give --vcpus and --memory, or --guest, --domain or --audit.")
@@ -92,12 +92,12 @@ def _plan(args: argparse.Namespace) -> Plan:
     plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False)
     if args.domcapabilities is not None and plan.settings.sev == "off":
         problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
-        raise UserError(problem, "Add --set sev=sev, sev=sev-es or sev=snp, or leave it out.")
+        raise UserError(problem, "Add --set sev=sev, sev=sev-es or sev=snp, or leave out --domcapabilities.")
     return plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
 
 
 def _defined(args: argparse.Namespace, warnings: List[str]) -> List[Domain]:
-    """A file stands in for libvirt's domain of the same name."""
+    """The guests from --existing and from libvirt. A file replaces libvirt's domain of the same name."""
     paths = [path for group in args.existing or [] for path in group]
     paths += [args.domain] if args.audit and args.domain is not None else []
     saved = [known for _, known in map(domain.read, paths)]

@@ -26,12 +26,12 @@ class Result(NamedTuple):
     plan: Plan
     requests: List[Request]
     guests: List[Guest]
-    others: List[Domain]  # Already defined.
+    others: List[Domain]  # The guests that are already defined.
     original: Optional[str]  # The XML that is being retuned.
 
 
 def show(args: argparse.Namespace, result: Result, warnings: List[str]) -> None:
-    """May add to the warnings."""
+    """Prints or saves the result in the chosen format, and may append to `warnings`."""
     plan, guests = result.plan, result.guests
     if args.format == "text":
         print(report.as_text(plan, guests, result.others, terminal.wants_colour(sys.stdout)))
@@ -51,7 +51,7 @@ def _documents(args: argparse.Namespace, result: Result, warnings: List[str]) ->
         return [proxmox.config(guest, plan.settings.sev) for guest in guests]
     if args.format == "xen":
         if plan.settings.sev != "off":
-            raise UserError("xl has no setting for SEV", "Use --set sev=off.")
+            raise UserError("Xen's xl.cfg has no setting for SEV", "Use --set sev=off.")
         return [xen.dom0(plan) + xen.config(guest) for guest in guests] or [xen.dom0(plan)]
     amd, launch = generations.is_amd(plan.topology.processor), _launch(args, plan, warnings)
     if args.format == "qemu":
@@ -70,9 +70,8 @@ def _launch(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Option
     if args.connect is not None or (args.topology is None and args.format == "libvirt"):
         uri = args.connect or hypervisor.DEFAULT_URI
         return sev.from_capabilities(mode, hypervisor.capabilities(uri), f"libvirt at {uri}")
-    usual = sev.usual(mode, plan.topology.processor)
-    warnings.append("cbitpos and reducedPhysBits are the usual ones for this generation; --domcapabilities is exact.")
-    return usual
+    warnings.append("cbitpos and reducedPhysBits are guessed from the CPU generation. Give --domcapabilities FILE.")
+    return sev.usual(mode, plan.topology.processor)
 
 
 def _deliver(args: argparse.Namespace, result: Result, documents: List[str], warnings: List[str]) -> None:
@@ -86,18 +85,18 @@ def _deliver(args: argparse.Namespace, result: Result, documents: List[str], war
     else:
         sys.stdout.write("\n".join(documents))
         if len(documents) > 1:
-            warnings.append(f"These are {len(documents)} files, one after another; --output DIR writes each by itself.")
+            warnings.append(f"The output holds {len(documents)} files in a row. Use --output DIR to save each one.")
 
 
 def _save(folder: str, documents: Dict[str, str], mode: int) -> None:
-    """A file that is there may have been edited by hand, so none is written unless all can be."""
+    """Writes nothing if any existing file differs, because that file may have been edited by hand."""
     for name, text in documents.items():
         path = os.path.join(folder, name)
         if "/" in name or len(name.encode("utf-8", "replace")) > 250:
             raise UserError(f"{quoted(name)} cannot name a file", "Give the guest a shorter name, without /.")
         if os.path.lexists(path) and domain.read_text(path, "file") != text:
-            raise UserError(f"{path} exists, and differs", "Move it away, or give another --output.")
+            raise UserError(f"{path} exists with different content", "Move it away, or give another --output.")
     for name, text in documents.items():
-        # A retuned domain can hold a display's password.
+        # A retuned domain can contain a VNC or SPICE password, which only the owner may read.
         files.replace(os.path.join(folder, name), text, 0o600 if "passwd" in text else mode)
         print(os.path.join(folder, name))

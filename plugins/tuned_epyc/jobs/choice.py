@@ -14,13 +14,13 @@ from tuned_epyc.machine.model import CpuSets, Topology, in_order, within
 class Use(NamedTuple):
     """How many jobs are on each core of the pool."""
 
-    claimed: Dict[CpuSet, int]
-    taken: Dict[CpuSet, int]  # The same, but at least 1 for a busy core.
+    claimed: Dict[CpuSet, int]  # Counts only the jobs that `run` started.
+    taken: Dict[CpuSet, int]  # As `claimed`, but at least 1 for a core that other work keeps busy.
 
 
 class Choice(NamedTuple):
     cores: CpuSets
-    shared: CpuSet  # Those of its CPUs that were in use already.
+    shared: CpuSet  # The chosen CPUs that were already in use.
 
     @property
     def cpus(self) -> CpuSet:
@@ -35,7 +35,7 @@ def check_fits(topology: Topology, pool: CpuSet, count: Optional[int]) -> None:
 
 
 def choose(topology: Topology, pool: CpuSet, count: Optional[int], claims: Sequence[CpuSet], busy: CpuSet) -> Choice:
-    """With no count, a whole CCX."""
+    """Picks `count` cores or, if `count` is None, the least busy whole CCX."""
     check_fits(topology, pool, count)
     use = _use(topology.cores_in(pool), claims, busy)
     if count is None:
@@ -52,7 +52,7 @@ def _use(cores: CpuSets, claims: Sequence[CpuSet], busy: CpuSet) -> Use:
 
 
 def _crowding(cores: CpuSets, use: Use) -> Tuple[float, int, int]:
-    """Lowest for the least busy group of cores."""
+    """A sort key that puts the least busy group of cores first."""
     return sum(use.taken[core] for core in cores) / len(cores), sum(use.claimed[core] for core in cores), -len(cores)
 
 
@@ -74,7 +74,7 @@ def _smallest_span(topology: Topology, pool: CpuSet, count: int, use: Use) -> Cp
 
 
 def _best_cores(cores: CpuSets, narrower: List[CpuSets], use: Use) -> List[CpuSet]:
-    """The least used first, from the roomiest socket, node and CCX, so that a job touches few of each."""
+    """Sorts the least used cores first, then by the emptiest socket, node, die and CCX, so a job spans few of each."""
     keys = {core: [use.taken[core]] for core in cores}
     for level in reversed(narrower):
         for part in within(level, union(cores)):

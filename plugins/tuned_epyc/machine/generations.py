@@ -13,7 +13,7 @@ class Generation(NamedTuple):
     family: int
     models: range
     ccxs_per_die: int
-    channels: int  # Of memory, on one socket.
+    channels: int  # Memory channels per socket.
 
 
 _GENERATIONS = (
@@ -44,7 +44,7 @@ def generation(processor: Processor) -> Optional[Generation]:
 
 
 def memory_channels(processor: Processor) -> int:
-    """Of one socket; 0 where unknown. The 8000 series has the models of the 9000 series, in a smaller socket."""
+    """Per socket, or 0 if unknown. The 8000 series shares CPUID models with the 9000, but has half the channels."""
     known = generation(processor)
     if known is None:
         return 0

@@ -13,7 +13,8 @@ from tuned_epyc.machine.model import Topology
 
 LIMIT_MB = 64
 
-# The x86 backend binds to every CPU in turn; the others load GPU libraries into a root process.
+# Disable hwloc's x86 backend, which would run on every CPU in turn, isolated ones included.
+# Disable the GPU backends too: they would load GPU libraries into a root process.
 _ENVIRONMENT = {"HWLOC_COMPONENTS": "-x86,-gl,-opencl,-cuda,-nvml,-rsmi,-levelzero"}
 # Disallowed CPUs are included so that the caller's cpuset cannot shrink the plan.
 _EXPORT = ["--of", "xml", "--disallowed", "--whole-io", "--no-icaches", "--ignore", "L1Cache", "--ignore", "L2Cache"]
@@ -21,7 +22,7 @@ _CAPTURE = "Capture the machine again with `lstopo-no-graphics --disallowed --wh
 
 
 def load(source: Optional[str] = None) -> Topology:
-    """This machine when there is no source."""
+    """Reads this machine if `source` is None."""
     topology = from_export(export(source), source or "this machine")
     return with_live_facts(topology, "/") if source is None else topology
 
@@ -41,14 +42,14 @@ def from_export(xml: str, name: str) -> Topology:
 
 
 def with_live_facts(topology: Topology, root: str) -> Topology:
-    """What planning warns about and hwloc does not know."""
+    """Adds the IRQ count and the cgroup version. Planning warns about both, and hwloc reports neither."""
     cgroups = os.path.join(root, "sys/fs/cgroup")
     cgroup_v1 = os.path.isdir(cgroups + "/systemd") and not os.path.exists(cgroups + "/cgroup.controllers")
     return topology._replace(irqs=movable_irqs(root), cgroup_v1=cgroup_v1)
 
 
 def is_file(source: str) -> bool:
-    """A pipe counts."""
+    """Unlike os.path.isfile, this also accepts a pipe, such as /dev/stdin."""
     return os.path.exists(source) and not os.path.isdir(source)
 
 
@@ -57,7 +58,7 @@ def read_file(path: str) -> bytes:
 
 
 def export(source: Optional[str] = None) -> str:
-    """hwloc's XML for the source, in the one format that the installed hwloc writes."""
+    """The source as hwloc XML. Captures go through lstopo too, so that the parser sees only one XML version."""
     if source is None:
         # Ranking CPUs reads ACPI CPPC registers, which interrupts each CPU. hwloc before 2.8 lacks the flag.
         result = _lstopo(["--flags", "no_cpukinds"])
@@ -95,13 +96,13 @@ def _input_options(source: str) -> List[str]:
     if not re.search(r":\s*[0-9]|^[0-9 ]+$", source):
         raise UserError(f"the topology file {source} does not exist", "Check the path. " + _CAPTURE)
     _check_synthetic_size(source)
-    # hwloc before 2.8 knows no GiB.
+    # hwloc before 2.8 rejects units such as GiB, so convert sizes to bytes.
     in_bytes = re.sub(r"(?i)(?<=[a-z]=)[0-9]+[kmgt]ib", lambda size: str(units.parse_size(size.group())), source)
     return ["--if", "synthetic", "--input", in_bytes]
 
 
 def _check_synthetic_size(description: str) -> None:
-    """hwloc would take minutes, or all memory, to build an absurd machine."""
+    """Refuses a description with too many CPUs before hwloc spends minutes, or all memory, on building it."""
     cpus = 1
     for arity in re.findall(r"(?:^|[:\s])([0-9]{1,20})", re.sub(r"\([^)]*\)", "", description)):
         cpus *= int(arity)
@@ -110,7 +111,7 @@ def _check_synthetic_size(description: str) -> None:
 
 
 def _lstopo(options: List[str], capture: str = "") -> process.Result:
-    """The options come first, since --flags would undo an earlier --disallowed."""
+    """`options` go before _EXPORT, because --flags would undo an earlier --disallowed."""
     result = process.run(["lstopo-no-graphics", *options, *_EXPORT], _ENVIRONMENT, stdin=capture)
     if result.status == process.NOT_FOUND:
         fix = "Install hwloc: `apt install hwloc-nox`, `dnf install hwloc` or `zypper install hwloc`."

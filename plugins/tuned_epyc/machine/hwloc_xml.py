@@ -11,7 +11,8 @@ from tuned_epyc.machine.model import CpuSets, Device, Node, Processor, Topology,
 Objects = Dict[str, List[Element]]
 
 _KINDS = {"01": "storage", "02": "network", "03": "gpu", "12": "gpu", "0c06": "network"}
-# Bridges, system peripherals, USB and SMBus, AMD's dummy functions and its security processor.
+# PCI classes that the model leaves out: bridges, system peripherals, USB, SMBus, AMD's security processor and its
+# dummy functions.
 _CHIPSET_CLASSES = ("06", "08", "0c03", "0c05", "10", "13")
 _NETWORK_OS_DEVICE = "2"
 
@@ -45,7 +46,7 @@ def parse(xml: str) -> Topology:
 
 
 def _cpus(element: Element, attribute: str = "cpuset") -> CpuSet:
-    # hwloc leaves out the digits of a word that is zero.
+    # hwloc writes a mask as 32-bit hex words, and leaves a word of zero empty.
     words = element.attrib[attribute].split(",")
     return cpulist.from_mask("".join(word[2:].zfill(8) for word in words))
 
@@ -55,7 +56,7 @@ def _members(element: Element) -> CpuSet:
 
 
 def _partition(elements: List[Element], fallback: CpuSets) -> CpuSets:
-    """The elements' CPUs, and for CPUs under none of them, what is left of each fallback set."""
+    """One set of CPUs for each element. CPUs that belong to no element are grouped by the `fallback` sets."""
     found = [_members(element) for element in elements]
     covered = union(found)
     return in_order(found + [part - covered for part in fallback])
@@ -65,7 +66,8 @@ def _nodes(elements: List[Element], sockets: CpuSets, ccxs: CpuSets) -> Tuple[No
     sizes_known = any(element.get("local_memory") for element in elements)
     unclaimed = union(sockets)
     nodes = []
-    # A node of memory alone borrows the CPUs near it, so the narrowest and lowest node owns a CPU.
+    # hwloc lists the nearby CPUs under a memory-only node too. Give each CPU to the node that lists the fewest CPUs,
+    # and on a tie to the lowest node number.
     for element in sorted(elements, key=lambda e: (len(_cpus(e)), int(e.attrib["os_index"]))):
         memory = int(element.get("local_memory", 0)) if sizes_known else None
         nodes.append(Node(int(element.attrib["os_index"]), _cpus(element) & unclaimed, memory))
@@ -77,7 +79,7 @@ def _nodes(elements: List[Element], sockets: CpuSets, ccxs: CpuSets) -> Tuple[No
 
 
 def _dropped_nodes(ccxs: CpuSets, size: int) -> List[CpuSet]:
-    """hwloc 2 can drop a node that has no memory. Nodes are of one size, which shows where the lost ones end."""
+    """Rebuilds the nodes without memory that hwloc 2 can drop. Each is assumed to have `size` CPUs, like the rest."""
     nodes = [NO_CPUS]
     for ccx in ccxs:
         if len(nodes[-1]) >= size:

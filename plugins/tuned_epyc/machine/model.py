@@ -1,4 +1,7 @@
-"""The machine as planning sees it. A core, CCX, die or socket is its set of online CPUs: ids repeat and lie."""
+"""The machine as planning sees it.
+
+A core, CCX, die or socket is identified by its set of online CPUs, because the kernel's ids can repeat or be wrong.
+"""
 
 from typing import Iterable, List, NamedTuple, Optional, Tuple
 
@@ -6,12 +9,10 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 
 CpuSets = Tuple[CpuSet, ...]
 
-LOCAL_DISTANCE = 10
-
 
 class Node(NamedTuple):
     id: Optional[int]  # None where hwloc left out a node that has no memory.
-    cpus: CpuSet  # Empty for a node of memory alone, such as CXL.
+    cpus: CpuSet  # Empty for a memory-only node, such as CXL.
     memory: Optional[int]  # Bytes; 0 for no memory, None where the capture does not say.
 
     @property
@@ -23,7 +24,7 @@ class Device(NamedTuple):
     address: str  # PCI, as 0000:c5:00.0; empty for an interface on another bus.
     kind: str  # network, storage, gpu or other
     names: Tuple[str, ...]  # eth0, mlx5_0, nvme0n1
-    cpus: CpuSet  # The CPUs near it.
+    cpus: CpuSet  # The CPUs that are local to the device.
 
 
 class Processor(NamedTuple):
@@ -36,13 +37,13 @@ class Topology(NamedTuple):
     """Each tuple of sets is ordered by lowest CPU, and covers the online CPUs once."""
 
     sockets: CpuSets
-    dies: CpuSets  # Empty unless the kernel reports dies.
+    dies: CpuSets  # As the kernel reports them, and often empty. For placement, use dies.of().
     ccxs: CpuSets
     cores: CpuSets
     nodes: Tuple[Node, ...]  # By lowest CPU; nodes without CPUs come last.
-    logical_order: Tuple[int, ...]  # CPUs in hwloc's order, which Open MPI and Slurm count in.
+    logical_order: Tuple[int, ...]  # CPUs in hwloc's order, which Open MPI and Slurm use to number them.
     offline: CpuSet = NO_CPUS
-    l3_bytes: Optional[int] = None  # Of one CCX.
+    l3_bytes: Optional[int] = None  # Per CCX.
     distances: Tuple[Tuple[int, int, int], ...] = ()  # From node, to node, distance.
     devices: Tuple[Device, ...] = ()
     processor: Processor = Processor()
@@ -63,7 +64,11 @@ class Topology(NamedTuple):
 
     @property
     def parked_cores(self) -> int:
-        """How many whole cores are offline. The kernel does not say what an offline CPU is, so this counts heads."""
+        """How many whole cores are offline.
+
+        The kernel gives no topology for an offline CPU, so this is an estimate: the offline CPUs, less the missing
+        siblings of online cores, divided by the threads per core.
+        """
         threads = self.threads_per_core
         if threads == 1 and len(self.offline) >= len(self.cores):
             threads = 2  # SMT was switched off in the kernel.
@@ -80,21 +85,21 @@ class Topology(NamedTuple):
         return [node for node in self.nodes if node.cpus & cpus]
 
     def device(self, name: str) -> Optional[Device]:
-        """By interface name or PCI address, with or without the domain."""
+        """Finds a device by interface name, or by PCI address with or without the PCI domain."""
         addresses = (name.lower(), "0000:" + name.lower())
         return next((d for d in self.devices if name in d.names or d.address in addresses), None)
 
     def distance(self, one: Node, other: Node) -> int:
-        """The firmware's figure, else the usual one for EPYC."""
+        """The NUMA distance from the firmware's table or, without a table, the usual distance on EPYC."""
         for source, target, distance in self.distances:
             if (source, target) == (one.id, other.id):
                 return distance
         if one == other:
-            return LOCAL_DISTANCE
+            return 10  # ACPI fixes a node's distance to itself at 10.
         return 12 if any(socket & one.cpus and socket & other.cpus for socket in self.sockets) else 32
 
     def nearest(self, node_id: int, cpus: CpuSet) -> CpuSet:
-        """Those of the CPUs that are on the node or, with none there, on the closest nodes that have any."""
+        """The members of `cpus` that are on the node. If the node has none, the members on the closest nodes."""
         home = next((node for node in self.nodes if node.id == node_id), None)
         if home is None:
             return cpus

@@ -1,1 +1,1 @@
-"""Virtual machines: where they go on the host, what they are told, and whether defined ones are well placed."""
+"""Virtual machines: placing guests on the host, describing their topology, and auditing defined guests."""

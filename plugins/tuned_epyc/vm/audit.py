@@ -3,7 +3,7 @@
 import itertools
 from typing import Iterator, List, NamedTuple, Sequence, Tuple
 
-from tuned_epyc import cpulist, units
+from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology, split_by
@@ -26,10 +26,10 @@ def faults(plan: Plan, domains: Sequence[Domain]) -> List[Fault]:
     found: List[Fault] = []
     for domain in domains:
         # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
-        at_next_start = domain is not next(other for other in domains if other.name == domain.name)
+        is_first = domain is next(other for other in domains if other.name == domain.name)
         for kind, message in _of_domain(plan, domain, domains):
             if Fault(domain.name, kind, message) not in found:
-                found.append(Fault(domain.name, kind, ("at its next start, " if at_next_start else "") + message))
+                found.append(Fault(domain.name, kind, message if is_first else f"at the guest's next start, {message}"))
     return list(dict.fromkeys(found))
 
 
@@ -39,7 +39,7 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults
         unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
         yield "unpinned", f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
     elif domain.cpus - topology.online:
-        yield "absent-cpus", f"it is pinned to {_cpus(domain.cpus - topology.online)}, offline or not on this host"
+        yield "absent-cpus", f"the guest is pinned to offline or missing {_cpus(domain.cpus - topology.online)}"
     else:
         others = [other for other in domains if other.name != domain.name and supply.is_pinned(topology, other)]
         yield from _against_host(plan, domain)
@@ -65,12 +65,12 @@ def _siblings(topology: Topology, cpus: CpuSet) -> CpuSet:
 def _against_host(plan: Plan, domain: Domain) -> _Faults:
     host = plan.reserved
     if domain.cpus & host:
-        yield "host-cpus", f"its vCPUs run on the host's {_cpus(domain.cpus & host)}"
+        yield "host-cpus", f"the guest's vCPUs run on the host's {_cpus(domain.cpus & host)}"
     beside = _siblings(plan.topology, domain.cpus - host) & host - domain.cpus
     if beside:
-        yield "split-core", f"it shares a core with the host's {_cpus(beside)}"
+        yield "split-core", f"the guest shares a core with the host's {_cpus(beside)}"
     if host and not domain.emulator_pinned:
-        yield "emulator", "its emulator or I/O threads are not pinned, and may run on any guest's CPUs"
+        yield "emulator", "the emulator or I/O threads are not pinned, so they may run on any guest's CPUs"
 
 
 def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]) -> _Faults:
@@ -78,24 +78,24 @@ def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]
     for other in others:
         name = quoted(other.name)
         if domain.cpus & other.cpus:
-            yield "overlap", f"it shares {_cpus(domain.cpus & other.cpus)} with {name}"
+            yield "overlap", f"the guest shares {_cpus(domain.cpus & other.cpus)} with {name}"
         if siblings & other.cpus:
-            yield "split-core", f"it shares a core with {name}, which has {_cpus(siblings & other.cpus)}"
+            yield "split-core", f"the guest shares a core with {name}, which has {_cpus(siblings & other.cpus)}"
         if domain.emulator & other.cpus:
-            yield "emulator", f"its emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
+            yield "emulator", f"the emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
 
 
 def _within(domain: Domain) -> _Faults:
     for cpus, members in itertools.groupby(sorted(map(sorted, domain.allowed))):
         if len(list(members)) > len(cpus):
             crowd = [vcpu for vcpu, allowed in enumerate(domain.allowed) if allowed == frozenset(cpus)]
-            yield "overlap", f"its {_vcpus(crowd)} share {_cpus(frozenset(cpus))}"
+            yield "overlap", f"the guest's {_vcpus(crowd)} share {_cpus(frozenset(cpus))}"
     if domain.emulator & domain.cpus and domain.emulator_pinned:
-        yield "emulator", f"its emulator or I/O threads run beside its vCPUs, on {_cpus(domain.emulator & domain.cpus)}"
+        yield "emulator", f"the emulator or I/O threads run beside the vCPUs, on {_cpus(domain.emulator & domain.cpus)}"
 
 
 def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults:
-    """Needless means that the guest could do with fewer now, on the same nodes and with no other guest moved."""
+    """Reports a guest only if it would fit in fewer CCXs now, on the same nodes and with no other guest moved."""
     topology = plan.topology
     used = len(topology.ccxs_in(domain.cpus))
     if used == 1:
@@ -107,7 +107,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Fault
     for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
         least = len(topology.ccxs_in(claim.cpus))
         if least < used:
-            yield "split-ccx", f"it is spread over {used} CCXs, and would fit in {least}: {_cpus(claim.cpus)}"
+            yield "split-ccx", f"the guest is spread over {used} CCXs, and would fit in {least}: {_cpus(claim.cpus)}"
 
 
 def _memory(topology: Topology, domain: Domain) -> _Faults:
@@ -115,7 +115,7 @@ def _memory(topology: Topology, domain: Domain) -> _Faults:
     for number, bank in enumerate(domain.banks):
         cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
         near = {zone.id for zone in zones if zone.cpus & cpus}
-        what = f"the memory of cell {number}" if len(domain.banks) > 1 else f"its {units.human_size(bank.memory)}"
+        what = f"the memory of cell {number}" if len(domain.banks) > 1 else "the guest's memory"
         home = f"its vCPUs' node {cpulist.to_text(near)}"
         if cpus and not bank.nodes and len(zones) > 1:
             yield "memory", f"{what} is not bound to {home}"

@@ -1,4 +1,4 @@
-"""Compares what a pinned guest is told of its CPUs with where they are."""
+"""Compares the topology that a pinned guest sees with the host topology under its vCPUs."""
 
 import itertools
 from typing import Iterator, Optional
@@ -18,7 +18,7 @@ def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
 
 
 def _first_across(domain: Domain, size: int, parts: CpuSets) -> Optional[str]:
-    """The first run of vCPUs that does not lie inside one part."""
+    """Splits the vCPUs into groups of `size`, and returns the first group whose host CPUs span several `parts`."""
     for first in range(0, len(domain.allowed), size):
         group = domain.allowed[first : first + size]
         if len(within(parts, union(group))) > 1:
@@ -31,11 +31,11 @@ def _siblings(topology: Topology, domain: Domain) -> Iterator[str]:
     apart = _first_across(domain, threads, topology.cores) if threads > 1 else None
     pinned_singly = all(len(cpus) == 1 for cpus in domain.allowed)
     if apart:
-        yield f"vCPUs {apart} are told that they are siblings, and are on different cores"
+        yield f"vCPUs {apart} appear to the guest as SMT siblings, but run on different cores"
     elif pinned_singly and max(map(len, topology.cores_in(domain.cpus))) > threads:
-        yield "it runs on SMT siblings, and is told that they are separate cores"
+        yield "the guest runs on SMT siblings, but sees them as separate cores"
     if threads > 1 and not domain.topoext and generations.is_amd(topology.processor):
-        yield "without the topoext feature it sees no siblings"
+        yield "the guest sees no SMT siblings, because its CPU lacks the topoext feature"
 
 
 def _caches(topology: Topology, domain: Domain) -> Iterator[str]:
@@ -45,11 +45,11 @@ def _caches(topology: Topology, domain: Domain) -> Iterator[str]:
     shares = [sum(1 for cpus in domain.allowed if cpus & part) for part in parts]
     across = _first_across(domain, size, topology.ccxs)
     if across:
-        yield f"vCPUs {across} are told that they share an L3, and run in different CCXs"
+        yield f"vCPUs {across} appear to the guest to share an L3, but run in different CCXs"
     elif len(set(shares)) == 1 and shares[0] > size:
-        yield f"{shares[0]} vCPUs share each L3, and it is told of one for each {units.count(size, 'vCPU')}"
+        yield f"{shares[0]} vCPUs share each L3, but the guest sees one L3 per {units.count(size, 'vCPU')}"
     if domain.cache_passthrough and any(ccx & domain.cpus and ccx - domain.cpus for ccx in topology.ccxs):
-        yield "cache passthrough shows it a whole L3, and it has only part of a CCX"
+        yield "cache passthrough shows the guest a whole L3, but the guest has only part of a CCX"
 
 
 def _cells(topology: Topology, domain: Domain) -> Iterator[str]:
@@ -57,11 +57,11 @@ def _cells(topology: Topology, domain: Domain) -> Iterator[str]:
     homes = [[z for z in zones if any(z.cpus & domain.allowed[v] for v in bank.vcpus)] for bank in domain.banks]
     for number, spanned in enumerate(homes):
         if len(spanned) > 1:
-            what = f"cell {number}" if len(homes) > 1 else "it has no NUMA cells, and"
+            what = f"cell {number}" if len(homes) > 1 else "the guest has no NUMA cells, but"
             yield f"{what} spans host nodes {cpulist.to_text(zone.id for zone in spanned)}"
     for one, other in itertools.combinations([n for n, spanned in enumerate(homes) if len(spanned) == 1], 2):
         true = topology.distance(homes[one][0].node, homes[other][0].node)
         told = dict(domain.banks[one].distances).get(other, dict(domain.banks[other].distances).get(one, 20))
         if told != true:
-            yield f"cells {one} and {other} are told a distance of {told}, and the host's is {true}"
+            yield f"the guest sees a distance of {told} between cells {one} and {other}, but the host's is {true}"
             return

@@ -21,7 +21,7 @@ def _names(names: Sequence[str]) -> str:
 
 
 def about_guests(topology: Topology, requests: Sequence[Request], guests: Sequence[Guest]) -> List[str]:
-    """Each caution once, with the guests that it is about."""
+    """Lists each warning once, after the names of the guests that it applies to."""
     found = [(text, g.name) for request, g in zip(requests, guests) for text in _about_guest(topology, request, g)]
     texts = sorted({text for text, _ in found})
     return [f"{_names([name for said, name in found if said == text])}: {text}" for text in texts]
@@ -29,42 +29,47 @@ def about_guests(topology: Topology, requests: Sequence[Request], guests: Sequen
 
 def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator[str]:
     if guest.memory != request.memory:
-        yield f"memory is rounded up to {units.exact_size(guest.memory)}, for equal cells of whole pages."
+        yield f"memory is rounded up to {units.exact_size(guest.memory)}, to give each cell equal, whole pages."
     if request.idles_threads(topology):
         most = topology.threads_per_core
         yield (
-            f"vCPUs run on only {request.threads(topology)} of each core's {most} threads, since a guest's cores "
-            f"must all be alike. A multiple of {most} vCPUs uses them all."
+            f"vCPUs run on only {request.threads(topology)} of each core's {most} threads, because all of a guest's "
+            f"cores must have the same number. Use a multiple of {most} vCPUs."
         )
     if len(topology.ccxs_in(guest.cpus)) < guest.shape.sockets * guest.shape.dies:
-        size = units.count(guest.shape.cores * guest.shape.threads, "vCPU")
-        yield f"the CCXs hold unequal shares, so the guest is told of an L3 for each {size}, though more share one."
+        yield _uneven_ccxs(request.vcpus, max(map(len, topology.ccxs)))
     if len({len(cell.vcpus) for cell in guest.cells}) > 1:
-        yield "the cells have equal memory but unequal counts of vCPUs."
+        yield "the guest's NUMA cells have equal memory but different numbers of vCPUs."
     if not guest.emulator:
-        yield "no CPU is left for the emulator and I/O threads, which will interrupt vCPUs. Set housekeeping."
+        yield "no CPU is left for the emulator and I/O threads, so they will interrupt vCPUs. Set housekeeping."
     for device in guest.devices:
         if device.cpus.isdisjoint(guest.cpus):
-            yield f"the node of the device {device.address} has no room, so the guest is on the nearest that has."
+            yield f"the node of the device {device.address} has no room, so the guest is on the nearest node with room."
     far = union(node.cpus & guest.cpus for node in topology.nodes if node.memory == 0)
     if far:
-        yield f"CPUs {cpulist.to_text(far)} have no local memory, and use that of the nearest node."
+        yield f"CPUs {cpulist.to_text(far)} have no local memory, so they use the memory of the nearest node."
+
+
+def _uneven_ccxs(vcpus: int, ccx_cpus: int) -> str:
+    sizes = " or ".join(str(size) for size in range(ccx_cpus, vcpus + ccx_cpus, ccx_cpus)[-2:])
+    fix = f"Use {sizes}" if vcpus % ccx_cpus else "Leave whole CCXs free for the guest"
+    return f"{vcpus} vCPUs do not divide evenly over CCXs, so the guest sees more L3 caches than it has. {fix}."
 
 
 def about_host(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
     if any(node.memory is None for node in topology.nodes):
-        yield "The topology does not give the size of memory, so the guests may not fit in it."
+        yield "The topology gives no memory sizes, so the guests' memory was not checked against the host's."
     unpinned = sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)})
     if unpinned:
-        yield f"{_names(unpinned)}: not pinned, and so free to run on the same CPUs. Retune with --domain."
+        yield f"{_names(unpinned)}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."
 
 
 def about_assumed_pages(plan: Plan, retuned: Domain) -> Iterator[str]:
-    """For a host that cannot be asked."""
+    """For --topology, where the kernel's default huge page size cannot be read."""
     if retuned.default_pages and not plan.hugepages:
         yield (
-            f"{quoted(retuned.name)}: <hugepages/> names no size, and now gets {plan.settings.hugepage_size} pages. "
-            "If the host's are of another size, give it with --set hugepage_size=SIZE."
+            f"{quoted(retuned.name)}: <hugepages/> names no size, so {plan.settings.hugepage_size} is assumed. "
+            "If the host's huge pages have another size, give it with --set hugepage_size=SIZE."
         )
 
 
@@ -78,7 +83,7 @@ def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[st
 
 
 def about_balancing(guests: Sequence[Guest], unbalanced: CpuSet, one_list: bool) -> Iterator[str]:
-    """`unbalanced` is the CPUs outside the scheduler's domains; `one_list` is for a format without vCPU pins."""
+    """`unbalanced` holds the CPUs without load balancing. `one_list` is true if the format cannot pin each vCPU."""
     names = [g.name for g in guests if (one_list or g.floating) and len(g.pins) > 1 and g.cpus & unbalanced]
     if names:
         yield (
@@ -89,8 +94,8 @@ def about_balancing(guests: Sequence[Guest], unbalanced: CpuSet, one_list: bool)
 
 def about_format(name: str, topology: Topology, guests: Sequence[Guest]) -> Iterator[str]:
     if name == "proxmox" and any(len(guest.cells) > 1 for guest in guests):
-        yield "Proxmox cannot hold a vCPU to its cell's node. Guests that fit in one node do better."
+        yield "Proxmox cannot pin a vCPU to the node that has its memory. Prefer guests that fit in one node."
     if name == "nova" and guests:
-        yield "Nova picks each instance's CPUs itself, by node and not by CCX. L3 as NUMA in the firmware changes that."
+        yield "Nova picks CPUs itself, by node and not by CCX. To make each CCX a node, set L3 as NUMA in the firmware."
     if name == "xen" and any(len(cpulist.ranges(core)) > 1 for core in topology.cores):
-        yield "These are Linux's CPU numbers, and Xen may put siblings next to each other. Compare with `xl info -n`."
+        yield "The output has Linux's CPU numbers, but Xen may number siblings consecutively. Check with `xl info -n`."

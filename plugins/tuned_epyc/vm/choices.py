@@ -1,4 +1,4 @@
-"""The places that one guest could take, and what each costs."""
+"""The possible placements of one guest, and the cost of each."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from tuned_epyc.vm.request import Request
 
 
 class _Menu(NamedTuple):
-    """What one zone offers."""
+    """The best CCXs that one zone can give a guest, for each count of cores."""
 
     zone: int
     socket: int
@@ -20,7 +20,7 @@ class _Menu(NamedTuple):
     picks: Dict[int, Pick]  # By count of cores.
 
 
-_Cells = List[Tuple[Pick, int]]
+_Cells = List[Tuple[Pick, int]]  # For each NUMA cell of the guest: its CCXs, and how many cores it takes from them.
 
 
 def cost(pool: Pool, claim: Claim) -> Cost:
@@ -43,7 +43,7 @@ def _device_distance(pool: Pool, zone: int, request: Request) -> int:
 
 
 def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
-    """The best place in each zone or, for a guest that no zone holds, across the fewest. The best comes first."""
+    """The best claim in each zone, cheapest first. A guest that fits in no single zone spans as few as possible."""
     cores = pool.cores_for(request)
     counts = [len(usable) for usable in pool.usable(request)]
     for nodes in range(1, min(cores, len(pool.zones)) + 1):
@@ -59,7 +59,7 @@ def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
 
 
 def _arrangements(pool: Pool, request: Request, counts: List[int], nodes: int, keep_apart: bool) -> Iterator[_Cells]:
-    """Over `nodes` zones: first inside each socket, then anywhere."""
+    """Ways to spread the guest over `nodes` zones: first inside each socket, then across sockets."""
     cores, need = pool.cores_for(request), pool.cell_bytes(request, nodes)
     slots = [index for index, slot in enumerate(pool.slots) if counts[index] and pool.free_bytes[slot.zone] >= need]
     sockets = sorted({pool.slots[index].socket for index in slots})
@@ -81,7 +81,7 @@ def _arrangements(pool: Pool, request: Request, counts: List[int], nodes: int, k
 def _menus(pool: Pool, request: Request, counts: List[int], slots: List[int], keep_apart: bool) -> Iterator[_Menu]:
     for zone, members in itertools.groupby(slots, lambda index: pool.slots[index].zone):
         inside = list(members)
-        picks = picking.best_picks(picking.offers(pool, counts, inside), keep_apart)
+        picks = picking.best_picks(tuple(picking.offers(pool, counts, inside)), keep_apart)
         yield _Menu(zone, pool.slots[inside[0]].socket, _device_distance(pool, zone, request), picks)
 
 
@@ -91,14 +91,15 @@ def _equal_cells(menus: List[_Menu], cores: int, nodes: int) -> Optional[_Cells]
     if rest or len(able) < nodes:
         return None
     able.sort(key=lambda menu: (menu.distance, menu.picks[each]))
-    # Sockets take turns, so that the guest's own sockets can mirror them.
+    # Take zones from each host socket in turn. With equal shares, the guest's sockets can match the host's.
     turn = {menu.zone: sum(other.socket == menu.socket for other in able[:place]) for place, menu in enumerate(able)}
     able.sort(key=lambda menu: (menu.distance, menu.picks[each].cost, turn[menu.zone]))
     return [(menu.picks[each], each) for menu in able[:nodes]]
 
 
 def _unequal_cells(menus: List[_Menu], cores: int, nodes: int) -> _Cells:
-    """A knapsack over zones. Among equals, the sum of squares finds the most even cells."""
+    """Solves a knapsack over zones. At equal cost the most even cells win, by the sum of their squared sizes."""
+    # Maps (cells, cores) so far to the best (cost, sum of squares, cells).
     best: Dict[Tuple[int, int], Tuple[Cost, int, _Cells]] = {(0, 0): (Cost(), 0, [])}
     for place, menu in enumerate(menus):
         later = sorted((len(other.picks) for other in menus[place + 1 :]), reverse=True)
@@ -113,7 +114,7 @@ def _unequal_cells(menus: List[_Menu], cores: int, nodes: int) -> _Cells:
 
 
 def all_claims(pool: Pool, request: Request) -> List[Claim]:
-    """Every way to share the guest out over the CCXs, best first. Only for a small pool."""
+    """Every way to divide the guest's cores among the CCXs, cheapest first. Exponential, so only for a small pool."""
     counts = [(slot, len(usable)) for slot, usable in enumerate(pool.usable(request)) if usable]
     claims = (pool.claim(request, shares) for shares in _all_shares(counts, pool.cores_for(request)))
     fitting = (claim for claim in claims if all(pool.free_bytes[zone] >= claim.cell_bytes for zone in claim.zones))

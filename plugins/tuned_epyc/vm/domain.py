@@ -1,4 +1,4 @@
-"""What a libvirt domain's XML says about its place on the host."""
+"""Reads a guest's pins, memory binding and topology from its libvirt domain XML."""
 
 import os
 from typing import Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Tuple
@@ -17,27 +17,27 @@ _DUMP = "Save the domain with `virsh dumpxml --inactive --security-info NAME`."
 
 
 class Bank(NamedTuple):
-    """A guest's cell, or all its memory if it has no cells."""
+    """One NUMA cell of a guest. A guest without cells has a single bank, with all its vCPUs and memory."""
 
     vcpus: FrozenSet[int]
     memory: int
-    nodes: FrozenSet[int]  # The host nodes that it is bound to; empty if it is not bound.
-    distances: Tuple[Tuple[int, int], ...] = ()  # Cell and distance.
+    nodes: FrozenSet[int]  # The host nodes that the memory is bound to; empty if it is not bound.
+    distances: Tuple[Tuple[int, int], ...] = ()  # Pairs of a cell id and the distance to that cell.
 
 
 class Domain(NamedTuple):
     name: str
     memory: int
-    allowed: CpuSets  # Of each vCPU; empty for one that is not pinned.
-    emulator: CpuSet  # Of the emulator and I/O threads that are pinned.
-    emulator_pinned: bool  # All of them are.
+    allowed: CpuSets  # The host CPUs of each vCPU; an empty set for a vCPU that is not pinned.
+    emulator: CpuSet  # The host CPUs of those emulator and I/O threads that are pinned.
+    emulator_pinned: bool  # The emulator and every I/O thread are pinned.
     shape: Shape
     banks: Tuple[Bank, ...]
     page_bytes: Optional[int]
     topoext: bool
     cache_passthrough: bool
     devices: Tuple[str, ...]  # PCI addresses.
-    default_pages: bool = False  # It names no size of huge page, and so gets the host's default.
+    default_pages: bool = False  # <hugepages/> names no size, so the guest gets the host's default size.
     running: bool = False
 
     @property
@@ -46,9 +46,9 @@ class Domain(NamedTuple):
 
 
 def read(path: str) -> Tuple[str, Domain]:
-    """The text of a domain's file, and what it says."""
+    """Returns the file's text and the parsed domain."""
     if not os.path.lexists(path):
-        raise UserError(f"cannot read the domain file {path}: it does not exist", "Give a file, not a name. " + _DUMP)
+        raise UserError(f"cannot read the domain file {path}: it does not exist", "Give the path of a file. " + _DUMP)
     text = read_text(path)
     return text, parse(text, path)
 
@@ -61,7 +61,7 @@ def read_text(path: str, what: str = "domain file") -> str:
 
 
 def parse_xml(text: str, tag: str, source: str, fix: str) -> Element:
-    """libvirt writes no DOCTYPE, and entities are a way to fill memory."""
+    """Refuses entity declarations: libvirt never writes any, and expanding them can exhaust memory."""
     try:
         if "<!ENTITY" in text:
             raise ParseError("it declares entities")
@@ -95,7 +95,7 @@ def _domain(root: Element) -> Domain:
     if not root.findtext("name") or not sum(bank.memory for bank in banks):
         raise UserError("the domain needs a <name> and a <memory>", _DUMP)
     for limit in root.findall("memtune/hard_limit"):
-        size_of(limit.text or "0", limit.get("unit"))  # Retuning reads it, so a bad one is refused here.
+        size_of(limit.text or "0", limit.get("unit"))  # Refuse a bad limit now, since retuning will read it.
     return Domain(
         name=root.findtext("name", ""),
         memory=sum(bank.memory for bank in banks),
@@ -113,7 +113,7 @@ def _domain(root: Element) -> Domain:
 
 
 def iothread_ids(root: Element) -> List[int]:
-    """libvirt gives the lowest free ids to threads that have none."""
+    """The ids of all I/O threads. libvirt gives the lowest free ids to threads that <iothreadids> does not list."""
     named = [int(thread.attrib["id"]) for thread in root.findall("iothreadids/iothread")]
     count = min(int(root.findtext("iothreads", "0")), request.MAX_COUNT)
     return sorted(named + sorted(set(range(1, count + 1)) - set(named))[: max(count - len(named), 0)])
@@ -124,7 +124,7 @@ def _cpus(element: Optional[Element], attribute: str = "cpuset") -> CpuSet:
 
 
 def size_of(amount: str, unit: Optional[str]) -> int:
-    """To libvirt, unlike the kernel, KB and MB are powers of 1,000."""
+    """In bytes. libvirt, unlike the kernel, reads KB and MB as powers of 1,000."""
     name = (unit or "KiB").lower()
     if name in ("b", "byte", "bytes"):
         return int(amount)

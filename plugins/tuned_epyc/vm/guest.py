@@ -1,4 +1,4 @@
-"""A placed guest: its pins, its cells, and the topology that it is told."""
+"""A placed guest: its vCPU pins, its NUMA cells, and the topology that it sees."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @property
     def needs_x2apic(self) -> bool:
-        """Each level takes whole bits of the APIC id, so ids can pass the limit well before the count does."""
+        """Each level takes whole bits of the APIC id, so ids can exceed 254 with far fewer vCPUs than that."""
         highest = 0
         for count in self:
             highest = highest << (count - 1).bit_length() | (count - 1)
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 
 class Cell(NamedTuple):
-    node: int  # The host's.
+    node: int  # The host node that holds the cell's memory.
     vcpus: range
     memory: int
     distances: Tuple[int, ...]  # To each cell.
@@ -40,12 +40,12 @@ class Guest(NamedTuple):
     name: str
     pins: Tuple[int, ...]  # The host CPU of each vCPU.
     allowed: CpuSets  # Where each vCPU may run: its pin or, when floating, the guest's pins in that CCX.
-    cpus: CpuSet  # All of its cores.
+    cpus: CpuSet  # Every CPU of the guest's cores, including siblings that have no vCPU.
     emulator: CpuSet  # For emulator and I/O threads; empty if the host has no CPU to spare.
     shape: Shape
     cells: Tuple[Cell, ...]
     page_bytes: Optional[int]
-    whole_ccxs: bool  # Each of its dies is one whole CCX, so the host's cache description is true of it.
+    whole_ccxs: bool  # Each guest die is a whole host CCX, so the host's cache layout can be passed through.
     floating: bool
     devices: Tuple[Device, ...]
 
@@ -55,7 +55,7 @@ class Guest(NamedTuple):
 
 
 def common_size(groups: Iterable[Hashable]) -> int:
-    """The largest size of equal parts that divide every group; `groups` names the group of each member."""
+    """The greatest common divisor of the groups' sizes. `groups` has one entry per member, naming its group."""
     return functools.reduce(math.gcd, Counter(groups).values())
 
 
@@ -87,7 +87,7 @@ def _guest(pool: Pool, claim: Claim, floating: bool) -> Guest:
 
 
 def _emulator_cpus(pool: Pool, claim: Claim) -> CpuSet:
-    """The nearest of the host's CPUs or, where it keeps none, one core that no guest has."""
+    """The housekeeping CPUs nearest to the guest. If the host reserves none, a nearby core that no guest uses."""
     idle = [core for cores in pool.free for core in cores]
     near = union(pool.topology.nearest(pool.zones[zone].id, pool.reserved or union(idle)) for zone in claim.zones)
     return near if pool.reserved else next((core for core in reversed(idle) if core & near), near)

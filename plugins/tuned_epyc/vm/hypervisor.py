@@ -1,4 +1,4 @@
-"""Asks libvirt about its domains and capabilities. It changes nothing."""
+"""Asks libvirt about its domains and capabilities, without changing anything."""
 
 import contextlib
 from typing import Any, Iterator, List
@@ -13,21 +13,21 @@ DEFAULT_URI = "qemu:///system"
 @contextlib.contextmanager
 def _connection(uri: str, read_only: bool) -> Iterator[Any]:
     try:
-        import libvirt  # Optional: only a libvirt host has it.
+        import libvirt  # Imported late, because only a libvirt host has the binding.
     except ImportError:
         fix = "Install python3-libvirt (on SLES, python3-libvirt-python)."
         raise UserError("libvirt's Python binding is not installed", fix) from None
-    # The library would also print each error itself.
+    # Without a handler, libvirt prints each error to stderr as well as raising it.
     libvirt.registerErrorHandler(lambda *_: None, None)
     try:
         with contextlib.closing(libvirt.openReadOnly(uri) if read_only else libvirt.open(uri)) as connection:
             yield connection
     except libvirt.libvirtError as error:
-        raise UserError(f"libvirt at {uri}: {error}", "Check --connect, that libvirt runs, and your rights.") from None
+        raise UserError(f"libvirt at {uri}: {error}", "Check --connect, libvirtd and your permissions.") from None
 
 
 def domains(uri: str) -> List[Domain]:
-    """A running domain comes as it runs and then, if that differs, as it will next start."""
+    """A running domain is listed with its live configuration, and again with its saved one if the two differ."""
     found = []
     with _connection(uri, read_only=True) as connection:
         import libvirt
@@ -41,6 +41,6 @@ def domains(uri: str) -> List[Domain]:
 
 
 def capabilities(uri: str) -> str:
-    """libvirt refuses this call on a read-only connection."""
+    """Opens a read-write connection, because libvirt refuses getDomainCapabilities on a read-only one."""
     with _connection(uri, read_only=False) as connection:
         return str(connection.getDomainCapabilities(None, "x86_64", "q35", "kvm"))

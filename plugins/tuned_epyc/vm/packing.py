@@ -1,4 +1,4 @@
-"""Places a set of guests together, so that one does not spoil the place of the next."""
+"""Places a set of guests together, so that an early guest does not take the cores that a later guest needs."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from tuned_epyc.vm.picking import Cost, add
 from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
 
-# Packing is NP-hard. The search ends after a count of steps, not a time, so that its result is always the same.
+# Packing is NP-hard. The search is limited by steps rather than by time, so that its result is reproducible.
 _STEPS = 20000
 _STEPS_OF_A_KNAPSACK = 10
 _MOST_GUESTS_TO_SEARCH = 64
@@ -28,7 +28,7 @@ class _Score(NamedTuple):
 
 
 def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
-    """A claim for each request, in their order. Refuses what does not fit."""
+    """Returns a claim for each request, in the same order. Raises UserError if the guests do not all fit."""
     queue = sorted(requests, key=lambda request: (not request.devices, -pool.cores_for(request), -request.memory))
     apart, tight = _one_by_one(pool, queue, keep_apart=True), _one_by_one(pool, queue, keep_apart=False)
     complete = [claims for claims in (apart, tight) if len(claims) == len(queue)]
@@ -42,14 +42,14 @@ def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
 
 
 def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
-    """A guest stays on its present cores if no place is better."""
+    """Places a defined guest again. The guest stays on its `present` cores unless another placement costs less."""
     (best,) = pack(pool, [request])
     staying = choices.good_claims(pool.only(present), request, keep_apart=True)
     return min([*staying[:1], best], key=lambda claim: choices.cost(pool, claim))
 
 
 def _one_by_one(pool: Pool, queue: Sequence[Request], keep_apart: bool) -> List[Claim]:
-    """Up to the first guest that does not fit."""
+    """Gives each guest in turn its cheapest claim, and stops at the first guest that does not fit."""
     claims = []
     for request in queue:
         options = choices.good_claims(pool, request, keep_apart)
@@ -89,7 +89,7 @@ def _moved_apart(pool: Pool, claims: List[Claim]) -> List[Claim]:
 
 
 def _in_request_order(claims: List[Claim], requests: Sequence[Request]) -> List[Claim]:
-    """Guests of one size are interchangeable, so their names can follow the CPUs."""
+    """Guests of the same size are interchangeable, so the first one requested gets the lowest CPUs."""
     alike: Dict[Request, List[Claim]] = {}
     for claim in sorted(claims, key=lambda claim: (claim.parts[0][0], min(claim.cpus)), reverse=True):
         alike.setdefault(claim.request._replace(name=""), []).append(claim)
@@ -97,7 +97,7 @@ def _in_request_order(claims: List[Claim], requests: Sequence[Request]) -> List[
 
 
 class _Search:
-    """Branch and bound for a cheaper layout: over every claim in a small pool, and over the good ones otherwise."""
+    """Branch and bound for a cheaper layout. Tries every claim in a small pool, and only good_claims otherwise."""
 
     def __init__(self, pool: Pool, queue: Sequence[Request], known: Optional[List[Claim]]) -> None:
         self.pool, self.queue, self.best = pool, queue, known

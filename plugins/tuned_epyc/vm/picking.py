@@ -1,4 +1,4 @@
-"""The best CCXs inside one zone for a count of cores."""
+"""Picks the best CCXs inside one zone for a given count of cores."""
 
 import functools
 import itertools
@@ -33,16 +33,18 @@ _Counts = TypeVar("_Counts", Cost, Fit)
 
 
 class Offer(NamedTuple):
+    """The cores that one slot can give to a guest."""
+
     slot: int
     cores: int
     far: bool
-    shared: bool  # The host or a guest has some of this L3.
+    shared: bool  # The host or another guest already has cores in this CCX.
     die: int
     die_shared: bool
 
 
 class Pick(NamedTuple):
-    """Picks compare field by field, and the lowest is best."""
+    """A set of CCXs for a guest. Picks compare field by field, and the lowest is best."""
 
     cost: Cost = Cost()
     fit: Fit = Fit()
@@ -53,19 +55,19 @@ def add(one: _Counts, other: _Counts) -> _Counts:
     return type(one)(*map(operator.add, one, other))
 
 
-def offers(pool: Pool, counts: Sequence[int], slots: Sequence[int]) -> Tuple[Offer, ...]:
-    places = ((index, pool.slots[index]) for index in slots if counts[index])
-    return tuple(
-        Offer(index, counts[index], s.far, len(pool.free[index]) < len(s.cores), s.die, s.die in pool.guest_dies)
-        for index, s in places
-    )
+def offers(pool: Pool, counts: Sequence[int], slots: Sequence[int]) -> Iterator[Offer]:
+    """`counts` holds the usable cores of every slot in the pool. Each of `slots` must have at least one."""
+    for index in slots:
+        slot, free = pool.slots[index], pool.free[index]
+        yield Offer(index, counts[index], slot.far, len(free) < len(slot.cores), slot.die, slot.die in pool.guest_dies)
 
 
 @functools.lru_cache(maxsize=4096)
 def best_picks(offered: Tuple[Offer, ...], keep_apart: bool) -> Dict[int, Pick]:
-    """For each count of cores that the offers can meet: a knapsack over dies.
+    """The best pick for each count of cores that the offers can supply, found by a knapsack over dies.
 
-    A keep_apart pick keeps away from neighbours. Otherwise it fills the gaps beside them, and leaves whole CCXs.
+    With `keep_apart`, a pick avoids the CCXs and dies that others use. Without it, a pick fills the gaps beside
+    other guests, which leaves whole CCXs free.
     """
     exact = {0: Pick()}
     for _, die in itertools.groupby(offered, lambda offer: offer.die):
@@ -89,7 +91,11 @@ def _picks_in_die(die: List[Offer], keep_apart: bool) -> Iterator[Tuple[int, Pic
 
 
 def shares(pick: Pick, cores: int, keep_apart: bool) -> Shares:
-    """Roomy shares are multiples of the largest possible step, because a guest's dies are all of one size."""
+    """Divides the cores among the pick's CCXs.
+
+    A guest's virtual dies must all have the same size. With `keep_apart`, the shares therefore have the largest
+    possible common divisor, which becomes that size.
+    """
     sizes = [offer.cores for offer in pick.offers]
     steps = range(min(cores // len(sizes), *sizes) if keep_apart else 1, 0, -1)
     step = next(s for s in steps if cores % s == 0 and sum(size // s * s for size in sizes) >= cores)

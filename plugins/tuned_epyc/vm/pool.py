@@ -1,4 +1,4 @@
-"""What the host still has to give: whole cores, and memory in each zone."""
+"""The cores and the memory that are still free for guests."""
 
 from typing import FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
@@ -10,12 +10,12 @@ from tuned_epyc.machine.zones import Zone, zones_of
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm.request import Request
 
-UNKNOWN_BYTES = 1 << 80
+UNKNOWN_BYTES = 1 << 80  # Stands for a node of unknown size, and is large enough for any guest.
 
-# Without huge pages, cells still end where a transparent huge page does.
+# Without reserved huge pages, a cell's size is still rounded up to whole transparent huge pages.
 _GRAIN = 2 * units.MIB
 
-Shares = Tuple[Tuple[int, int], ...]  # A slot, and a count of its cores.
+Shares = Tuple[Tuple[int, int], ...]  # Pairs of a slot's index and the number of cores to take from that slot.
 
 
 class Slot(NamedTuple):
@@ -30,12 +30,12 @@ class Slot(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """What one guest takes."""
+    """The cores and the memory that one guest takes from the pool."""
 
     request: Request
-    parts: Tuple[Tuple[int, CpuSets], ...]  # A slot and the cores in it, in the order of the slots.
+    parts: Tuple[Tuple[int, CpuSets], ...]  # Pairs of a slot's index and the cores taken from it, in slot order.
     zones: Tuple[int, ...]
-    cell_bytes: int  # In each zone.
+    cell_bytes: int  # The memory taken from each of the zones.
 
     @property
     def cpus(self) -> CpuSet:
@@ -47,10 +47,10 @@ class Pool(NamedTuple):
     zones: Tuple[Zone, ...]
     slots: Tuple[Slot, ...]
     reserved: CpuSet  # The CPUs that are kept for the host.
-    page_bytes: Optional[int]  # Of the huge pages that back guests.
-    free: Tuple[CpuSets, ...]  # The cores of each slot.
-    free_bytes: Tuple[int, ...]  # The bytes of each zone.
-    guest_dies: FrozenSet[int]
+    page_bytes: Optional[int]  # The size of the huge pages that back guests; None for ordinary memory.
+    free: Tuple[CpuSets, ...]  # The free cores of each slot.
+    free_bytes: Tuple[int, ...]  # The free memory of each zone.
+    guest_dies: FrozenSet[int]  # The dies on which some guest already has a core.
 
     def usable(self, request: Request) -> List[CpuSets]:
         """The free cores of each slot, less those that lack a sibling which the guest needs."""
@@ -81,7 +81,7 @@ class Pool(NamedTuple):
         return self._replace(free=tuple(free), free_bytes=tuple(free_bytes), guest_dies=frozenset(guest_dies))
 
     def only(self, cpus: CpuSet) -> "Pool":
-        """With just the free cores that have one of the CPUs."""
+        """A copy of the pool that keeps only the free cores that overlap `cpus`."""
         return self._replace(free=tuple(tuple(core for core in cores if core & cpus) for cores in self.free))
 
 
@@ -97,7 +97,7 @@ def _slots(topology: Topology, zones: Sequence[Zone]) -> Tuple[Slot, ...]:
 
 
 def make(plan: Plan, page_bytes: Optional[int], free_bytes: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:
-    """`free_bytes` is in bytes by node number, and `taken` is the CPUs of other guests."""
+    """`free_bytes` is keyed by node number. `taken` holds the CPUs of guests that are already defined."""
     zones = zones_of(plan.topology)
     slots = _slots(plan.topology, zones)
     busy, grain = plan.reserved | taken, page_bytes or _GRAIN

@@ -1,4 +1,4 @@
-"""Placed guests, and an audit, as text, SVG and JSON."""
+"""Renders placed guests and audit results as text, SVG and JSON."""
 
 import itertools
 import string
@@ -22,12 +22,12 @@ _GUESSED = "The host does not report its dies, so the pairing of neighbouring CC
 
 
 def _names(domains: Sequence[Domain]) -> List[str]:
-    """A running guest can be listed twice."""
+    """Each name once: a running guest can be listed with both its live and its saved configuration."""
     return list(dict.fromkeys(domain.name for domain in domains))
 
 
 def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain]) -> List[Group]:
-    """The host, then the new guests in their order, then those already pinned."""
+    """The map's groups: the host, then the new guests in order, then the defined guests that are pinned."""
     pinned = [domain for domain in defined if supply.is_pinned(plan.topology, domain)]
     names = _names(pinned)
     users = [(guest.name, guest.cpus) for guest in guests]
@@ -109,8 +109,5 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
 
 
 def audit_json(domains: Sequence[Domain], faults: Sequence[Fault]) -> Dict[str, object]:
-    return {
-        "schema_version": SCHEMA_VERSION,
-        "audited": _names(domains),
-        "faults": [dict(fault._asdict()) for fault in faults],
-    }
+    found = [dict(fault._asdict()) for fault in faults]
+    return {"schema_version": SCHEMA_VERSION, "audited": _names(domains), "faults": found}

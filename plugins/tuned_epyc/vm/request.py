@@ -22,16 +22,16 @@ class Request(NamedTuple):
     devices: Tuple[Device, ...] = ()
 
     def threads(self, topology: Topology) -> int:
-        """vCPUs on each core. A guest's cores are all alike, so an odd count gets a core for each vCPU."""
+        """vCPUs per core. Every guest core has the same number of threads, so an odd count gets a core per vCPU."""
         return math.gcd(self.vcpus, topology.threads_per_core)
 
     def idles_threads(self, topology: Topology) -> bool:
-        """Another count of vCPUs would use its cores better."""
+        """Whether this count of vCPUs leaves SMT threads unused. A single vCPU cannot avoid that, and is exempt."""
         return self.vcpus > 1 and self.threads(topology) < topology.threads_per_core
 
 
 class Order(NamedTuple):
-    """Guests of one size, as typed."""
+    """One or more guests of the same size, as given on the command line."""
 
     vcpus: int
     memory: int
@@ -54,7 +54,7 @@ def memory(text: str) -> int:
 
 
 def parse_order(text: str) -> Order:
-    """From the value of --guest."""
+    """Parses the value of one --guest option."""
     fields: Dict[str, str] = {}
     devices = []
     for item in filter(str.strip, text.split(",")):
@@ -62,7 +62,7 @@ def parse_order(text: str) -> Order:
         if not equals or key in fields:
             raise UserError(f"{quoted(item)} {'repeats a key' if equals else 'is not KEY=VALUE'}", _EXAMPLE)
         if key not in _KEYS:
-            raise UserError(f"a guest has no {quoted(key)}", suggest(key, _KEYS))
+            raise UserError(f"unknown key {quoted(key)} in --guest", suggest(key, _KEYS))
         if key == "device":
             devices.append(value)
         else:
@@ -74,9 +74,9 @@ def parse_order(text: str) -> Order:
 
 
 def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] = ()) -> List[Request]:
-    """A request for each guest, with a name that no other has."""
+    """Makes one request for each guest, with a name that no other new or defined guest has."""
     if sum(order.copies for order in orders) > MAX_COUNT:
-        raise UserError(f"that is over the limit of {MAX_COUNT:,} guests", "Ask for fewer.")
+        raise UserError(f"the request is over the limit of {MAX_COUNT:,} guests", "Ask for fewer.")
     in_use = set(defined)
     given = [_claim_names(order, in_use) for order in orders]
     spare = (name for name in (f"guest-{n}" for n in itertools.count(1)) if name not in in_use)
@@ -109,6 +109,6 @@ def _claim_names(order: Order, in_use: Set[str]) -> List[str]:
 def _device(topology: Topology, name: str) -> Device:
     device = topology.device(name)
     if device is None or not device.address:
-        fix = "Write its address as `lspci -D` does, such as 0000:c1:00.0. USB and other chipset devices are left out."
+        fix = "Give an address from `lspci -D`, such as 0000:c1:00.0. USB and other chipset devices are not supported."
         raise UserError(f"the host has no PCI device {quoted(name)}", fix)
     return device

@@ -1,4 +1,4 @@
-"""The numbers that start an encrypted guest."""
+"""The launch parameters of a guest that is encrypted with SEV, SEV-ES or SEV-SNP."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,11 @@ from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Processor
 from tuned_epyc.vm import domain
 
-# SEV: no debugging, no shared keys. SEV-ES adds encrypted registers. SNP: SMT allowed, and a bit that must be set.
+# The SEV policy forbids debugging and key sharing. The SEV-ES policy also requires encrypted registers.
+# The SNP policy allows SMT, and sets reserved bit 17, which must be 1.
 _POLICIES = {"sev": "0x0003", "sev-es": "0x0007", "snp": "0x00030000"}
-_SAVE = "Save the host's with `virsh domcapabilities --machine q35`, and name the file with --domcapabilities."
-_ENABLE = "Turn it on in the firmware, apply epyc-kvm-host with the same sev setting, and reboot."
+_SAVE = "Save the output of `virsh domcapabilities --machine q35` on the host, and give it with --domcapabilities."
+_ENABLE = "Turn on SEV in the firmware, apply epyc-kvm-host with the same sev setting, and reboot."
 
 
 class Launch(NamedTuple):
@@ -24,7 +25,7 @@ class Launch(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """As libvirt and QEMU name it."""
+        """The name that libvirt and QEMU use for this mode."""
         return "sev-snp" if self.mode == "snp" else "sev"
 
 
@@ -36,7 +37,7 @@ def from_capabilities(mode: str, text: str, source: str) -> Launch:
     if mode == "sev-es" and offered.findtext("maxESGuests", "").strip() == "0":
         raise UserError(f"{source}: the host allows no SEV-ES guest", "Raise the SEV-ES ASID limit in the firmware.")
     if mode == "snp" and "sev-snp" not in [value.text for value in root.findall("features/launchSecurity/enum/value")]:
-        raise UserError(f"{source}: the host does not support SEV-SNP", _ENABLE + " It needs libvirt 10.5 or later.")
+        raise UserError(f"{source}: the host does not support SEV-SNP", _ENABLE + " SNP needs libvirt 10.5 or later.")
     try:
         return Launch(mode, int(offered.findtext("cbitpos", "")), int(offered.findtext("reducedPhysBits", "")))
     except ValueError:
@@ -44,7 +45,7 @@ def from_capabilities(mode: str, text: str, source: str) -> Launch:
 
 
 def usual(mode: str, processor: Processor) -> Launch:
-    """For a host that cannot be asked."""
+    """The usual parameters of the processor's generation, for when libvirt's capabilities are not available."""
     known = generations.generation(processor)
     if known is None:
         raise UserError(f"sev = {mode} needs libvirt's domain capabilities for this processor", _SAVE)

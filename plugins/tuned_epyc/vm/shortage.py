@@ -45,7 +45,7 @@ def _largest(left: List[_Left]) -> str:
     able = sorted((zone for zone in left if zone.memory and zone.vcpus), reverse=True)
     if not able:
         return "No further guest would fit."
-    # Cells are equal, so the poorest node of a set decides the memory.
+    # A guest's cells have equal memory, so the node with the least free memory limits every cell.
     _, nodes = max((zone.memory * count, count) for count, zone in enumerate(able, 1))
     other = "" if nodes == len(able) else f", or for the most memory {_options(able[:nodes])}"
     return f"The largest guest that would fit is {_options(able)}{other}."

@@ -1,4 +1,4 @@
-"""What the guests that are already defined leave of the host."""
+"""Builds the pool: the host's cores and memory, less what the defined guests use."""
 
 import re
 from typing import Counter, Dict, Iterable, List, Optional, Sequence
@@ -19,7 +19,10 @@ HOST_PERCENT = 5
 
 
 def pool_for(plan: Plan, defined: Sequence[Domain], live: Optional[Host], retuned: Optional[Domain] = None) -> Pool:
-    """`live` is the machine itself, whose free huge pages count instead of the plan's."""
+    """`live` is the running host, or None with --topology. Its free huge pages are used in place of the plan's count.
+
+    The cores and memory of `retuned`, the guest that is being placed again, count as free.
+    """
     default = _default_page(plan, live)
     defined = [domain._replace(page_bytes=default) if domain.default_pages else domain for domain in defined]
     present = (default if retuned.default_pages else retuned.page_bytes) if retuned else None
@@ -44,23 +47,23 @@ def _default_page(plan: Plan, live: Optional[Host]) -> int:
 
 
 def is_pinned(topology: Topology, domain: Domain) -> bool:
-    """`virsh vcpupin` undoes a pin by allowing every CPU."""
+    """A vCPU that may use every CPU counts as unpinned, because that is how `virsh vcpupin` undoes a pin."""
     return all(cpus and not cpus >= topology.online for cpus in domain.allowed)
 
 
 def _claimed_cpus(topology: Topology, domain: Domain) -> CpuSet:
-    """Emulator threads that roam over several CCXs have no claim on them."""
+    """The CPUs of the pinned vCPUs. The emulator's CPUs count too, but only if they all lie in one CCX."""
     vcpus = union(cpus for cpus in domain.allowed if not cpus >= topology.online)
     return vcpus | domain.emulator if len(topology.ccxs_in(domain.emulator)) == 1 else vcpus
 
 
 def _distinct(domains: Iterable[Domain]) -> List[Domain]:
-    """A running guest is listed as it runs, and then as it will next start. Its memory counts once."""
+    """Keeps the first entry of each guest, so that a guest with a live and a saved configuration counts once."""
     return list({domain.name: domain for domain in reversed(list(domains))}.values())
 
 
 def memory_by_node(topology: Topology, domains: Iterable[Domain]) -> Counter[int]:
-    """Memory that is not bound counts against the nodes of the pinned vCPUs, from which it mostly comes."""
+    """Unbound memory counts against the nodes of the guest's pinned vCPUs, where the kernel mostly allocates it."""
     zones = zones_of(topology)
     used: Counter[int] = Counter()
     for domain in domains:
@@ -76,7 +79,7 @@ def _pages_bytes(live: Host, node: int, page: int, name: str) -> int:
 
 
 def _free_pages(topology: Topology, live: Host, page: int, own: List[Domain], others: List[Domain]) -> Dict[int, int]:
-    """A running guest already holds its pages. One that is shut off will want them."""
+    """The kernel's free huge pages, less the pages that shut-off guests will need, plus the retuned guest's own."""
     wanted = memory_by_node(topology, (d for d in _distinct(others) if d.page_bytes == page and not d.running))
     released = memory_by_node(topology, (d for d in _distinct(own) if d.page_bytes == page and d.running))
     nodes = [zone.id for zone in zones_of(topology)]

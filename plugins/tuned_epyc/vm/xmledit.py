@@ -1,4 +1,4 @@
-"""Edits XML in place. What is not changed keeps its bytes: quotes, comments, prefixes and layout.
+"""Edits XML in place. Unedited text stays byte for byte, with its quotes, comments, prefixes and layout.
 
 ElementTree and minidom rewrite every line, which would bury the changes in a diff.
 """
@@ -16,7 +16,7 @@ class Element:
     def __init__(self, opening: str, margin: str) -> None:
         self.tag = re.split(r"[\s/>]", opening[1:])[0]
         self.opening, self.closing = opening, ""
-        self.margin = margin  # The line break and indent before it.
+        self.margin = margin  # The line break and indent before the opening tag.
         self.content: List[Union[str, Element]] = []
 
     def __str__(self) -> str:
@@ -27,7 +27,7 @@ class Element:
         return found.get(name)
 
     def set(self, **attributes: object) -> "Element":
-        """None takes an attribute out."""
+        """A value of None removes the attribute."""
         for name, value in attributes.items():
             if self.get(name) != (None if value is None else str(value)):
                 old = next((match for match in _ATTRIBUTE.finditer(self.opening) if match.group(1) == name), None)
@@ -54,11 +54,11 @@ class Element:
         return next((e for e in self.all(tag) if all(e.get(key) == str(value) for key, value in keys.items())), None)
 
     def child(self, tag: str, before: Iterable[str] = (), **keys: object) -> "Element":
-        """The child with these attributes, which is added if there is none."""
+        """Finds the child with this tag and these attributes, or adds it."""
         return self.find(tag, **keys) or self.add(tag, before).set(**keys)
 
     def add(self, tag: str, before: Iterable[str] = ()) -> "Element":
-        """After others of its tag; else ahead of the first child with a tag in `before`; else at the end."""
+        """Adds a child after any with the same tag, else ahead of the first whose tag is in `before`, else last."""
         self._ensure_end_tag()
         children, later = self.all(), list(before)
         new = Element(f"<{tag}/>", children[0].margin if children else self.margin + "  ")
@@ -71,14 +71,14 @@ class Element:
         return new
 
     def remove(self, children: Iterable["Element"]) -> None:
-        """Comments inside them stay."""
+        """Removes the children, but keeps any XML comments that they contain."""
         for child in list(children):
             place = self.content.index(child)
             start = place - 1 if place and str(self.content[place - 1]).isspace() else place
             self.content[start : place + 1] = [part for text in child._comments() for part in (child.margin, text)]
 
     def keyed(self, tag: str, key: str, values: Iterable[int], before: Iterable[str] = ()) -> List["Element"]:
-        """Leaves exactly one child of the tag for each value of the attribute `key`."""
+        """Adds and removes `tag` children until there is exactly one for each of the `values` of attribute `key`."""
         present: Dict[Optional[str], Element] = {child.get(key): child for child in self.all(tag)}
         wanted = [present.get(str(value)) or self.add(tag, before).set(**{key: value}) for value in values]
         kept = set(wanted)
@@ -94,7 +94,7 @@ class Element:
 
 
 def parse(text: str) -> Element:
-    """The document, whose one child is the root. The text must be well-formed."""
+    """Returns a wrapper whose only child is the root element. The text must be well-formed XML."""
     path = [Element("", "\n")]
     margin = "\n"
     for token in _TOKEN.findall(text):

@@ -1,1 +1,1 @@
-"""A placed guest in the words of each hypervisor."""
+"""Writes a placed guest in each hypervisor's configuration format."""

@@ -1,4 +1,4 @@
-"""Writes a guest's placement into libvirt domain XML: an existing domain's, or a bare one."""
+"""Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
 from typing import Optional
 from xml.etree.ElementTree import fromstring
@@ -65,7 +65,7 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 
 
 def _check_type(root: Element) -> None:
-    """Only KVM can pass the host's processor through. libvirt's test driver takes anything."""
+    """Only KVM can pass the host's processor through. The type `test`, of libvirt's test driver, is accepted too."""
     kind = root.get("type") or "kvm"
     if kind not in ("kvm", "test"):
         fix = "Turn on SVM in the firmware if /dev/kvm is missing, and write <domain type='kvm'>."
@@ -74,7 +74,7 @@ def _check_type(root: Element) -> None:
 
 
 def _check_cell_references(root: Element, guest: Guest) -> None:
-    """These name guest cells, which are about to be drawn anew."""
+    """Refuses memory hot-plug and PCI expander buses that refer to NUMA cells, since retuning replaces the cells."""
     if root.find("maxMemory"):
         fix = "Take out <maxMemory> and the memory devices, or keep the present tuning."
         raise UserError("the domain has memory hot-plug, which needs NUMA cells of its own", fix)
@@ -86,7 +86,7 @@ def _check_cell_references(root: Element, guest: Guest) -> None:
 
 
 def _check_tuning(root: Element, guest: Guest) -> None:
-    """libvirt would refuse the result."""
+    """Refuses existing settings that libvirt would reject together with the new size or with huge pages."""
     for sched in (sched for tune in root.all("cputune") for sched in tune.all("vcpusched")):
         if max(cpulist.parse(sched.get("vcpus") or ""), default=0) >= len(guest.pins):
             problem = "<vcpusched> names vCPUs that the resized guest does not have"
@@ -116,7 +116,7 @@ def _backing(root: Element, guest: Guest, encrypted: bool) -> None:
     if guest.page_bytes or encrypted:
         backing.child("locked")
     if backing.find("locked") or any(tune.find("hard_limit") for tune in root.all("memtune")):
-        # QEMU's own memory counts against the limit, and a small guest would be killed at 111 %.
+        # QEMU's own memory counts against the limit. 11 % of a small guest does not cover it, so add at least 1 GiB.
         least = guest.memory + max(guest.memory * 11 // 100, units.GIB)
         limit = root.child("memtune", ("memoryBacking",)).child("hard_limit")
         if not limit.text.isdecimal() or domain.size_of(limit.text, limit.get("unit")) < least - units.KIB:

@@ -1,4 +1,4 @@
-"""The <cpu> of a domain: what the guest is told of its siblings, caches and nodes."""
+"""Writes a domain's <cpu> element: the SMT siblings, caches and NUMA cells that the guest sees."""
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError
@@ -8,7 +8,7 @@ from tuned_epyc.vm.xmledit import Element
 
 def describe(root: Element, guest: Guest, amd: bool) -> None:
     cpu = root.child("cpu", ("clock", "devices"))
-    # An EPYC model is named on purpose, as for migration, and can describe the topology as well.
+    # Keep a named EPYC model. The owner chose it, for example for migration, and it can describe the topology too.
     named = cpu.get("mode") in (None, "custom") and any(model.text.startswith("EPYC") for model in cpu.all("model"))
     if not named and cpu.get("mode") != "host-passthrough":
         cpu.set(mode="host-passthrough", check="none", match=None).remove(cpu.all("model") + cpu.all("vendor"))
@@ -30,7 +30,7 @@ def _cells(cpu: Element, guest: Guest) -> None:
     if len(guest.cells) == 1:
         if any(cell.get("memAccess") == "shared" for numa in cpu.all("numa") for cell in numa.all("cell")):
             fix = "Put <access mode='shared'/> in <memoryBacking> instead, and take out memAccess."
-            raise UserError("the domain shares its memory through a NUMA cell, and a guest in one node has none", fix)
+            raise UserError("the domain shares its memory through a NUMA cell, but a one-node guest gets no cells", fix)
         cpu.remove(cpu.all("numa"))
         return
     numa, ids = cpu.child("numa"), range(len(guest.cells))
@@ -48,7 +48,7 @@ def require_q35(root: Element, reason: str) -> None:
 
 
 def _remap_interrupts(root: Element) -> None:
-    """libvirt asks for Intel's virtual IOMMU for this, on AMD hosts too."""
+    """APIC ids above 254 need interrupt remapping, for which libvirt requires Intel's virtual IOMMU even on AMD."""
     require_q35(root, "a guest of this size")
     root.child("features", ("cpu",)).child("ioapic").set(driver="qemu")
     devices = root.child("devices")
@@ -56,4 +56,4 @@ def _remap_interrupts(root: Element) -> None:
     if iommu.get("model") == "intel":
         driver = iommu.child("driver").set(intremap="on", eim="on")
         if devices.find("hostdev", type="pci") or devices.find("interface", type="hostdev"):
-            driver.set(caching_mode="on")  # QEMU refuses VFIO without it.
+            driver.set(caching_mode="on")  # QEMU refuses VFIO devices without caching mode.

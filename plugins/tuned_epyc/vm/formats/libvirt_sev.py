@@ -9,7 +9,7 @@ _ENCRYPTED_STATE = 0x4
 
 
 def choose_uefi(root: Element, launch: Launch) -> None:
-    """Secure Boot needs SMM, which encrypted registers rule out. SNP firmware has no variable store."""
+    """Turns off Secure Boot: it needs SMM, which SEV-ES and SNP rule out. SNP firmware has no variable store."""
     system = root.child("os").set(firmware="efi")
     system.child("firmware").child("feature", enabled="no", name="secure-boot")
     if launch.mode == "snp":
@@ -19,7 +19,7 @@ def choose_uefi(root: Element, launch: Launch) -> None:
 def encrypt(root: Element, launch: Launch) -> None:
     libvirt_cpu.require_q35(root, "SEV")
     if root.child("os").get("firmware") != "efi" and not root.child("os").find("loader"):
-        raise UserError("SEV needs UEFI, and this domain boots with a BIOS", "Install it again with `--boot uefi`.")
+        raise UserError("SEV needs UEFI, but this domain boots with a BIOS", "Reinstall the guest with `--boot uefi`.")
     root.remove(other for other in root.all("launchSecurity") if other.get("type") != launch.kind)
     security = root.child("launchSecurity", type=launch.kind)
     security.child("cbitpos", ("reducedPhysBits", "policy")).write(launch.cbitpos)
@@ -33,7 +33,7 @@ def encrypt(root: Element, launch: Launch) -> None:
 
 
 def _matches_mode(policy: str, launch: Launch) -> bool:
-    """The owner's own policy stays, if it is for the same mode."""
+    """Whether the domain's existing policy is for the same SEV mode, and so can be kept."""
     try:
         bits = int(policy, 16)
     except ValueError:
@@ -43,7 +43,7 @@ def _matches_mode(policy: str, launch: Launch) -> bool:
 
 def _is_virtio(device: Element) -> bool:
     if device.tag in ("channel", "console"):
-        return False  # Ports of the virtio-serial controller.
+        return False  # These are only ports; the virtio-serial controller gets the IOMMU setting.
     words = [device.get(key) for key in ("model", "bus", "type")]
     words += [part.get(key) for part in device.all("target") + device.all("model") for key in ("bus", "type")]
     return any((word or "").startswith("virtio") for word in words)

@@ -15,7 +15,7 @@ def host_config(plan: Plan) -> str:
 
 
 def flavor(guest: Guest, plan: Plan) -> str:
-    """The command is a comment, so that the whole output is valid in nova.conf."""
+    """The `openstack flavor create` command, commented out so that the whole output is valid in nova.conf."""
     words = ["openstack flavor create", f"--vcpus {len(guest.pins)}", f"--ram {guest.memory // units.MIB}"]
     words += [f"--property {key}={value}" for key, value in _extra_specs(guest, plan).items()]
     return f"# {' '.join(words)} -- {shlex.quote(guest.name)}\n"

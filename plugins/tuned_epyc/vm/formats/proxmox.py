@@ -7,7 +7,7 @@ _SEV_TYPES = {"sev": "std", "sev-es": "es", "snp": "snp"}
 
 
 def config(guest: Guest, sev: str) -> str:
-    """Proxmox has one affinity list for all of a guest's threads, so the guest is told of no siblings."""
+    """Proxmox has one affinity list for all of a guest's threads, so the guest is shown no SMT siblings."""
     sockets = len(guest.cells) if len({len(cell.vcpus) for cell in guest.cells}) == 1 else 1
     lines = [
         f"# Guest {guest.name}",
@@ -17,13 +17,13 @@ def config(guest: Guest, sev: str) -> str:
         f"cores: {len(guest.pins) // sockets}",
         f"memory: {guest.memory // units.MIB}",
         "balloon: 0",
-        # Even for one node: a cell is Proxmox's only way to bind memory, and huge pages need it.
+        # NUMA is on even for one node: Proxmox can bind memory only through a cell, and needs NUMA for huge pages.
         "numa: 1",
     ]
     for number, cell in enumerate(guest.cells):
         place = f"hostnodes={cell.node},memory={cell.memory // units.MIB},policy=bind"
         lines.append(f"numa{number}: cpus={cpulist.to_text(cell.vcpus)},{place}")
-    # Without keephugepages, starting a guest cuts the host's reservation back to the kernel command line's.
+    # Without keephugepages, starting a guest frees the huge pages beyond those on the kernel command line.
     lines += [f"hugepages: {guest.page_bytes // units.MIB}", "keephugepages: 1"] if guest.page_bytes else []
     lines += [f"hostpci{number}: {device.address}" for number, device in enumerate(guest.devices)]
     if sev != "off":

@@ -11,7 +11,7 @@ _SCRIPT = """#!/bin/sh
 # Starts the guest in the background. Give its disks, network and display as arguments.
 set -eu
 pidfile=$(mktemp)
-# epyc-kvm-host holds a login shell to the host's CPUs; machine.slice is not held.
+# epyc-kvm-host confines login shells to the housekeeping CPUs, so start QEMU in machine.slice, which is not confined.
 systemd-run --quiet --scope --slice=machine.slice {taskset}qemu-system-x86_64 \\
 {options}
   -daemonize -pidfile "$pidfile" "$@"

@@ -9,7 +9,10 @@ from tuned_epyc.vm.guest import Guest
 
 
 def dom0(plan: Plan) -> str:
-    """As comments. dom0_vcpus_pin would put dom0 on the first CPUs, which are not the ones that the plan keeps."""
+    """dom0's settings, as comments.
+
+    dom0_vcpus_pin is not used, because it would pin dom0 to the first CPUs rather than to the housekeeping CPUs.
+    """
     host = plan.reserved
     memory = sum(node.memory or 0 for node in plan.topology.nodes) * supply.HOST_PERCENT // 100
     size = max(memory // units.GIB, 1) * 1024
