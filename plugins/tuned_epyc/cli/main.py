@@ -6,12 +6,12 @@ import io
 import os
 import signal
 import sys
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 from tuned_epyc import VERSION
 from tuned_epyc.errors import EXIT_USAGE, UserError
 
-# Each is a module here with add_arguments(parser), run(args) and EXAMPLE; its docstring is its description.
+# Each command is a module in this folder with add_arguments(parser), run(args) and EXAMPLE. Its docstring is its help.
 COMMANDS = {
     "topology": "show sockets, NUMA nodes, CCXs, cores and devices",
     "plan": "show which CPUs a profile isolates, why, and its boot arguments",
@@ -44,7 +44,7 @@ def build_parser(only: Optional[Sequence[str]] = None) -> argparse.ArgumentParse
     parser.add_argument("--version", action="version", version=f"epyc-tune {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        # No abbreviations: a later option would break the scripts that used one.
+        # Options cannot be abbreviated, because a new option could then break a script that used an abbreviation.
         command = commands.add_parser(name, help=summary, formatter_class=parser.formatter_class, allow_abbrev=False)
         if only is None or name in only:
             module = importlib.import_module(f"tuned_epyc.cli.{name}")
@@ -55,22 +55,27 @@ def build_parser(only: Optional[Sequence[str]] = None) -> argparse.ArgumentParse
     return parser
 
 
-def main(argv: List[str]) -> int:
+def _run(argv: List[str]) -> int:
     parser = build_parser(only=argv[:1])
     args, unknown = parser.parse_known_args(argv)
-    if unknown:  # Under the command's own usage, which lists what it does take.
+    if unknown:  # Show the command's own usage with this error, since that lists the options it does take.
         getattr(args, "refuse", parser.error)(f"unrecognized arguments: {' '.join(unknown)}")
     if "handler" not in args:
         parser.print_help(sys.stderr)
         return EXIT_USAGE
+    return int(args.handler(args))
+
+
+def main(argv: List[str]) -> int:
     try:
-        status: int = args.handler(args)
-        sys.stdout.flush()
+        try:
+            return _run(argv)
+        finally:
+            sys.stdout.flush()
     except UserError as error:
-        print(f"epyc-tune: {error.problem}\n{error.fix}", file=sys.stderr)
+        print(f"epyc-tune: {error}", file=sys.stderr)
         return EXIT_USAGE
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
         fix = "Run it as root." if isinstance(error, PermissionError) else "Mend that, and run it again."
@@ -78,10 +83,26 @@ def main(argv: List[str]) -> int:
         return EXIT_USAGE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return status
+
+
+class _Output(io.FileIO):
+    """Standard output, which reports its first failed write and discards whatever follows."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())  # Python flushes again when it exits.
+            if isinstance(error, BrokenPipeError):
+                raise
+            fix = "Send the output to a terminal, or to a file on a disk that has room."
+            raise UserError(f"cannot write to standard output: {error.strerror}", fix) from None
 
 
 def start(argv: List[str]) -> int:
-    """For the scripts. Python 3.6 under systemd would write ASCII only."""
-    sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8", "replace", line_buffering=sys.stdout.isatty())
+    """The scripts' entry point. It makes the output UTF-8, where Python 3.6 under systemd would write only ASCII."""
+    # Python sets a closed stream to None. Writing to a read-only descriptor fails just as writing to a closed one does.
+    output = _Output(sys.stdout.fileno() if sys.stdout else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
+    sys.stdout = io.TextIOWrapper(io.BufferedWriter(output), "utf-8", "replace", line_buffering=output.isatty())
+    sys.stderr = sys.stderr or io.StringIO()
     return main(argv)
