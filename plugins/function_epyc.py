@@ -2,17 +2,19 @@
 
 from typing import List
 
-# The module, not the class: TuneD takes the first subclass of Function that it finds here.
 from tuned.profiles.exceptions import InvalidProfileException
+
+# Import the module and not its class, because TuneD takes the first subclass of Function that it finds in this file.
 from tuned.profiles.functions import base
 
 
 class epyc(base.Function):
     def __init__(self) -> None:
-        """The base's arguments differ between TuneD versions, and nothing that it sets is needed."""
+        """Skips the base class's constructor, whose arguments differ between TuneD versions. We need nothing of it."""
 
     def execute(self, args: List[str]) -> str:
-        """Any other exception would kill the daemon, and a failed import would let ${f:...} text reach GRUB."""
+        """Raises only InvalidProfileException, since any other exception kills the daemon. The import is in here too:
+        if this file failed to load, TuneD would pass the text ${f:...} on to GRUB."""
         try:
             from tuned_epyc.bridge import hooks
 

@@ -4,7 +4,7 @@ from typing import Any, Dict
 
 import tuned.logs
 
-# The module, not the class: TuneD takes the first subclass of Plugin that it finds here.
+# Import the module and not its class, because TuneD takes the first subclass of Plugin that it finds in this file.
 from tuned.plugins import base
 
 from tuned_epyc.bridge import hooks
@@ -32,7 +32,7 @@ class EpycPlugin(base.Plugin):
         try:
             messages = hooks.activate(self._variables.expand(instance.options["plan"]))
         except Exception as error:
-            # TuneD would only log it, and tuned-adm would report success.
+            # TuneD would only log the exception, and tuned-adm would report success.
             messages = [f"The profile is not fully applied: {error}. Run epyc-verify."]
         for message in messages:
             log.console(message)
@@ -44,7 +44,8 @@ class EpycPlugin(base.Plugin):
         return not faults
 
     def _instance_unapply_static(self, instance: Any, rollback: Any = False) -> None:
-        """The argument is a bool through TuneD 2.20, and a level after. Shutdown is not a full rollback."""
+        """`rollback` is a bool up to TuneD 2.20, and a level in later versions. At shutdown it is not a full rollback,
+        and the tuning stays."""
         instance.rolled_back = rollback is True or rollback == _FULL_ROLLBACK
         for message in hooks.deactivate() if instance.rolled_back else []:
             log.console(message)
@@ -52,4 +53,5 @@ class EpycPlugin(base.Plugin):
     def _instance_cleanup(self, instance: Any) -> None:
         """Runs after every plugin has rolled back."""
         if instance.rolled_back:
-            hooks.restore_dirty_limits(instance.dirty_limits)
+            for message in hooks.restore_dirty_limits(instance.dirty_limits):
+                log.console(message)

@@ -9,7 +9,7 @@ EXIT_REBOOT = 3
 
 
 class UserError(Exception):
-    """What is wrong and, on the next line, what to do."""
+    """Says what is wrong and, on the next line, what to do about it."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}\n{fix}")
@@ -20,9 +20,17 @@ class UserError(Exception):
         return UserError(f"{place}: {self.problem}", self.fix)
 
 
+# What a failed read or write raises, and what a file with unexpected content does.
+FAULTS = (OSError, ValueError, LookupError, UserError)
+
+
+def one_line(error: Exception) -> str:
+    return f"{error.problem}. {error.fix}" if isinstance(error, UserError) else str(error)
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """A fix that names the nearest valid spelling, or all of them when none is near."""
-    import difflib  # Slow to import, and only a mistake needs it.
+    """Returns a fix that names the nearest valid word, or every valid word if none is near."""
+    import difflib  # This module is slow to import, and only a mistake needs it.
 
     choices = list(valid)
     nearest = difflib.get_close_matches(word, choices, n=1)
@@ -30,5 +38,5 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def quoted(text: str) -> str:
-    """A user's text, short and printable, for a message."""
+    """Shortens and quotes a user's text for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,5 +1,6 @@
 """Reads the files that users name, and writes ours."""
 
+import contextlib
 import os
 
 from tuned_epyc.errors import UserError
@@ -7,7 +8,7 @@ from tuned_epyc.units import MIB
 
 
 def read_limited(path: str, what: str, limit_mb: int) -> bytes:
-    """Reads by count, not by st_size, so that a pipe or a device meets the limit too."""
+    """Counts the bytes as it reads them, so that the limit also holds for a pipe or a device, which has no size."""
     try:
         with open(path, "rb") as stream:
             data = stream.read(limit_mb * MIB + 1)
@@ -20,20 +21,25 @@ def read_limited(path: str, what: str, limit_mb: int) -> bytes:
 
 
 def replace(path: str, text: str, mode: int = 0o644) -> None:
-    """A reader, or a machine that loses power, sees the old content or the new."""
+    """Replaces the file in one step, so that a reader, or a boot after a power cut, sees the old content or the new."""
     folder = os.path.dirname(path) or "."
     make_folder(folder)
     draft = os.path.join(folder, f".{os.path.basename(path)}.new")
-    with open(draft, "w", encoding="utf-8", errors="surrogateescape") as stream:
-        os.fchmod(stream.fileno(), mode)
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    os.rename(draft, path)
+    try:
+        with open(draft, "w", encoding="utf-8", errors="surrogateescape") as stream:
+            os.fchmod(stream.fileno(), mode)
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.rename(draft, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise OSError(error.errno, error.strerror, path) from None  # The error of a full disk names no file.
 
 
 def make_folder(folder: str) -> None:
-    """Open to all whatever the umask, so that verify works without root."""
+    """Lets every user read the folder whatever the umask is, so that verify works without root."""
     if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
         os.chmod(folder, 0o755)

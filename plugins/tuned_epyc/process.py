@@ -18,7 +18,7 @@ TIMED_OUT = 124
 def run(
     command: Sequence[str], env: Optional[Mapping[str, str]] = None, timeout: float = 120, stdin: str = ""
 ) -> Result:
-    """Run to the end with no shell. A program that is missing or hangs gives the shell's status for that."""
+    """Runs a program to its end, with no shell. If it is missing or hangs, the status is NOT_FOUND or TIMED_OUT."""
     try:
         done = subprocess.run(
             command,

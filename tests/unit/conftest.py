@@ -10,7 +10,9 @@ from tuned_epyc.host.system import Host
 # The captures are other people's files, so they are not in the repository.
 collect_ignore = [] if os.environ.get("EPYC_TOPOLOGIES") else ["test_captures.py"]
 
-_CHANGING = ("write", "save", "edit", "remove", "set_affinity", "set_scheduler")
+# Every other method of Host is guarded, so a new one is guarded until it is listed here.
+_HARMLESS = "path read read_if_present get exists names glob cpus command_line boot_id topology is_root sleep run"
+_CHANGING = [name for name in vars(Host) if not name.startswith("_") and name not in _HARMLESS.split()]
 _FORBIDDEN = ("systemctl", "tuned-adm")
 
 

@@ -16,6 +16,8 @@ KERNEL, PER_CPU = 0x00200000, 0x04200000
 UNBOUND = "/sys/devices/virtual/workqueue/cpumask"
 WRITEBACK = "/sys/bus/workqueue/devices/writeback/cpumask"
 DEFAULT_IRQ = "/proc/irq/default_smp_affinity"
+WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
+PAGES = "/sys/devices/system/node/node0/hugepages/hugepages-2048kB/nr_hugepages"
 KSWAPD, RCU = 50, 51
 
 
@@ -34,6 +36,7 @@ class FakeHost(Host):
         self.managed = {}  # IRQ number to errno.
         self.full = set()  # CPUs that have no vector left.
         self.most_pages = 10**9
+        self.used_pages = {}  # From the path of a node's nr_hugepages to the count that programs use.
         self.on_sleep = lambda: None
         self._populate()
 
@@ -47,11 +50,12 @@ class FakeHost(Host):
             self.put(f"{CPU_FOLDER}/{name}", value)
         for path in (UNBOUND, WRITEBACK, DEFAULT_IRQ):
             self.put(path, cpulist.to_mask(self.machine.online))
-        self.put("/proc/sys/kernel/watchdog_cpumask", self.everywhere)
+        self.put(WATCHDOG, self.everywhere)
         self.put("/proc/sys/kernel/random/boot_id", "boot-1")
         self.put("/proc/cmdline", "ro quiet")
         for node in self.machine.nodes:
-            self.put(f"/sys/devices/system/node/node{node.id}/hugepages/hugepages-2048kB/nr_hugepages", "0")
+            for name in ("nr_hugepages", "free_hugepages"):
+                self.put(f"/sys/devices/system/node/node{node.id}/hugepages/hugepages-2048kB/{name}", "0")
         self.add_task(1, "systemd", cgroup="/init.scope")
         self.add_task(KSWAPD, "kswapd0", KERNEL, cpulist.to_text(self.machine.nodes[0].cpus))
         self.add_task(RCU, "rcu_preempt", KERNEL)
@@ -72,6 +76,13 @@ class FakeHost(Host):
         self.put(folder + "/stat", f"{tid or pid} ({name}) {' '.join(fields)}")
         self.put(folder + "/status", f"Name:\t{name}\nCpus_allowed_list:\t{mask or self.everywhere}\nMems_allowed:\t1")
         self.put(folder + "/cgroup", "0::" + cgroup)
+
+    def add_spinner(self, pid, name, cpu, policy=os.SCHED_FIFO, priority=50, **options):
+        """A task that runs and never sleeps."""
+        self.add_task(pid, name, mask=str(cpu), cpu=cpu, policy=policy, priority=priority, **options)
+        folder = f"/proc/{pid}/task/{options.get('tid', pid)}"
+        self.put(folder + "/stat", self.read(folder + "/stat").replace(") S ", ") R "))
+        self.put(folder + "/status", self.read(folder + "/status") + "\nvoluntary_ctxt_switches:\t3")
 
     def add_irq(self, number, name, mask=None, effective=None, node=-1, device=None, driver="mlx5_core"):
         self.put(f"/sys/kernel/irq/{number}/actions", name)
@@ -113,6 +124,14 @@ class FakeHost(Host):
         self.changes, self.die_after = [], die_after
         return life_cycle.apply(self)
 
+    def comparable_state(self):
+        """Like `state`, but blind to which housekeeping CPU an IRQ got, since that depends on the order of moves."""
+        files, running = self.state()
+        placed = {
+            path for path, text in files.items() if path.endswith("smp_affinity_list") and text in set("01234567")
+        }
+        return {**files, **dict.fromkeys(placed, "a housekeeping CPU")}, running
+
     def has_journal(self):
         return self.exists(journal.PATH)
 
@@ -141,8 +160,18 @@ class FakeHost(Host):
             self._move_irq(int(irq.group(1)), cpulist.parse(value))
         elif path in (UNBOUND, WRITEBACK, DEFAULT_IRQ) and max(map(len, value.split(","))) > 8:
             raise OSError(errno.EOVERFLOW, os.strerror(errno.EOVERFLOW))
-        super().write(path, str(min(int(value), self.most_pages)) if path.endswith("nr_hugepages") else value)
+        super().write(path, self._resize_pool(path, int(value)) if path.endswith("nr_hugepages") else value)
         self.changed(path)
+
+    def _resize_pool(self, path, count):
+        used = self.used_pages.get(path, 0)
+        count = max(used, min(count, self.most_pages))
+        self.put(path.replace("nr_hugepages", "free_hugepages"), str(count - used))
+        return str(count)
+
+    def use_pages(self, path, count):
+        self.used_pages[path] = count
+        self._resize_pool(path, int(self.read(path)))
 
     def _move_irq(self, number, cpus):
         refusal = self.managed.get(number) or (errno.ENOSPC if cpus <= self.full else 0)

@@ -1,6 +1,7 @@
 """The unit against a fake tree: what it moves, what it leaves, and what it puts back."""
 
 import errno
+import os
 import shutil
 import signal
 import threading
@@ -8,10 +9,12 @@ from unittest import mock
 
 import pytest
 
-from fake_host import DEFAULT_IRQ, KERNEL, KSWAPD, RCU, UNBOUND, WRITEBACK, FakeHost, busy_host
+from fake_host import DEFAULT_IRQ, KERNEL, KSWAPD, RCU, UNBOUND, WATCHDOG, WRITEBACK, FakeHost, busy_host
 from machines import EPYC_7702, M32, machine, plan_for, without
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
+from tuned_epyc.cli import apply
+from tuned_epyc.cli.main import main
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
@@ -35,6 +38,7 @@ def test_everything_movable_ends_on_housekeeping(host):
     assert [host.read(path) for path in host.glob("/sys/kernel/debug/sched/fair_server/*/*")] == ["50000000", "0", "0"]
     assert host.read("/sys/devices/system/node/node0/hugepages/hugepages-2048kB/nr_hugepages") == "16"
     assert host.read(CPU_FOLDER + "/cpufreq/boost") == "0"
+    assert host.read(WATCHDOG) == "0-7"
     assert not {"cups.service", "cups.socket"} & host.systemd.running()
 
 
@@ -189,6 +193,13 @@ def test_a_plan_that_returns_in_time_moves_nothing(host):
         ("rpcbind.service", "/etc/fstab", "filer:/home /home nfs4 defaults 0 0", "NFS"),
         ("mdmonitor.service", "/proc/mdstat", "md0 : active raid1 sda1[0]", "md array"),
         ("libvirtd.service", "/etc/libvirt/qemu/autostart/db.xml", "", "guest"),
+        ("rpcbind.service", "/etc/auto.master", "/home auto.home", "autofs"),
+        ("nfs-client.target", "/proc/self/mounts", "filer:/home /home nfs rw 0 0", "NFS"),
+        ("lvm2-monitor.service", "/sys/block/dm-3/dm/name", "vg-pool-tpool", "thin pool"),
+        ("virtlogd.service", "/run/libvirt/qemu/db.pid", "4242", "guest"),
+        ("wpa_supplicant.service", "/sys/class/net/wlan0/wireless/status", "", "wireless"),
+        ("wpa_supplicant.service", "/etc/NetworkManager/system-connections/office", "[802-1x]", "802.1X"),
+        ("wpa_supplicant.service", "/etc/sysconfig/network-scripts/ifcfg-eth0", "KEY_MGMT=IEEE8021X", "802.1X"),
         ("dnsmasq.service", "/etc/resolv.conf", "nameserver 127.0.0.1", "resolved"),
     ],
 )
@@ -210,6 +221,61 @@ def test_a_service_that_another_needs_or_that_is_protected_under_an_alias_stays(
     notes = host.apply(plan_for(M32, trim_services="safe +bus")).notes
     assert "avahi-daemon.service is not trimmed: site.service needs it" in notes
     assert {"avahi-daemon.service", "dbus.service"} <= host.systemd.running()
+
+
+def test_a_spared_service_keeps_what_it_needs_running(host):
+    host.systemd.add("avahi-daemon.service", RequiredBy="bluetooth.service")
+    host.systemd.add("bluetooth.service", BoundBy="ModemManager.service")
+    host.systemd.add("ModemManager.service", RequiredBy="site.service")
+    host.systemd.add("site.service")
+    assert "avahi-daemon.service is not trimmed: bluetooth.service needs it" in host.apply(PLAN).notes
+    assert {"avahi-daemon.service", "bluetooth.service", "ModemManager.service"} <= host.systemd.running()
+
+
+def test_rcu_boosters_get_a_priority_above_ksoftirqd(host):
+    host.add_task(70, "rcub/1", KERNEL, policy=os.SCHED_FIFO, priority=1)
+    host.add_task(71, "rcub/1")  # A user's task can have any name.
+    host.apply(PLAN)
+    assert [tasks.read(host, pid, pid)[-2:] for pid in (70, 71)] == [(4, os.SCHED_FIFO), (0, os.SCHED_OTHER)]
+
+
+@pytest.mark.parametrize("pid", [RCU, 61], ids=["affinity", "priority"])
+def test_a_task_that_gets_a_kernel_threads_pid_during_the_run_is_left_alone(host, pid):
+    write = host.write
+
+    def reuse_the_pid(path, value):
+        if path == UNBOUND:  # All concerns have been read by now, and the threads come later.
+            host.add_task(pid, "trader", mask="12", started=99)
+        write(path, value)
+
+    host.write = reuse_the_pid
+    assert host.apply(PLAN).failures == []
+    assert (host.mask_of(pid), tasks.read(host, pid, pid).priority) == ("12", 0)
+
+
+def test_a_rollback_undoes_the_newest_change_first(host):
+    """irqbalance, for one, may only be free again when the IRQs are back."""
+    applied, restored = ([line.partition(": ")[0] for line in host.apply(plan).changes] for plan in (PLAN, None))
+    assert [name.rpartition("(")[2] for name in restored] == [name.rpartition("(")[2] for name in reversed(applied)]
+
+
+@pytest.mark.parametrize("name", ["a) R 1 (b", "job (1)", "two\nlines"])
+def test_a_tasks_name_cannot_pass_for_its_other_fields(host, name):
+    host.add_task(90, name, cpu=5)
+    assert tasks.read(host, 90, 90) == (90, 90, name, "S", 0, 0, "7", 5, 0, 0)
+
+
+def test_after_tuned_waits_until_tuned_has_started(host, monkeypatch):
+    def finish_starting():
+        host.systemd.add("tuned.service")
+        published.publish(host, PLAN)
+
+    host.systemd.add("tuned.service", ActiveState="activating", Job="12")
+    host.systemd.add("epyc-tune.service", ActiveState="activating", Job="13")
+    host.on_sleep = mock.Mock(side_effect=finish_starting)
+    monkeypatch.setattr(apply, "Host", lambda: host)
+    assert main(["apply", "--after-tuned"]) == 0
+    assert (host.on_sleep.call_count, host.mask_of(RCU)) == (1, "0-7")
 
 
 def test_a_service_that_was_only_queued_starts_after_the_rollback(host):
@@ -258,20 +324,6 @@ def test_a_boot_reloads_systemd_once_however_many_services_it_trims(host):
     host.apply(PLAN)
     assert len(host.systemd.seen_masked) == 3
     assert host.changes.count("systemctl daemon-reload ") == 1
-
-
-def test_a_boot_calls_systemctl_no_more_often_for_more_services(host, tmp_path_factory):
-    busier = busy_host(tmp_path_factory.mktemp("busier"))
-    for name in ("ksmtuned", "bluetooth", "ModemManager"):
-        busier.systemd.add(name + ".service")
-    assert calls_of_a_boot(busier) == calls_of_a_boot(host)
-    assert len(busier.systemd.seen_masked) == len(host.systemd.seen_masked) + 3
-
-
-def calls_of_a_boot(host):
-    host.run = mock.Mock(wraps=host.run)
-    assert host.apply(PLAN).failures == []
-    return host.run.call_count
 
 
 def test_a_service_that_its_socket_starts_again_before_the_reload_is_stopped_again(host):

@@ -78,7 +78,8 @@ def test_clearing_keeps_every_other_byte_the_mode_and_the_link(host):
     os.chmod(real, 0o600)
     os.makedirs(host.path("/etc"))
     os.symlink("../boot/grub2/grub.cfg", host.path("/etc/grub2.cfg"))
-    assert boot_entry.clear(host)
+    assert boot_entry.arguments_in(host, "/etc/grub2.cfg") == ["a=1", "b"]
+    boot_entry.clear(host, "/etc/grub2.cfg")
     with open(real, "rb") as stream:
         assert stream.read() == HEADER.replace("a=1 b", "").encode() + b"menuentry 'caf\xe9' {\r\n"
     assert (os.stat(real).st_mode & 0o777, os.path.islink(host.path("/etc/grub2.cfg"))) == (0o600, True)

@@ -23,12 +23,6 @@ def is_killed(host, plan, point):
     return False
 
 
-def settled(host):
-    """Which housekeeping CPU an IRQ gets depends on the order."""
-    files, running = host.state()
-    return {p: int(t) < 8 if p.endswith("smp_affinity_list") and t.isdigit() else t for p, t in files.items()}, running
-
-
 @pytest.mark.parametrize("profile", PLANS)
 @pytest.mark.parametrize("killed_in", ["apply", "restore"])
 @pytest.mark.parametrize("then", ["apply", "restore"])
@@ -36,14 +30,14 @@ def test_a_kill_after_each_change_ends_in_the_right_state(tmp_path, profile, kil
     host, plan = busy_host(tmp_path), PLANS[profile]
     original = host.state()
     host.apply(plan)
-    tuned = settled(host)
+    tuned = host.comparable_state()
     for point in itertools.count(1):
         host.apply(None if killed_in == "apply" else plan)
         if not is_killed(host, plan if killed_in == "apply" else None, point):
             break
         if then == "apply":
             assert host.apply(plan).failures == []
-            assert settled(host) == tuned, point
+            assert host.comparable_state() == tuned, point
         assert host.apply().failures == []
         assert host.state() == original, point
     assert point == len(host.changes) + 1 > 12

@@ -6,14 +6,19 @@ from typing import Dict, List, NamedTuple, Optional
 from tuned_epyc.host.system import RUN_FOLDER, Host
 
 TUNED_FILE = "/etc/tuned/bootcmdline"
-# TuneD's option needs a path even where there is no GRUB, and TuneD may create it.
+# TuneD's grub2_cfg_file option needs a path even on a host with no GRUB, and TuneD may create that file.
 NO_GRUB = RUN_FOLDER + "/no-grub.cfg"
 
 _CONFIGS = ("/etc/grub2.cfg", "/etc/grub2-efi.cfg", "/boot/grub/grub.cfg", "/boot/grub2/grub.cfg")
 _LOADER_INFO = "/sys/firmware/efi/efivars/LoaderInfo-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 _ENVIRONMENTS = ("/boot/grub2/grubenv", "/boot/grub/grubenv")
 _SETTING = re.compile(r'^(\s*set\s+tuned_params=)"(.*)"', re.MULTILINE)
-_TUNED_SETTING = re.compile(r'^(TUNED_BOOT_CMDLINE=)"(.*)"', re.MULTILINE)
+# The files in which TuneD may keep a copy of the arguments, each with the pattern of its line there.
+COPIES = {
+    **dict.fromkeys(_CONFIGS, _SETTING),
+    **dict.fromkeys(_ENVIRONMENTS, re.compile(r"^(tuned_params=)(.*)", re.MULTILINE)),
+    TUNED_FILE: re.compile(r'^(TUNED_BOOT_CMDLINE=)"(.*)"', re.MULTILINE),
+}
 
 
 class Entry(NamedTuple):
@@ -22,7 +27,7 @@ class Entry(NamedTuple):
 
 
 def grub_config(host: Host) -> Optional[str]:
-    """Upstream TuneD knows only the first two, and says nothing when it finds neither."""
+    """Finds GRUB's configuration. Upstream TuneD looks only in /etc, and says nothing if the file is not there."""
     if "systemd-boot" in (host.get(_LOADER_INFO) or "").replace("\0", ""):
         return None
     order = _CONFIGS[1:2] + _CONFIGS if host.exists("/sys/firmware/efi") else _CONFIGS
@@ -30,7 +35,7 @@ def grub_config(host: Host) -> Optional[str]:
 
 
 def _is_booted_from(host: Host, path: str) -> bool:
-    """On EFI one may be a stub that loads the real file. Proxmox on ZFS keeps one that no boot reads."""
+    """On EFI a grub.cfg may be a stub that loads the real file. Proxmox on ZFS has a grub.cfg that no boot reads."""
     try:
         text = host.read(path)
     except OSError as error:
@@ -39,7 +44,7 @@ def _is_booted_from(host: Host, path: str) -> bool:
 
 
 def default_entry(host: Host) -> Optional[Entry]:
-    """None without GRUB. Raises PermissionError where only root may read its files."""
+    """Returns None on a host with no GRUB. Raises PermissionError if only root may read GRUB's files."""
     path = grub_config(host)
     if path is None:
         return None
@@ -61,7 +66,7 @@ def _environment(host: Host) -> Dict[str, str]:
 
 
 def _default_bls_entry(entries: List[str], saved: str) -> str:
-    """The saved one, else that of the newest kernel."""
+    """GRUB boots the saved entry, or the newest kernel's entry if none is saved."""
     kernels = [path for path in entries if "rescue" not in path] or entries
     newest = max(kernels, key=lambda path: [int(number) for number in re.findall(r"[0-9]+", path.partition("-")[2])])
     return next((path for path in entries if path.endswith(f"/{saved}.conf")), newest)
@@ -73,36 +78,37 @@ def _default_kernel_line(config: str, variables: Dict[str, str]) -> str:
     entry: Optional[str] = config
     for depth, name in enumerate(path):
         entry = entry and _menu_item(entry, depth, name)
-    line = re.search(r"^\s*linux(?:16|efi)?\s+\S+(.*)", entry or config, re.MULTILINE)  # GRUB falls back on the first.
-    # A submenu sees only exported variables, and TuneD exports its own only from 2.25.
+    # If the default entry does not exist, GRUB boots the first.
+    line = re.search(r"^\s*linux(?:16|efi)?\s+\S+(.*)", entry or config, re.MULTILINE)
+    # A submenu sees only exported variables, and TuneD exports tuned_params only from version 2.25.
     hidden = entry and len(path) > 1 and "export tuned_params" not in config
     return line.group(1).replace("$tuned_params", "" if hidden else "$tuned_params") if line else ""
 
 
 def _menu_item(menu: str, depth: int, name: str) -> Optional[str]:
-    """The text from the item that has this number, title or id. grub-mkconfig indents each level by a tab."""
+    """The menu's text from the item with this number, title or id on. grub-mkconfig indents each level by a tab."""
     items = re.finditer(rf"^\t{{{depth}}}(?:menuentry|submenu) .*", menu, re.MULTILINE)
     found = (item for index, item in enumerate(items) if name == str(index) or f"'{name}'" in item.group())
     return next((menu[item.start() :] for item in found), None)
 
 
 def tuned_arguments(host: Host) -> List[str]:
-    """What TuneD last installed, a child profile's arguments included."""
-    match = _TUNED_SETTING.search(host.get(TUNED_FILE) or "")
-    return match.group(2).split() if match else []
+    """The arguments that TuneD last installed, including those that a child profile adds."""
+    return arguments_in(host, TUNED_FILE)
 
 
-def clear(host: Host) -> bool:
-    """Empties TuneD's variable as its own rollback would, for when no loaded profile is left to do so."""
-    changed = False
-    for path, setting in [*((path, _SETTING) for path in _CONFIGS), (TUNED_FILE, _TUNED_SETTING)]:
-        if any(value for _, value in setting.findall(host.get(path) or "")):
-            host.edit(path, setting, r'\1""')
-            changed = True
-    if _environment(host).get("tuned_params"):
-        editor = "grub2-editenv" if host.exists(_ENVIRONMENTS[0]) else "grub-editenv"
-        result = host.run(editor, "-", "set", "tuned_params=")
-        if result.status:
-            raise OSError(f"{editor} could not clear tuned_params: {result.err}")
-        changed = True
-    return changed
+def arguments_in(host: Host, path: str) -> List[str]:
+    """The arguments that TuneD has put in one of the files of COPIES."""
+    found = COPIES[path].findall(host.read_if_present(path) or "")
+    return next((value.split() for _, value in found if value), [])
+
+
+def clear(host: Host, path: str) -> None:
+    """Empties TuneD's variable in one of the files of COPIES, as TuneD's own rollback would."""
+    if path not in _ENVIRONMENTS:
+        host.edit(path, COPIES[path], r'\1""')
+        return
+    editor = "grub2-editenv" if "/grub2/" in path else "grub-editenv"
+    result = host.run(editor, "-", "set", "tuned_params=")
+    if result.status:
+        raise OSError(f"{editor} could not clear tuned_params in {path}: {result.err}")

@@ -1,8 +1,10 @@
-"""When the boot arguments last changed. TuneD rewrites the entry at every start, so its age says nothing."""
+"""Records in which boot our arguments last changed. TuneD rewrites the entry at each start, so its age says nothing."""
 
 import json
-from typing import List, NamedTuple
+from typing import Any, List, NamedTuple, Set
 
+from tuned_epyc import stored_json
+from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 
@@ -12,30 +14,49 @@ SCHEMA_VERSION = 1
 
 class Record(NamedTuple):
     arguments: List[str]
-    changed_in: str  # A boot id.
-    withdrawn_in: str  # The boot in which TuneD took them out again; empty while they are installed.
+    changed_in: str  # The id of the boot in which the arguments last changed.
+    withdrawn_in: str  # The id of the boot in which TuneD took them out again, or empty while they are installed.
     earlier: List[str]  # Arguments of earlier plans that the running kernel still had.
     machine: str
-    earlier_machine: str  # Set when a change of the machine came with the change of arguments.
+    earlier_machine: str  # What the machine was before, if it changed together with the arguments.
+
+
+_NONE = Record([], "", "", [], "", "")
 
 
 def read(host: Host) -> Record:
-    """A lost or damaged record costs only the telling of a pending reboot from a fault."""
+    """Treats a damaged record as absent, since tuning and undoing must go on without it. `damage` gives the message."""
+    return _NONE if damage(host) else _load(host)
+
+
+def damage(host: Host) -> List[str]:
+    """Returns a message if the record cannot be read."""
     try:
-        data = json.loads(host.read(PATH))
-        return Record(*(data[field] for field in Record._fields))
-    except (OSError, ValueError, KeyError, TypeError):
-        return Record([], "", "", [], "", "")
+        _load(host)
+    except FAULTS as error:
+        return [one_line(error)]
+    return []
+
+
+def _load(host: Host) -> Record:
+    text, fix = host.read_if_present(PATH), "It is ignored, and written anew whenever TuneD applies an epyc profile."
+    return _NONE if text is None else stored_json.load(text, _from_json, PATH, "boot record", fix)
+
+
+def _from_json(data: Any) -> Record:
+    stored_json.check_version(data, SCHEMA_VERSION)
+    record: Record = stored_json.typed(data, "record", Record)
+    return record
 
 
 def note_installed(host: Host, arguments: List[str], topology: Topology) -> None:
     old, boot = read(host), host.boot_id()
     machine = f"{len(topology.online)} CPUs in {len(topology.nodes)} NUMA nodes"
     new = old._replace(withdrawn_in="", machine=machine)
-    # Taken out and put in again within one boot, as by a restart of TuneD, is no change.
+    # Arguments that are taken out and put in again within one boot, as by a restart of TuneD, have not changed.
     if arguments != old.arguments or old.withdrawn_in not in ("", boot) or not old.changed_in:
-        earlier = sorted(set(old.arguments + old.earlier) & set(host.command_line()))
-        new = Record(arguments, boot, "", earlier, machine, old.machine if old.machine != machine else "")
+        earlier_machine = old.machine if old.machine != machine else ""
+        new = Record(arguments, boot, "", sorted(still_running(host)), machine, earlier_machine)
     _write(host, old, new)
 
 
@@ -48,6 +69,12 @@ def note_withdrawn(host: Host) -> None:
 def is_installed(host: Host) -> bool:
     record = read(host)
     return bool(record.changed_in) and not record.withdrawn_in
+
+
+def still_running(host: Host) -> Set[str]:
+    """The arguments of our plans, present or earlier, that the running kernel has. A chroot may have no /proc."""
+    record = read(host)
+    return set(record.arguments + record.earlier) & set((host.get("/proc/cmdline") or "").split())
 
 
 def _write(host: Host, old: Record, new: Record) -> None:

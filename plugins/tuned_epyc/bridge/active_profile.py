@@ -19,22 +19,30 @@ Options = Dict[str, str]
 class Active(NamedTuple):
     names: List[str]
     is_ours: bool = False
-    error: Optional[UserError] = None  # Why it does not load.
-    plan: Optional[Plan] = None  # From the settings and the machine as they are now.
-    sections: Tuple[Tuple[str, str, Options], ...] = ()  # Plugin, devices and options, in the order of applying.
+    error: Optional[UserError] = None  # Why the profile does not load.
+    plan: Optional[Plan] = None  # Made afresh, from the settings and the machine as they are now.
+    sections: Tuple[Tuple[str, str, Options], ...] = ()  # The plugin, devices and options of each, in TuneD's order.
     has_daemon: bool = True
 
     def options(self, plugin: str) -> Options:
-        """Of all the plugin's sections; the later one wins."""
+        """Merges the options of all the plugin's sections. A later section overrides an earlier one."""
         return {key: value for name, _, options in self.sections if name == plugin for key, value in options.items()}
 
 
 class _Foreign(Exception):
-    """Stops the loader before it runs the functions of another's profile, some of which create files."""
+    """Stops the loader before it runs the functions of a profile that is not ours, since some of them create files."""
 
 
 def names(host: Host) -> List[str]:
     return f"{host.get(ACTIVE) or ''} {host.get(POST_LOADED) or ''}".split()
+
+
+def forget(host: Host) -> None:
+    """Leaves TuneD's files as `tuned-adm off` does."""
+    if names(host):
+        host.save("/etc/tuned/profile_mode", "manual\n")
+        host.save(ACTIVE, "")
+        host.save(POST_LOADED, "")
 
 
 def load(host: Host) -> Active:
@@ -65,7 +73,7 @@ def _load(host: Host, active: List[str]) -> Active:
 
     folders: List[str] = []
     try:
-        # SLES 15's TuneD 2.10 takes no path.
+        # In SLES 15's TuneD 2.10, GlobalConfig takes no path.
         config = GlobalConfig(host.path(consts.GLOBAL_CONFIG_FILE)) if host.root else GlobalConfig()
         variables = Variables()
         folders = _folders(consts, config)
@@ -83,7 +91,7 @@ def _load(host: Host, active: List[str]) -> Active:
 
 
 def _folders(consts: Any, config: Any) -> List[str]:
-    if hasattr(consts, "CFG_PROFILE_DIRS"):  # From TuneD 2.23.
+    if hasattr(consts, "CFG_PROFILE_DIRS"):  # TuneD 2.23 made the folders configurable.
         return list(config.get_list(consts.CFG_PROFILE_DIRS, consts.CFG_DEF_PROFILE_DIRS))
     return list(consts.LOAD_DIRECTORIES)
 
@@ -99,7 +107,8 @@ def _sections(profile: Any, variables: Any) -> Tuple[Tuple[str, str, Options], .
 
 
 def _applies(unit: Any) -> bool:
-    uname, cpuinfo = getattr(unit, "uname_regex", None), getattr(unit, "cpuinfo_regex", None)  # From TuneD 2.13.
+    """Whether TuneD would use this section of the profile. The two conditions came with TuneD 2.13."""
+    uname, cpuinfo = getattr(unit, "uname_regex", None), getattr(unit, "cpuinfo_regex", None)
     if not unit.enabled or (uname and not re.search(uname, " ".join(os.uname()), re.MULTILINE)):
         return False
     return not cpuinfo or bool(re.search(cpuinfo, Host().read("/proc/cpuinfo"), re.MULTILINE))

@@ -1,7 +1,8 @@
-"""What the TuneD function and plugin do. It runs inside the daemon, which keeps its modules across an upgrade of
-ours, so everything is imported at once and nothing is cached."""
+"""What our TuneD function and plugin do. This code runs inside the daemon, which keeps its loaded modules across an
+upgrade of our package. So it imports everything at once, which keeps two versions from mixing, and caches nothing."""
 
 import base64
+import functools
 import json
 import zlib
 from typing import Callable, Dict, List
@@ -16,7 +17,7 @@ from tuned_epyc.planning import plan as planner
 from tuned_epyc.planning import profiles, settings, settings_file, stored
 from tuned_epyc.planning.plan import Plan
 
-NO_LATENCY_LIMIT = 2000000000  # The kernel's own default.
+NO_LATENCY_LIMIT = 2000000000  # The kernel's default for cpu_dma_latency, in microseconds.
 
 _DIRTY_LIMITS = [f"/proc/sys/vm/dirty_{name}" for name in ("ratio", "bytes", "background_ratio", "background_bytes")]
 
@@ -40,7 +41,7 @@ def _plan(host: Host, profile: str) -> Plan:
 
 
 def pack(plan: Plan) -> str:
-    """TuneD's parser would take JSON's braces and colons for its own."""
+    """Encodes the plan as base64, because TuneD would take JSON's braces and colons for its own syntax."""
     return base64.b64encode(zlib.compress(json.dumps(stored.to_json(plan)).encode())).decode()
 
 
@@ -48,20 +49,20 @@ def unpack(packed: str) -> Plan:
     try:
         return stored.from_json(json.loads(zlib.decompress(base64.b64decode(packed)).decode()))
     except (ValueError, zlib.error):
-        fix = "Use or include epyc-lowlatency, epyc-hpc, epyc-kvm-host or epyc-eda; epyc-common is only their part."
+        fix = "Use or include epyc-lowlatency, epyc-hpc, epyc-kvm-host or epyc-eda; epyc-common does not work alone."
         raise UserError("the variable epyc_plan holds no plan", fix) from None
 
 
 def _latency(host: Host, plan: Plan) -> str:
-    """Always defined: without it, TuneD's dynamic tuning flips the limit by load."""
+    """The cpu plugin's force_latency. Without a value, TuneD's dynamic tuning would change the limit by load."""
     if plan.settings.idle != "c1":
         return "0" if plan.settings.idle == "poll" else _no_limit()
-    # State 0 polls. Some firmware gives C1 a latency of 0, and that limit would make every idle CPU poll.
+    # State 0 polls. Some firmware gives C1 a latency of 0, and a limit of 0 would make every idle CPU poll.
     return str(max(int(host.get(CPU_FOLDER + "/cpu0/cpuidle/state1/latency") or 1), 1))
 
 
 def _no_limit() -> str:
-    """SLES 15's TuneD 2.10 takes only a number."""
+    """SLES 15's TuneD 2.10 does not know None, so it gets the kernel's default as a number."""
     from tuned import version
 
     return "None" if (version.TUNED_VERSION_MAJOR, version.TUNED_VERSION_MINOR) >= (2, 13) else str(NO_LATENCY_LIMIT)
@@ -73,7 +74,7 @@ _FIELDS: Dict[str, Callable[[Host, Plan], str]] = {
     "cmdline": lambda _, plan: " ".join(plan.boot_args),
     "latency": _latency,
     "grub_config": lambda host, _: boot_entry.grub_config(host) or boot_entry.NO_GRUB,
-    # For uname_regex, TuneD's only way to make a section conditional.
+    # A pattern that always or never matches. uname_regex is TuneD's only way to make a section conditional.
     "if_hugepages": lambda _, plan: "." if plan.hugepages else "(?!)",
 }
 
@@ -82,9 +83,11 @@ def activate(packed: str) -> List[str]:
     """Publishes the plan once TuneD's own plugins have run, and returns what the user should be told."""
     host, plan = Host(), unpack(packed)
     published.publish(host, plan)
-    messages = [*plan.warnings, *_trigger(host)]
+    messages = [*plan.warnings, *_queue_unit(host), *boot_record.damage(host)]
     installed = boot_entry.tuned_arguments(host)
-    boot_record.note_installed(host, installed, plan.topology)
+    messages += _attempt(
+        "record the boot arguments", lambda: boot_record.note_installed(host, installed, plan.topology)
+    )
     entry = boot_entry.default_entry(host)
     if not set(plan.boot_args) <= set(entry.arguments if entry else []):
         where = f"are not in {entry.path}" if entry else "were not installed, as no GRUB was found"
@@ -96,32 +99,42 @@ def activate(packed: str) -> List[str]:
 
 def deactivate() -> List[str]:
     host = Host()
-    published.withdraw(host)
-    boot_record.note_withdrawn(host)
-    return _trigger(host)
+    messages = _attempt("withdraw the plan", lambda: published.withdraw(host))
+    messages += _attempt("record that the boot arguments are gone", lambda: boot_record.note_withdrawn(host))
+    return messages + _queue_unit(host)
 
 
-def _trigger(host: Host) -> List[str]:
-    """Never waits: the unit is ordered after TuneD, so waiting would deadlock the boot."""
+def _attempt(step: str, action: Callable[[], None]) -> List[str]:
+    """Returns a failure as a message, so that the steps after this one still run."""
+    try:
+        action()
+    except OSError as error:
+        return [f"Cannot {step}: {error}"]
+    return []
+
+
+def _queue_unit(host: Host) -> List[str]:
+    """Never waits for the unit. The unit is ordered after TuneD, so waiting here would deadlock the boot."""
     result = host.run("systemctl", "--no-block", "restart", systemd.UNIT)
     return [f"Cannot start {systemd.UNIT}: {result.err} Run `epyc-tune apply`."] if result.status else []
 
 
 def dirty_limits() -> Dict[str, str]:
-    """Of each pair of ratio and bytes, the one in force. Setting one zeroes the other, which TuneD cannot undo."""
+    """Reads the dirty limits in force. Setting a ratio zeroes its bytes and the reverse, which TuneD cannot undo."""
     host = Host()
     values = {path: host.get(path) or "0" for path in _DIRTY_LIMITS}
     return {path: value for path, value in values.items() if value != "0"}
 
 
-def restore_dirty_limits(limits: Dict[str, str]) -> None:
-    host = Host()
+def restore_dirty_limits(limits: Dict[str, str]) -> List[str]:
+    host, messages = Host(), []
     for path, value in limits.items():
         if host.get(path) == "0":
-            host.write(path, value)
+            messages += _attempt(f"restore {path}", functools.partial(host.write, path, value))
+    return messages
 
 
 def verify() -> List[str]:
-    """What is wrong, for TuneD's log. In a process of its own, which loads the profile anew."""
+    """Returns epyc-verify's faults for TuneD's log. It runs as its own process, so that it loads the profile anew."""
     result = Host().run("epyc-verify")
     return (result.out + result.err).splitlines() or ["epyc-verify failed"] if result.status else []

@@ -4,7 +4,7 @@ import sys
 
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.reconciler.reconcile import Outcome
+from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.render.terminal import printable
 
 
@@ -14,10 +14,12 @@ def require_root(host: Host, command: str) -> None:
 
 
 def show(outcome: Outcome) -> int:
-    for change in outcome.changes or ([] if outcome.failures else ["Nothing to change."]):
-        print(printable(change))
-    sys.stdout.flush()
-    for label, lines in (("note", outcome.notes), ("error", outcome.failures)):
-        for line in lines:
-            print(f"{label}: {printable(line)}", file=sys.stderr)
+    try:
+        for change in outcome.changes or ([] if outcome.failures else ["Nothing to change."]):
+            print(printable(change))
+        sys.stdout.flush()
+    finally:  # The user must see the failures even if standard output is closed or full.
+        for label, lines in (("note", outcome.notes), ("error", outcome.failures)):
+            for line in lines:
+                print(f"{label}: {printable(line)}", file=sys.stderr)
     return EXIT_FAILED if outcome.failures else EXIT_OK

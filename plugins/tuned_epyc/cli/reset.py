@@ -11,7 +11,7 @@ EXAMPLE = "epyc-tune reset"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """`reset` has no options."""
 
 
 def run(args: argparse.Namespace) -> int:

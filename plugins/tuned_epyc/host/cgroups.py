@@ -1,4 +1,4 @@
-"""Where cgroups are, which of them epyc-kvm-host confines, and the CPUs that one allows."""
+"""Where cgroups are mounted, which of them epyc-kvm-host confines, and which CPUs a cgroup allows."""
 
 from typing import List
 
@@ -17,6 +17,6 @@ def lineage(path: str) -> List[str]:
 
 
 def effective_cpus(host: Host, path: str, mount: str = MOUNT, name: str = "cpuset.cpus.effective") -> CpuSet:
-    """A cgroup without the controller has its parent's CPUs. A container sees its own cgroup as the root."""
+    """A cgroup without the cpuset controller has its parent's CPUs. A container sees its own cgroup as the root."""
     texts = (host.get(f"{mount}{group}/{name}") for group in lineage(path))
     return cpulist.parse(next((text for text in texts if text), "")) or host.cpus("online")

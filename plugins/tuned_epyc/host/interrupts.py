@@ -1,4 +1,4 @@
-"""Device interrupts. /proc/interrupts is avoided: on a large host it runs to tens of megabytes."""
+"""Device interrupts. Nothing here reads /proc/interrupts, which is tens of megabytes on a large host."""
 
 import fnmatch
 import os
@@ -11,7 +11,7 @@ from tuned_epyc.host.system import Host
 
 class Irq(NamedTuple):
     number: int
-    name: str  # Its handlers' names.
+    name: str  # The names of its handlers, joined by commas.
     device: str  # A PCI address, or empty.
     driver: str
 
@@ -24,15 +24,15 @@ class Irq(NamedTuple):
 
 
 def active(host: Host) -> List[Irq]:
-    """Those with a handler. The others get the default mask when a driver starts them."""
+    """The IRQs that have a handler. Any other IRQ gets the default mask when a driver starts it."""
     owners = _owners(host)
     numbers = sorted(int(entry) for entry in host.names("/proc/irq") if entry.isdigit())
-    named = ((number, name(host, number)) for number in numbers)
+    named = ((number, host.get(name_path(number))) for number in numbers)
     return [Irq(number, handlers, *owners.get(number, ("", ""))) for number, handlers in named if handlers]
 
 
-def name(host: Host, number: int) -> str:
-    return host.get(f"/sys/kernel/irq/{number}/actions") or ""
+def name_path(number: int) -> str:
+    return f"/sys/kernel/irq/{number}/actions"
 
 
 def _owners(host: Host) -> Dict[int, Tuple[str, str]]:
@@ -55,19 +55,19 @@ def effective(host: Host, number: int) -> Optional[CpuSet]:
 
 
 def node(host: Host, number: int) -> int:
-    """-1 where the firmware does not say."""
+    """The NUMA node of the IRQ's device, or -1 if the firmware does not say."""
     return int(host.get(f"/proc/irq/{number}/node") or -1)
 
 
 def counts(host: Host, number: int) -> Dict[int, int]:
-    """How often it has fired on each CPU."""
+    """How often the IRQ has fired on each CPU."""
     text = host.get(f"/sys/kernel/irq/{number}/per_cpu_count") or ""
     possible = sorted(host.cpus("possible"))
     return {cpu: int(count) for cpu, count in zip(possible, text.split(",")) if count}
 
 
 def is_read_only(host: Host, number: int) -> bool:
-    """Newer kernels take the write bit off an affinity that users cannot set."""
+    """Newer kernels make the affinity file read-only if users cannot move the IRQ."""
     try:
         return not os.stat(host.path(affinity_path(number))).st_mode & 0o200
     except OSError:

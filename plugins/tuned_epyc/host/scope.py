@@ -1,4 +1,4 @@
-"""The CPUs that this process may use, and a systemd scope of its own where only its slice is in the way."""
+"""Finds the CPUs that this process may use. If only its slice keeps it off others, moves it to a scope of its own."""
 
 import os
 import pwd
@@ -22,8 +22,8 @@ _MANAGED_CGROUP = re.compile(r"slurm|lsf|pbs|condor|docker|containerd|libpod|cri
 
 
 class Cpuset(NamedTuple):
-    cpus: CpuSet  # Allowed now. The affinity mask may be narrower.
-    reachable: CpuSet  # Allowed after enter().
+    cpus: CpuSet  # The CPUs that the cpuset allows now. The affinity mask may be narrower.
+    reachable: CpuSet  # The CPUs that enter() can reach.
     owner: str  # The cgroup that sets the limit, for messages.
 
 
@@ -48,8 +48,9 @@ def cpuset(host: Host) -> Cpuset:
 
 
 def enter(host: Host, wanted: CpuSet) -> None:
-    """Returns if the cpuset allows all of `wanted`. Else the present command starts again, with the same pid, in a
-    scope that allows just those: so call this before any output or change. The caller sets its own affinity.
+    """Returns at once if the cpuset allows all of `wanted`. Otherwise it starts the present command again, with the
+    same pid, in a scope that allows just those CPUs. So call this before any output or change. It sets no affinity.
+
     """
     here = cpuset(host)
     if wanted <= here.cpus:
@@ -69,7 +70,7 @@ def enter(host: Host, wanted: CpuSet) -> None:
 
 
 def _launcher(host: Host, wanted: CpuSet) -> List[str]:
-    # Where systemd-run can expand $NAME in the command, it may do so by default.
+    # Newer versions of systemd-run may expand $NAME in the command, unless they are told not to.
     literal = ["--expand-environment=no"] if "--expand-environment" in host.run("systemd-run", "--help").out else []
     allowed = "AllowedCPUs=" + cpulist.to_text(wanted)
     return ["systemd-run", "--quiet", "--collect", "--scope", "--slice=" + _OPEN, "-p", allowed, *literal, "--"]

@@ -1,4 +1,4 @@
-"""The one door to the running machine. Tests put a made-up tree behind it."""
+"""Host reads and changes the running machine. Tests give it the root of a made-up tree instead."""
 
 import glob
 import os
@@ -22,16 +22,25 @@ class Host:
         return self.root + path
 
     def read(self, path: str) -> str:
-        """The content, stripped. Plain system calls: verify reads tens of thousands of these."""
+        """Returns the stripped text. It uses plain system calls, because verify reads tens of thousands of files."""
         descriptor = os.open(self.root + path, os.O_RDONLY)
         try:
             chunks = list(iter(lambda: os.read(descriptor, 65536), b""))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
         finally:
             os.close(descriptor)
         return b"".join(chunks).decode("utf-8", "replace").strip()
 
+    def read_if_present(self, path: str) -> Optional[str]:
+        """Returns None for a file that does not exist. Unlike `get`, it raises for any other failure."""
+        try:
+            return self.read(path)
+        except FileNotFoundError:
+            return None
+
     def get(self, path: str) -> Optional[str]:
-        """None for a file that is absent or cannot be read."""
+        """Returns None for a file that is absent or cannot be read."""
         try:
             return self.read(path)
         except OSError:
@@ -41,7 +50,7 @@ class Host:
         return os.path.exists(self.root + path)
 
     def names(self, folder: str) -> List[str]:
-        """Empty for a folder that is absent, as that of a task that has just ended."""
+        """Lists a folder. An absent folder, such as that of a task that has just ended, counts as empty."""
         try:
             return sorted(os.listdir(self.root + folder))
         except OSError:
@@ -51,7 +60,7 @@ class Host:
         return sorted(path[len(self.root) :] for path in glob.glob(glob.escape(self.root) + pattern))
 
     def cpus(self, name: str) -> CpuSet:
-        """One of the kernel's lists: online, isolated, nohz_full. An unset one can read '(null)'."""
+        """Reads one of the kernel's CPU lists, such as online or nohz_full. An unset list can read '(null)'."""
         return cpulist.parse((self.get(f"{CPU_FOLDER}/{name}") or "").replace("(null)", ""))
 
     def command_line(self) -> List[str]:
@@ -73,7 +82,7 @@ class Host:
         return process.run(command)
 
     def write(self, path: str, value: str) -> None:
-        """To a kernel file, which is never created."""
+        """Writes to a file of the kernel's. It never creates the file."""
         descriptor = os.open(self.root + path, os.O_WRONLY | os.O_TRUNC)
         try:
             os.write(descriptor, (value + "\n").encode())
@@ -84,7 +93,7 @@ class Host:
         files.replace(self.root + path, text)
 
     def edit(self, path: str, pattern: Pattern[str], replacement: str) -> None:
-        """Of another program's file: every other byte, its mode and the links to it stay."""
+        """Edits another program's file. All other bytes, the file's mode and symbolic links to the file stay."""
         real = os.path.realpath(self.root + path)
         with open(real, encoding="utf-8", errors="surrogateescape", newline="") as stream:
             text = stream.read()

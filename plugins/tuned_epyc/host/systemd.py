@@ -1,4 +1,4 @@
-"""Asks and tells systemd."""
+"""Queries and controls systemd, through systemctl."""
 
 from typing import Dict, List, Sequence
 
@@ -19,7 +19,7 @@ def control(host: Host, *arguments: str) -> str:
 
 
 def show(host: Host, units: Sequence[str], *names: str) -> List[Properties]:
-    """The properties of each unit, in one call. One that is printed twice is joined by a line end."""
+    """Reads the named properties of all the units in one call. A property with several values gets a line for each."""
     if not units:
         return []
     text = control(host, "show", "--property=" + ",".join(("Id", *names)), "--", *units)
@@ -27,10 +27,6 @@ def show(host: Host, units: Sequence[str], *names: str) -> List[Properties]:
     if len(blocks) != len(units):
         raise OSError("systemd is not running")
     return [_properties(block, names) for block in blocks]
-
-
-def show_by_name(host: Host, units: Sequence[str], *names: str) -> Dict[str, Properties]:
-    return dict(zip(units, show(host, units, *names)))
 
 
 def _properties(block: str, names: Sequence[str]) -> Properties:
@@ -46,10 +42,10 @@ def has_job(unit: Properties) -> bool:
 
 
 def is_running(unit: Properties) -> bool:
-    """A unit that is only queued, as during boot, counts."""
+    """A unit that is only queued, as during a boot, counts as running."""
     return unit["ActiveState"] in ("active", "activating", "reloading") or has_job(unit)
 
 
 def is_active(host: Host, unit: str) -> bool:
-    """By the answer, not the status, which is 0 in a chroot."""
+    """Goes by what systemctl prints, because in a chroot its exit status is always 0."""
     return host.run("systemctl", "is-active", unit).out.strip() == "active"

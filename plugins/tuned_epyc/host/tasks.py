@@ -1,6 +1,6 @@
 """Processes and threads, from /proc. Any of them may end while it is being read.
 
-python3-linux-procfs parses every field of every thread, which is too slow for hosts with tens of thousands.
+docs/architecture.md says why this module does not use python3-linux-procfs.
 """
 
 import functools
@@ -24,9 +24,10 @@ class Task(NamedTuple):
     name: str
     state: str
     flags: int
-    started: str  # Ticks after boot. With the tid it names a task, since tids are used again.
-    cpu: int  # Where it last ran.
-    priority: int
+    threads: int  # The count of threads in its process.
+    started: str  # Clock ticks after boot. The kernel reuses tids, so a task is known by its tid and this time.
+    cpu: int  # The CPU on which it last ran.
+    priority: int  # The real-time priority, which is 0 for a normal task.
     policy: int
 
     @property
@@ -39,12 +40,16 @@ class Task(NamedTuple):
 
 
 def read(host: Host, pid: int, tid: int) -> Optional[Task]:
-    head, bracket, tail = (host.get(f"/proc/{pid}/task/{tid}/stat") or "").rpartition(") ")
+    return parse(host.get(f"/proc/{pid}/task/{tid}/stat") or "", pid, tid)
+
+
+def parse(stat: str, pid: int, tid: int) -> Optional[Task]:
+    """A task chooses its own name, which may hold brackets. So the name ends at the last bracket of the file."""
+    head, bracket, tail = stat.rpartition(") ")
     if not bracket:
         return None
-    field = tail.split()
-    name = head.partition("(")[2]
-    return Task(pid, tid, name, field[0], int(field[6]), field[19], int(field[36]), int(field[37]), int(field[38]))
+    name, field = head.partition("(")[2], tail.split()
+    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *map(int, field[36:39]))
 
 
 def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:
@@ -53,7 +58,7 @@ def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:
 
 
 def cgroup(host: Host, pid: int, tid: int) -> str:
-    """Its path in the unified hierarchy, or in systemd's under cgroup v1."""
+    """The task's cgroup in the unified hierarchy. Under cgroup v1, its cgroup in systemd's or in cpuset's."""
     for line in reversed((host.get(f"/proc/{pid}/task/{tid}/cgroup") or "").splitlines()):
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers in ("", "name=systemd", "cpuset") and path != "/":
@@ -67,10 +72,15 @@ def processes(host: Host) -> List[Task]:
     return [task for task in (read(host, pid, pid) for pid in pids) if task]
 
 
+def user_threads(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int]]:
+    """The pid and tid of each thread of the user processes among the leaders."""
+    pids = (leader.pid for leader in leaders if not leader.is_kernel)
+    return ((pid, int(tid)) for pid in pids for tid in host.names(f"/proc/{pid}/task"))
+
+
 def user_masks(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int, CpuSet]]:
-    """The pid, tid and allowed CPUs of each thread of the user processes among the leaders."""
-    for leader in leaders:
-        for tid in [] if leader.is_kernel else map(int, host.names(f"/proc/{leader.pid}/task")):
-            mask = allowed(host, leader.pid, tid)
-            if mask:
-                yield leader.pid, tid, mask
+    """Like `user_threads`, with the CPUs on which each thread may run."""
+    for pid, tid in user_threads(host, leaders):
+        mask = allowed(host, pid, tid)
+        if mask:
+            yield pid, tid, mask

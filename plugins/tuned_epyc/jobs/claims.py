@@ -1,7 +1,7 @@
 """Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon and no set-up.
 
-A claim is a symbolic link: its name identifies a process and its target is a CPU list. Anyone can read a link,
-whatever the umask. It counts while that process lives. A held file lock would not do: csh closes every descriptor.
+A claim is a symbolic link, which anyone can read whatever the umask is. Its name identifies a process, and its target
+is a CPU list. The claim counts while the process lives. A file lock could not serve, since csh closes every descriptor.
 """
 
 import contextlib
@@ -14,19 +14,20 @@ from typing import Iterator, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
+from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 
 FOLDER = "/dev/shm"
 LOCK_SECONDS = 20
 
 _PREFIX = "epyc-tune-claim"
-# The pid namespace, the pid, and the process's start time.
+# A claim's name holds the pid namespace, the pid, and the process's start time.
 _NAME = re.compile(_PREFIX + r"\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
 
 
 @contextlib.contextmanager
 def locked(host: Host) -> Iterator[bool]:
-    """Lets one job choose at a time. Gives False if the wait ran out, as when the holder is stopped."""
+    """Lets one job choose at a time. Yields False if the wait ran out, as when the job with the lock is stopped."""
     descriptor = os.open(host.path(FOLDER), os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield _lock(descriptor)
@@ -46,14 +47,14 @@ def _lock(descriptor: int) -> bool:
 
 
 def held(host: Host) -> List[CpuSet]:
-    """The claims of other processes. Dead ones are removed where we may."""
+    """Returns the claims of other processes. It deletes the claims of dead processes, if this user may."""
     found = []
     namespace = _namespace(host)
     for match in map(_NAME.fullmatch, host.names(FOLDER)):
         if match and match.group(1) == namespace:
             path, pid = host.path(f"{FOLDER}/{match.group(0)}"), int(match.group(2))
             with contextlib.suppress(OSError, UserError):
-                # Our own is from a `run` that started this one, and is about to be replaced.
+                # A claim with our own pid is from an outer `run` that became this process. Ours will replace it.
                 if pid != os.getpid() and _lives(host, pid, match.group(3)):
                     found.append(cpulist.parse(os.readlink(path)))
                 else:
@@ -62,8 +63,8 @@ def held(host: Host) -> List[CpuSet]:
 
 
 def take(host: Host, cpus: CpuSet) -> None:
-    """For this process, and so for the program that it becomes."""
-    name = f"{_PREFIX}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'))}"
+    """Claims the CPUs for this process. The claim outlasts exec, which keeps the pid and the start time."""
+    name = f"{_PREFIX}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'), os.getpid())}"
     os.symlink(cpulist.to_text(cpus), host.path(f"{FOLDER}/{name}"))
 
 
@@ -71,18 +72,17 @@ def _namespace(host: Host) -> str:
     return str(os.stat(host.path("/proc/self/ns/pid")).st_ino)
 
 
-def _start_time(stat: str) -> Optional[str]:
-    """None for a process that has ended and waits for its parent."""
-    fields = stat.rpartition(")")[2].split()
-    state, threads, started = fields[0], fields[17], fields[19]
-    return None if state in "ZX" and int(threads) <= 1 else started
+def _start_time(stat: str, pid: int) -> Optional[str]:
+    """Returns None for a process that has ended, and only waits for its parent to collect it."""
+    task = tasks.parse(stat, pid, pid)
+    return task.started if task and (task.state not in "ZX" or task.threads > 1) else None
 
 
 def _lives(host: Host, pid: int, started: str) -> bool:
     stat = host.get(f"/proc/{pid}/stat")
     if stat:
-        return _start_time(stat) == started
-    # With hidepid, /proc shows nothing of other users.
+        return _start_time(stat, pid) == started
+    # With hidepid, /proc does not show other users' processes, so ask the kernel whether the pid exists.
     try:
         os.kill(pid, 0)
     except OSError as error:

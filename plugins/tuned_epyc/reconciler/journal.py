@@ -4,65 +4,64 @@ import contextlib
 import fcntl
 import json
 import os
-from typing import Dict, Iterator, NamedTuple, Optional, Set
+from typing import Any, Dict, Iterator, List, Set
 
-from tuned_epyc import files
-from tuned_epyc.errors import UserError
+from tuned_epyc import files, stored_json
 from tuned_epyc.host.system import RUN_FOLDER, Host
-from tuned_epyc.reconciler.knobs import Key
+from tuned_epyc.reconciler.knobs import Entry, Key, from_key
 
 PATH = RUN_FOLDER + "/journal.json"
 SCHEMA_VERSION = 1
-
-
-class Entry(NamedTuple):
-    original: str
-    written: Optional[str]  # As read back. None while a write is under way: the value may then be anything.
 
 
 class Journal:
     def __init__(self, host: Host) -> None:
         self._host = host
         self.entries: Dict[Key, Entry] = {}
-        self.fixed: Set[Key] = set()
-        if host.exists(PATH):
-            self._load()
+        # The knobs that the kernel would not let us change, such as managed IRQs. The file calls them "fixed".
+        self.kernel_managed: Set[Key] = set()
+        text = host.read_if_present(PATH)
+        if text is not None:
+            fix = "Reboot, which puts every value back; or delete the file to keep the present values."
+            stored_json.load(text, self._fill, PATH, "journal", fix)
         self._saved = self._text()
 
-    def _load(self) -> None:
-        try:
-            data = json.loads(self._host.read(PATH))
-            if data["schema_version"] > SCHEMA_VERSION:
-                raise UserError(f"{PATH} is from a newer tuned-profiles-epyc", "Install that version again, or reboot.")
-            self.entries = {tuple(e["knob"]): Entry(e["original"], e["written"]) for e in data["entries"]}
-            self.fixed = set(map(tuple, data["fixed"]))
-        except FileNotFoundError:
-            pass  # A restore has just ended, and this reader holds no lock.
-        except (ValueError, KeyError, TypeError) as error:
-            fix = "Reboot, which puts every value back; or delete the file to keep the present values."
-            raise UserError(f"{PATH} is damaged ({error!r})", fix) from None
+    def _fill(self, data: Any) -> None:
+        stored_json.check_version(data, SCHEMA_VERSION)
+        for entry in stored_json.field(data, "entries", list):
+            self.entries[_key(stored_json.field(entry, "knob", list))] = stored_json.typed(entry, "entries", Entry)
+        self.kernel_managed = set(map(_key, stored_json.field(data, "fixed", list)))
 
     def _text(self) -> str:
-        if not self.entries and not self.fixed:
+        if not self.entries and not self.kernel_managed:
             return ""
         entries = [{"knob": key, **entry._asdict()} for key, entry in self.entries.items()]
-        return json.dumps({"schema_version": SCHEMA_VERSION, "entries": entries, "fixed": sorted(self.fixed)}) + "\n"
+        return json.dumps({"schema_version": SCHEMA_VERSION, "entries": entries, "fixed": sorted(self.kernel_managed)})
 
     def save(self) -> None:
         text = self._text()
         if text == self._saved:
             return
         if text:
-            self._host.save(PATH, text)
+            self._host.save(PATH, text + "\n")
         else:
             self._host.remove(PATH)
         self._saved = text
 
 
+def _key(stored: Any) -> Key:
+    key = tuple(stored_json.typed(stored, "knob", List[str]))
+    try:
+        str(from_key(key))  # Every message about a knob needs its name, so find out now if it has none.
+    except IndexError:
+        raise ValueError(f"the knob {stored} is incomplete") from None
+    return key
+
+
 @contextlib.contextmanager
 def locked(host: Host) -> Iterator[Journal]:
     files.make_folder(host.path(RUN_FOLDER))
-    # Closed to other users, who could otherwise hold the lock for ever.
+    # Only root may open the file, because any user who can open it could hold the lock for ever.
     descriptor = os.open(host.path(RUN_FOLDER + "/lock"), os.O_RDONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,36 +1,43 @@
-"""What the unit does, and what `reset` does."""
+"""What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
 from tuned_epyc.bootloader import boot_entry, boot_record
 from tuned_epyc.bridge import active_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
+from tuned_epyc.errors import one_line
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.reconciler import journal
-from tuned_epyc.reconciler.reconcile import Outcome, reconcile
+from tuned_epyc.reconciler.outcome import Outcome
+from tuned_epyc.reconciler.reconcile import reconcile
 
 GRACE_SECONDS = 15
 
 
 def dry_run(host: Host) -> Outcome:
-    return reconcile(host, published.read_plan(host), journal.Journal(host), dry_run=True)
+    outcome = Outcome([], [], [])
+    reconcile(host, published.read_plan(host), journal.Journal(host), outcome, dry_run=True)
+    return outcome
 
 
 def apply(host: Host) -> Outcome:
-    _wait_for_new_plan(host)
+    # A restart of TuneD withdraws the plan and publishes it again. Waiting for the new plan means that nothing moves.
+    waiting.until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH), GRACE_SECONDS)
+    outcome = Outcome([], [], [])
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
-        outcome = reconcile(host, plan, locked)
+        reconcile(host, plan, locked, outcome)
         if plan is None:
-            _explain_absence(host, outcome)
+            with outcome.attempt("record why there is no plan"):
+                _explain_absence(host, outcome)
     return outcome
 
 
 def _explain_absence(host: Host, outcome: Outcome) -> None:
-    """TuneD stays up when a profile fails to load, and only logs why."""
+    """TuneD stays up when a profile fails to load, and only logs the reason. So the unit loads the profile to see."""
     active = active_profile.load(host)
-    if active.error and _concerns_us(host, active):
+    if active.error and _is_ours(host, active):
+        outcome.failures.append(f"the profile did not load: {one_line(active.error)}")
         host.save(published.REFUSED, f"{active.error}\n")
-        outcome.failures.append(f"the profile did not load: {active.error.problem}. {active.error.fix}")
         return
     host.remove(published.REFUSED)
     outcome.notes.append("no plan is published, so nothing of ours is applied")
@@ -38,52 +45,54 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
         outcome.notes.append(f"if {' '.join(active.names)} sets any of these too, run `systemctl restart tuned`")
 
 
-def _wait_for_new_plan(host: Host) -> None:
-    """A restart of TuneD withdraws the plan and publishes it again. Waiting that out means that nothing moves."""
-    waiting.until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH), GRACE_SECONDS)
-
-
-def _concerns_us(host: Host, active: Active) -> bool:
-    """One that cannot even be found is ours if our tuning was never taken out."""
+def _is_ours(host: Host, active: Active) -> bool:
+    """Treats a profile that is missing or broken as ours while our boot arguments are still installed."""
     return active.is_ours or (active.error is not None and boot_record.is_installed(host))
 
 
 def reset(host: Host) -> Outcome:
-    active = active_profile.load(host)
-    ours = _concerns_us(host, active)
-    done = []
+    outcome = Outcome([], boot_record.damage(host), [])
+    ours = boot_record.is_installed(host)  # This decides if TuneD's own loader is broken.
+    with outcome.attempt("load the active profile"):
+        ours = _is_ours(host, active_profile.load(host))
     if ours:
-        _turn_off(host)
-        done.append(f"turned off the profile {' '.join(active.names)}")
-    record = boot_record.read(host)
-    # After a refusal at boot, no later profile takes our arguments out.
-    stranded = boot_record.is_installed(host) and record.arguments == boot_entry.tuned_arguments(host)
-    if (ours or stranded) and boot_entry.clear(host):
-        done.append("took the arguments out of the boot entry")
-    boot_record.note_withdrawn(host)
-    with journal.locked(host) as locked:
+        with outcome.attempt("turn the profile off"):
+            names = " ".join(active_profile.names(host))
+            _turn_off(host)
+            outcome.changes.append(f"turned off the profile {names}")
+    _clear_boot_entry(host, ours, outcome)
+    with outcome.attempt("withdraw the plan"):
         published.withdraw(host)
         host.remove(published.REFUSED)
-        outcome = reconcile(host, None, locked)
+    with outcome.attempt("restore the original values"), journal.locked(host) as locked:
+        reconcile(host, None, locked, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)
-    if set(record.arguments + record.earlier) & set((host.get("/proc/cmdline") or "").split()):
+    if boot_record.still_running(host):
         outcome.notes.append("the running kernel keeps its boot arguments until the next boot")
-    return outcome._replace(changes=done + outcome.changes)
+    return outcome
 
 
 def _turn_off(host: Host) -> None:
     if systemd.is_active(host, systemd.TUNED) and host.run("tuned-adm", "off").status:
-        # With no D-Bus, a reload makes the daemon roll back and read the emptied files.
-        _forget_profiles(host)
+        # tuned-adm needs D-Bus. Without it, SIGHUP makes the daemon roll back and read the emptied files.
+        active_profile.forget(host)
         host.run("systemctl", "kill", "--kill-who=main", "--signal=HUP", systemd.TUNED)
         waiting.until(host, lambda: not host.exists(published.PLAN), GRACE_SECONDS)
-    _forget_profiles(host)
+    active_profile.forget(host)
 
 
-def _forget_profiles(host: Host) -> None:
-    """What `tuned-adm off` leaves."""
-    if active_profile.names(host):
-        host.save("/etc/tuned/profile_mode", "manual\n")
-        host.save(active_profile.ACTIVE, "")
-        host.save(active_profile.POST_LOADED, "")
+def _clear_boot_entry(host: Host, ours: bool, outcome: Outcome) -> None:
+    """TuneD takes out only the arguments of a profile that it has loaded, so ours can outlast our profile."""
+    may_remain = boot_record.is_installed(host) or not active_profile.names(host)
+    recorded, failures, cleared = boot_record.read(host).arguments, len(outcome.failures), False
+    for path in boot_entry.COPIES:
+        with outcome.attempt("take the arguments out of the boot entry"):
+            arguments = boot_entry.arguments_in(host, path)
+            if arguments and (ours or (may_remain and arguments == recorded)):
+                boot_entry.clear(host, path)
+                cleared = True
+    if len(outcome.failures) == failures:  # Otherwise the record stays as it is, so that the next reset tries again.
+        outcome.changes.extend(["took the arguments out of the boot entry"] if cleared else [])
+        with outcome.attempt("record that the boot arguments are gone"):
+            boot_record.note_withdrawn(host)

@@ -1,24 +1,28 @@
-"""The unit's concerns, judged from the statements that drive `apply`."""
+"""Checks the unit's work, from the same statements that `apply` enforces."""
 
 from typing import List
 
+from tuned_epyc.errors import one_line
 from tuned_epyc.reconciler import concerns
 from tuned_epyc.reconciler.knobs import Context, Statement, Want
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, summary, unavailable
 
-_FIX = "Run `epyc-tune apply`; it says why if it cannot."
+_FIX = "Run `epyc-tune apply`; it gives the reason for any change that it cannot make."
 
 
 def checks(context: Context) -> List[Check]:
-    statements, errors = concerns.statements(context)
-    # A concern that cannot read the machine is no pass, unless all that it lacks is root.
-    unread = [
-        unavailable(f"unit.{name}", "readable", "only root can read it")
-        if isinstance(error, PermissionError)
-        else Check(f"unit.{name}", FAILED, "readable", str(error), _FIX)
-        for name, error in errors
-    ]
-    return [_judge(statement) for statement in statements] + unread
+    found: List[Check] = []
+    for concern in concerns.FIRST + concerns.REST:
+        statements, errors = concern.read(context)
+        found += [_unread(f"unit.{concern.name}", errors[0])] if errors else map(_judge, statements)
+    return found
+
+
+def _unread(check_id: str, error: Exception) -> Check:
+    """A concern that cannot read the machine fails, unless the only cause is that verify does not run as root."""
+    if isinstance(error, PermissionError):
+        return unavailable(check_id, "readable", "only root can read it")
+    return Check(check_id, FAILED, "readable", one_line(error), _FIX)
 
 
 def _judge(statement: Statement) -> Check:

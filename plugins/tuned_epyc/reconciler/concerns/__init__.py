@@ -1,7 +1,7 @@
-"""What the unit does that boot arguments cannot. Each module's `state` says what it wants and reads what is."""
+"""What the unit does that boot arguments cannot. Each module's `state` reads the machine and says what it wants."""
 
 from types import ModuleType
-from typing import List, Sequence, Tuple
+from typing import List, NamedTuple, Tuple
 
 from tuned_epyc.host import interrupts, tasks
 from tuned_epyc.host.system import Host
@@ -21,31 +21,42 @@ from tuned_epyc.reconciler.concerns import (
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Statement
 
-# Until it is banned, irqbalance keeps moving IRQs, so nothing else is worth reading before that is done.
-# Only a write shows that an IRQ is managed, and so that its thread must stay with it.
-FIRST = (irqbalance, irqs)
-# Huge pages early, before memory fragments further.
-REST = (hugepages, workqueues, kthreads, priorities, scheduler, boost, slices, services)
+
+class Concern(NamedTuple):
+    module: ModuleType
+    kinds: List[str]  # The kinds of knob that the concern sets.
+
+    @property
+    def name(self) -> str:
+        return self.module.__name__.rpartition(".")[2]
+
+    def read(self, context: Context) -> Tuple[List[Statement], List[Exception]]:
+        """Returns the statements about what could be read, and an error for each thing that could not."""
+        context = context._replace(errors=[])
+        found: List[List[Statement]] = context.each(self.module.state, [context])
+        return found[0] if found else [], context.errors
+
+
+# Each of these is enforced before the next concern is read. irqbalance keeps moving IRQs until it is banned.
+# Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
+FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
+REST = [
+    Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.
+    Concern(workqueues, ["mask", "file"]),
+    Concern(kthreads, ["thread-affinity"]),
+    Concern(priorities, ["thread-priority"]),
+    Concern(scheduler, ["file"]),
+    Concern(boost, ["file"]),
+    Concern(slices, ["allowed-cpus"]),
+    Concern(services, ["unit"]),
+]
 
 
 def context(host: Host, plan: Plan, journal: Journal) -> Context:
     online = host.cpus("online")
     usable = online - host.cpus("isolated") - host.cpus("nohz_full")
     targets = plan.housekeeping & usable or frozenset([min(usable)])
-    processes, active = (tasks.processes(host), interrupts.active(host)) if plan.isolated else ([], [])
-    held = {key: entry.written for key, entry in journal.entries.items()}
-    return Context(host, plan, online, targets, processes, active, held, frozenset(journal.fixed))
-
-
-def statements(
-    context: Context, modules: Sequence[ModuleType] = FIRST + REST
-) -> Tuple[List[Statement], List[Tuple[str, OSError]]]:
-    """Their statements, and each concern that could not read the machine. One such does not stop the others."""
-    found: List[Statement] = []
-    errors = []
-    for concern in modules:
-        try:
-            found += concern.state(context)
-        except OSError as error:
-            errors.append((concern.__name__.rpartition(".")[2], error))
-    return found, errors
+    processes = tasks.processes(host) if plan.isolated else []
+    active = interrupts.active(host) if plan.isolated else []
+    managed = frozenset(journal.kernel_managed)
+    return Context(host, plan, online, targets, processes, active, dict(journal.entries), managed, [])

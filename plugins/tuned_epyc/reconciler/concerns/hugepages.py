@@ -14,15 +14,30 @@ class PagesKnob(FileKnob):
 
     def write(self, host: Host, value: str) -> None:
         path = self.arguments[0]
+        if int(value) > int(host.read(path)):
+            self._grow(host, path, int(value))
+        else:
+            _shrink(host, path, int(value))
+
+    def _grow(self, host: Host, path: str, count: int) -> None:
         compact = path.partition("/hugepages/")[0] + "/compact"
-        growing = int(value) > int(host.read(path))
-        if growing and self.compacts and host.exists(compact):
+        if self.compacts and host.exists(compact):
             host.write(compact, "1")
-        host.write(path, value)
+        host.write(path, str(count))
         # The write succeeds however few pages the kernel finds.
-        if growing and int(host.read(path)) < int(value):
-            found = f"the kernel found {host.read(path)} of {value} pages. Reboot, or ask for fewer."
+        if int(host.read(path)) < count:
+            found = f"the kernel found {host.read(path)} of {count} pages. Reboot, or ask for fewer."
             raise OSError(errno.ENOMEM, found)
+
+
+def _shrink(host: Host, path: str, count: int) -> None:
+    """Never goes below the pages in use. Linux 6.1 would mark those as surplus, and then add their count to whatever is
+    next written for another node."""
+    in_use = int(host.read(path)) - int(host.read(path.replace("nr_hugepages", "free_hugepages")))
+    host.write(path, str(max(count, in_use)))
+    if in_use > count:
+        problem = f"programs are using {units.count(in_use, 'page')}. Stop them and run `epyc-tune apply`, or reboot."
+        raise OSError(errno.EBUSY, problem)
 
 
 def path_of(node: int, page_bytes: int, name: str = "nr_hugepages") -> str:
@@ -33,15 +48,16 @@ def state(context: Context) -> List[Statement]:
     pages = context.plan.hugepages
     if pages is None or pages.at_boot:
         return []
-    wants = [_want(context, path_of(node, pages.page_bytes), count) for node, count in pages.pages]
-    counts = ", ".join(f"{count} on node {node}" for node, count in pages.pages)
-    return [Statement("memory.hugepages", f"pages of {units.human_size(pages.page_bytes)}: {counts}", wants)]
+    counts = {path_of(node, pages.page_bytes): count for node, count in pages.pages}
+    wants = context.each(lambda path: _want(context, path, counts[path]), counts)
+    listed = ", ".join(f"{count} on node {node}" for node, count in pages.pages)
+    return [Statement("memory.hugepages", f"pages of {units.human_size(pages.page_bytes)}: {listed}", wants)]
 
 
 def _want(context: Context, path: str, count: int) -> Want:
     knob, actual = PagesKnob(path), context.host.read(path)
-    is_ours = context.held.get(knob.key) == actual
-    # After a shortfall, every new device would otherwise compact memory again under the workload.
+    is_ours = context.is_ours(knob, actual)
+    # Compact only on the first try. After a shortfall, each new device would otherwise compact under the workload.
     knob.compacts = not is_ours
-    # Pages that libvirt or DPDK has added on top are theirs.
+    # More pages than the plan's comply if someone else, such as libvirt or DPDK, has added them.
     return Want(knob, actual, int(actual) == count or (int(actual) > count and not is_ours), [str(count)])

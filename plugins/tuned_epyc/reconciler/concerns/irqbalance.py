@@ -9,16 +9,16 @@ from tuned_epyc.host.system import RUN_FOLDER, Host
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 UNIT = "irqbalance.service"
-# The package's drop-in names it, so that a boot needs no reload of systemd.
+# The package's drop-in for irqbalance names this file, so writing it needs no reload of systemd.
 ENVIRONMENT = RUN_FOLDER + "/irqbalance.env"
-# Version 1.0 wrote the same drop-in here, and an upgrade can leave it until the next boot.
+# Version 1.0 wrote that drop-in here at run time. After an upgrade it can still be there until the next boot.
 DROP_IN = f"/run/systemd/system/{UNIT}.d/zz-tuned-epyc.conf"
 
 _MASK, _LIST, _ARGUMENTS = "IRQBALANCE_BANNED_CPUS", "IRQBALANCE_BANNED_CPULIST", "IRQBALANCE_ARGS"
 
 
 class BanKnob(Knob):
-    """The value is our environment file, or empty for none."""
+    """The value is the text of our environment file, or empty if there is no such file."""
 
     kind = "irqbalance"
     is_atomic = False
@@ -27,7 +27,7 @@ class BanKnob(Knob):
         return "irqbalance"
 
     def read(self, host: Host) -> Optional[str]:
-        return host.get(ENVIRONMENT) or ""
+        return host.read_if_present(ENVIRONMENT) or ""
 
     def write(self, host: Host, value: str) -> None:
         if value:
@@ -69,7 +69,7 @@ def _variables(text: str) -> Dict[str, str]:
 
 
 def _environment(context: Context, theirs: Dict[str, Dict[str, str]]) -> str:
-    """Setting a ban turns off irqbalance's own detection of isolated CPUs, so it names all that are not targets."""
+    """Bans every CPU that is not a target, because any ban turns off irqbalance's own detection of isolated CPUs."""
     topology = context.plan.topology
     banned = (topology.online | topology.offline) - context.targets
     lines = [f"{_MASK}={cpulist.to_mask(banned)}", f"{_LIST}={cpulist.to_text(banned)}"]
@@ -89,9 +89,9 @@ def _kept_irqs(context: Context) -> List[str]:
 
 
 def _override(context: Context, pid: str, theirs: Dict[str, Dict[str, str]]) -> str:
-    """What the running daemon was really given."""
+    """Returns a note if the running irqbalance was started with another ban than ours."""
     environment = context.host.get(f"/proc/{pid}/environ")
-    # Between fork and exec it still has systemd's environment.
+    # Between fork and exec, the daemon's process still has systemd's environment.
     if not environment or context.host.get(f"/proc/{pid}/comm") != "irqbalance":
         return ""
     running = _variables(environment.replace("\0", "\n"))

@@ -10,29 +10,31 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
-from tuned_epyc.reconciler.concerns.masks import mask_want
+from tuned_epyc.reconciler.concerns.masks import mask_statement
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
+
+_cpus = functools.lru_cache(maxsize=None)(cpulist.parse)
 
 
 class IrqKnob(Knob):
-    """Known by number and name, since a number is used again when a driver reloads."""
+    """The arguments are the IRQ's number and name, because the kernel reuses a number when a driver reloads."""
 
     kind = "irq"
-    refusals = (errno.EIO, errno.EPERM)  # A managed IRQ; EPERM from Linux 6.12.
+    refusals = (errno.EIO, errno.EPERM)  # A write to a managed IRQ gives EIO, or EPERM from Linux 6.12.
 
     def __str__(self) -> str:
         return "IRQ {} ({})".format(*self.arguments)
 
     def read(self, host: Host) -> Optional[str]:
         number = int(self.arguments[0])
-        same = interrupts.name(host, number) == self.arguments[1]
-        return host.get(interrupts.affinity_path(number)) if same else None
+        same = host.read_if_present(interrupts.name_path(number)) == self.arguments[1]
+        return host.read_if_present(interrupts.affinity_path(number)) if same else None
 
     def write(self, host: Host, value: str) -> None:
         host.write(interrupts.affinity_path(int(self.arguments[0])), value)
 
-    def explain(self, error: OSError) -> str:
-        if error.errno != errno.ENOSPC:
+    def explain(self, error: Exception) -> str:
+        if getattr(error, "errno", None) != errno.ENOSPC:
             return super().explain(error)
         return "vector exhaustion. Give housekeeping more CPUs, or the devices fewer queues."
 
@@ -42,36 +44,38 @@ def knob(irq: Irq) -> IrqKnob:
 
 
 def is_managed(context: Context, irq: Irq) -> bool:
-    return knob(irq).key in context.fixed or interrupts.is_read_only(context.host, irq.number)
+    return knob(irq).key in context.kernel_managed or interrupts.is_read_only(context.host, irq.number)
 
 
 def state(context: Context) -> List[Statement]:
     if not context.plan.isolated:
         return []
-    default = mask_want(context, "/proc/irq/default_smp_affinity")
-    return [
-        Statement("irq.default", f"new IRQs {context.on_housekeeping}", [default]),
-        Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context)),
-    ]
+    default = ("irq.default", "new IRQs", "/proc/irq/default_smp_affinity")
+    found = context.each(lambda row: mask_statement(context, *row), [default])
+    # If the default mask that we wrote lacks some targets, housekeeping has grown since we placed the IRQs.
+    written = [want.actual for each in found for want in each.wants if context.is_ours(want.knob, want.actual)]
+    has_grown = any(context.targets - cpulist.from_mask(mask) for mask in written)
+    return [*found, Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context, has_grown))]
 
 
-def _wants(context: Context) -> List[Want]:
-    host, cpus_of = context.host, functools.lru_cache(maxsize=None)(cpulist.parse)
-    ours = [irq for irq in context.irqs if not irq.matches(context.plan.settings.irq_keep)]
-    masks = [(irq, host.get(interrupts.affinity_path(irq.number))) for irq in ours]
-    spreader = _Spreader(context, [cpus_of(mask) for _, mask in masks if mask])
-    wants = []
-    for irq, mask in masks:
-        if mask is None:
-            continue
-        stays = context.is_housekeeping(cpus_of(mask)) or is_managed(context, irq)
-        # One that stays is written only to finish an interrupted run, and then with what it has.
-        wants.append(Want(knob(irq), mask, stays, [mask] if stays else spreader.choices(irq)))
-    return wants
+def _wants(context: Context, spread_again: bool) -> List[Want]:
+    irqs = {knob(irq).key: irq for irq in context.irqs if not irq.matches(context.plan.settings.irq_keep)}
+    wants = context.each(lambda irq: _want(context, irq, spread_again), irqs.values())
+    spreader = _Spreader(context, [_cpus(want.actual) for want in wants if want.complies])
+    return [want if want.complies else want._replace(values=spreader.choices(irqs[want.knob.key])) for want in wants]
+
+
+def _want(context: Context, irq: Irq, spread_again: bool) -> Optional[Want]:
+    mask = context.host.read_if_present(interrupts.affinity_path(irq.number))
+    if mask is None:
+        return None
+    stays = context.is_housekeeping(_cpus(mask)) and not (spread_again and context.is_ours(knob(irq), mask))
+    # An IRQ that complies is written only to finish an interrupted run, and then gets the mask that it has.
+    return Want(knob(irq), mask, stays or is_managed(context, irq), [mask])
 
 
 class _Spreader:
-    """Each IRQ gets one CPU: given a mask, x86 would pick for itself, and may fall back on a CPU outside it."""
+    """Gives each IRQ a single CPU. Given a wider mask, x86 picks for itself and may fall back on a CPU outside it."""
 
     def __init__(self, context: Context, masks: List[CpuSet]) -> None:
         self.context = context

@@ -15,7 +15,7 @@ HIDDEN = "/proc hides the kernel's threads here"
 
 
 class ThreadKnob(Knob):
-    """Known by pid and start time."""
+    """The arguments are the thread's pid and start time, because the kernel reuses pids."""
 
     def __init__(self, *arguments: str, name: str = "kernel thread") -> None:
         super().__init__(*arguments)
@@ -29,7 +29,7 @@ class ThreadKnob(Knob):
         return task if task and task.started == self.arguments[1] else None
 
     def check_alive(self, host: Host) -> None:
-        """Its pid may have gone to a user's task since it was read."""
+        """The thread may have ended since it was read, and a user's task may now have its pid."""
         if not self.task(host):
             raise ProcessLookupError(f"{self} has ended")
 
@@ -45,17 +45,20 @@ class AffinityKnob(ThreadKnob):
         self.check_alive(host)
         host.set_affinity(self.pid, cpulist.parse(value))
 
+    def normalise(self, host: Host, value: str) -> object:
+        return cpulist.parse(value) & host.cpus("online")  # The kernel drops offline CPUs from a mask that is set.
+
 
 def state(context: Context) -> List[Statement]:
     if not context.plan.isolated:
         return []
     threads = [task for task in context.processes if task.is_kernel]
     left_alone = _irqs_left_alone(context, threads)
-    found = (_want(context, task) for task in threads if task.is_movable and _irq_of(task) not in left_alone)
+    movable = [task for task in threads if task.is_movable and _irq_of(task) not in left_alone]
     expected = f"movable kernel threads {context.on_housekeeping}"
     # Only with nohz_full does the kernel keep the threads that it starts later off isolated CPUs.
     strict = context.plan.isolated & context.online <= context.host.cpus("nohz_full")
-    wants = [want for want in found if want]
+    wants = context.each(lambda task: _want(context, task), movable)
     return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, strict=strict)]
 
 
@@ -65,7 +68,7 @@ def _irq_of(task: Task) -> Optional[int]:
 
 
 def _irqs_left_alone(context: Context, threads: List[Task]) -> Set[int]:
-    """An IRQ's thread follows the IRQ, so it stays where the IRQ does."""
+    """The IRQs that we do not move. The kernel makes an IRQ's thread follow the IRQ, so those threads stay too."""
     threaded = set(map(_irq_of, threads))
     candidates = (irq for irq in context.irqs if irq.number in threaded)
     keep = context.plan.settings.irq_keep
@@ -76,12 +79,15 @@ def _want(context: Context, task: Task) -> Optional[Want]:
     mask = tasks.allowed(context.host, task.pid, task.pid)
     if mask is None:
         return None
-    complies = context.is_housekeeping(mask)
+    knob, actual = AffinityKnob(str(task.pid), task.started, name=task.name), cpulist.to_text(mask)
+    # Start from the mask that the thread had before we narrowed it, so that the target grows with housekeeping.
+    original = cpulist.parse(context.entries[knob.key].original) if context.is_ours(knob, actual) else mask
+    target = _target(context, task, original)
+    complies = context.is_placed(knob, actual, mask, target)
     # vhost and KVM put their threads in the guest's cgroup, where libvirt places them.
     if not complies and tasks.cgroup(context.host, task.pid, task.pid) not in ("/", "/init.scope"):
         return None
-    knob = AffinityKnob(str(task.pid), task.started, name=task.name)
-    return Want(knob, cpulist.to_text(mask), complies, [cpulist.to_text(_target(context, task, mask))])
+    return Want(knob, actual, complies, [cpulist.to_text(target)])
 
 
 def _target(context: Context, task: Task, mask: CpuSet) -> CpuSet:

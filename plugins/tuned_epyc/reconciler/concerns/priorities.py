@@ -13,7 +13,7 @@ _POLICY_NAMES = {os.SCHED_OTHER: "normal", os.SCHED_FIFO: "FIFO", os.SCHED_RR: "
 
 
 class PriorityKnob(ThreadKnob):
-    """The value is the policy's number and the priority."""
+    """The value is the number of the scheduling policy, a space, and the priority."""
 
     kind = "thread-priority"
 

@@ -3,11 +3,11 @@
 from typing import List
 
 from tuned_epyc import cpulist
-from tuned_epyc.reconciler.knobs import Context, Statement, files_statement, unreadable
+from tuned_epyc.reconciler.knobs import Context, Statement, files_statement, why_denied
 
 _DEBUGFS = "/sys/kernel/debug"
 FAIR_SERVER = _DEBUGFS + "/sched/fair_server"
-# A sysctl until Linux 5.13.
+# Linux 5.13 moved this knob from sysctl to debugfs.
 _MIGRATION_COST = ("/proc/sys/kernel/sched_migration_cost_ns", _DEBUGFS + "/sched/migration_cost_ns")
 
 
@@ -33,4 +33,4 @@ def state(context: Context) -> List[Statement]:
 def _why_absent(context: Context, otherwise: str) -> str:
     if context.host.names(_DEBUGFS):
         return otherwise
-    return "debugfs is not mounted" if context.host.is_root() else unreadable(context.host)
+    return "debugfs is not mounted" if context.host.is_root() else why_denied(context.host)

@@ -6,7 +6,7 @@ from tuned_epyc.host.system import Host
 
 
 def in_use(host: Host, unit: str) -> str:
-    """The reason to keep it, or empty."""
+    """Returns the reason to keep the service running, or an empty string."""
     name = unit.rpartition(".")[0]
     if name in ("rpcbind", "nfs-client") and _uses_nfs(host):
         return "NFS is mounted, or is in fstab or autofs"
@@ -27,7 +27,7 @@ def in_use(host: Host, unit: str) -> str:
 
 def _uses_nfs(host: Host) -> bool:
     mounts = "\n".join(host.get(path) or "" for path in ("/etc/fstab", "/proc/self/mounts"))
-    # systemd's own automounts are autofs too, so the daemon's map tells instead.
+    # systemd's own automounts also show as autofs mounts, so look for the autofs daemon's master map instead.
     return bool(re.search(r"^\s*[^#\s]\S*\s+\S+\s+nfs4?\s", mounts, re.MULTILINE)) or host.exists("/etc/auto.master")
 
 

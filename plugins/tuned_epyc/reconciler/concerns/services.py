@@ -19,7 +19,8 @@ _PROPERTIES = ("LoadState", "ActiveState", "Job", "TriggeredBy", *_DEPENDANTS)
 
 
 class UnitKnob(Knob):
-    """Known by its unit, and by the name in the settings that led to it: once masked, a trigger shows no link."""
+    """The arguments are the unit and its owner, which is the name in the settings that led to the unit. The journal
+    needs the owner because systemd no longer shows which socket or timer belongs to a service once they are masked."""
 
     kind = "unit"
     is_atomic = False
@@ -28,27 +29,25 @@ class UnitKnob(Knob):
         return _value(host, self.arguments[0], _status(host, self.arguments[0]))
 
     @staticmethod
-    def prepare(host: Host, wants: Sequence[Want]) -> Dict[Key, str]:
-        """The boot waits for each call of systemctl, and longest for a reload, so all units share them."""
-        names = [want.knob.arguments[0] for want in wants]
-        _trim(host, names)
-        units = _show(host, names)
-        done = {name for name, unit in units.items() if _has_mask(host, name, unit) and not systemd.is_running(unit)}
-        return {want.knob.key: _TRIMMED for want, name in zip(wants, names) if name in done}
-
-    @staticmethod
-    def prepare_restore(host: Host, originals: Dict[Key, str]) -> None:
-        """systemd starts no socket, path or timer whose service is masked, and no unit that needs a masked one."""
-        names = [key[1] for key, original in originals.items() if original.startswith("unmasked")]
+    def prepare(host: Host, wants: Sequence[Want]) -> None:
+        """Masks or unmasks all the units with one reload. Unmasking all first also matters, because systemd starts no
+        socket, path or timer whose service is masked, and no unit that needs a masked unit."""
+        names = [want.knob.arguments[0] for want in wants if want.values[0] == _TRIMMED]
         if names:
-            systemd.control(host, "unmask", "--runtime", "--no-reload", "--", *names)
-            systemd.control(host, "daemon-reload")
+            _trim(host, names)
+        names = [want.knob.arguments[0] for want in wants if want.values[0].startswith("unmasked")]
+        if names:
+            _set_masks(host, "unmask", names)
 
     def write(self, host: Host, value: str) -> None:
         if value == _TRIMMED:
             _finish_trimming(host, self.arguments[0])
         else:
             _put_back(host, self.arguments[0], value)
+
+    def normalise(self, host: Host, value: str) -> object:
+        """Only the mask must match. We do not wait for a start, and a unit can start or finish by itself."""
+        return value.split()[0]
 
     def show(self, value: str) -> str:
         return "as at boot" if value == _NEVER_STARTED else value.replace("unmasked ", "").replace(" ", " and ")
@@ -58,19 +57,24 @@ def _trim(host: Host, names: Sequence[str]) -> None:
     try:
         systemd.control(host, "mask", "--runtime", "--no-reload", "--", *names)
     finally:
-        # Before any reload, after which systemd has forgotten a masked unit's ExecStop=.
+        # Stop the units before the reload, which makes systemd forget a masked unit's ExecStop=.
         masked = [name for name in names if _is_masked(host, name)]
         if masked:
             systemd.control(host, "stop", "--", *masked)
     systemd.control(host, "daemon-reload")
 
 
+def _set_masks(host: Host, verb: str, names: Sequence[str]) -> None:
+    systemd.control(host, verb, "--runtime", "--no-reload", "--", *names)
+    systemd.control(host, "daemon-reload")
+
+
 def _finish_trimming(host: Host, name: str) -> None:
     unit = _status(host, name)
-    if not _has_mask(host, name, unit):
+    if unit["LoadState"] != "masked" or not _is_masked(host, name):
         _trim(host, [name])
         unit = _status(host, name)
-    if systemd.is_running(unit):  # Its socket started it again before the reload.
+    if systemd.is_running(unit):  # The unit's socket started it again before the reload.
         systemd.control(host, "stop", "--", name)
 
 
@@ -78,17 +82,16 @@ def _put_back(host: Host, name: str, value: str) -> None:
     mask, activity = value.split()
     unit = _status(host, name)
     if mask == "masked" or _is_masked(host, name) or unit["LoadState"] == "masked":
-        systemd.control(host, "mask" if mask == "masked" else "unmask", "--runtime", "--no-reload", "--", name)
-        systemd.control(host, "daemon-reload")
+        _set_masks(host, "mask" if mask == "masked" else "unmask", [name])
         unit = _status(host, name)
-    is_due = _is_wanted(host, name) if value == _NEVER_STARTED else activity == "running"
-    if is_due and unit["LoadState"] == "loaded":
-        # Without waiting: it may be ordered after us.
+    should_run = _is_wanted(host, name) if value == _NEVER_STARTED else activity == "running"
+    if should_run and unit["LoadState"] == "loaded":
+        # Do not wait for the start, since the unit may be ordered after epyc-tune.service.
         systemd.control(host, "start", "--no-block", "--", name)
 
 
 def _is_wanted(host: Host, name: str) -> bool:
-    """Whether the boot would have started it."""
+    """Whether the boot would have started the unit."""
     wanters = systemd.show(host, [name], "WantedBy")[0]["WantedBy"].split()
     return any(map(systemd.is_running, systemd.show(host, wanters, "ActiveState", "Job")))
 
@@ -101,11 +104,6 @@ def _is_masked(host: Host, name: str) -> bool:
     return os.path.realpath(host.path(f"{_MASKS}/{name}")) == os.devnull
 
 
-def _has_mask(host: Host, name: str, unit: Properties) -> bool:
-    """Ours, and systemd has seen it."""
-    return unit["LoadState"] == "masked" and _is_masked(host, name)
-
-
 def _value(host: Host, name: str, unit: Properties) -> str:
     masked = _is_masked(host, name)
     return f"{'masked' if masked else 'unmasked'} {'running' if systemd.is_running(unit) else 'stopped'}"
@@ -115,9 +113,9 @@ def state(context: Context) -> List[Statement]:
     host, trim = context.host, context.plan.settings.trim_services
     if not trim.units:
         return []
-    held = [key for key in context.held if key[0] == UnitKnob.kind]
+    journaled = [key for key in context.entries if key[0] == UnitKnob.kind]
     owners = _show(host, list(trim.units))
-    groups = _groups(held, trim, owners)
+    groups = _groups(journaled, trim, owners)
     names = sorted({name for group in groups.values() for name in group})
     known = {unit["Id"]: unit for unit in owners.values()}
     known.update(_show(host, [name for name in names if name not in known]))
@@ -134,15 +132,15 @@ def state(context: Context) -> List[Statement]:
 
 
 def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
-    return systemd.show_by_name(host, names, *_PROPERTIES)
+    return dict(zip(names, systemd.show(host, names, *_PROPERTIES)))
 
 
-def _groups(held: Sequence[Key], trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
-    """For each installed unit: itself, then the sockets, paths and timers that would start it again."""
+def _groups(journaled: Sequence[Key], trim: trimming.Trim, owners: Dict[str, Properties]) -> Dict[str, List[str]]:
+    """Maps each installed owner to its group: its own unit, and the sockets, paths and timers that would start it."""
     groups = {}
     for owner, unit in owners.items():
         found = [] if unit["LoadState"] == "not-found" else [unit["Id"], *unit["TriggeredBy"].split()]
-        ours = sorted(key[1] for key in held if key[2] == owner)
+        ours = sorted(key[1] for key in journaled if key[2] == owner)
         if (found or ours) and unit["Id"] not in trim.kept:
             groups[owner] = list(dict.fromkeys(found + ours))
     return groups
@@ -151,12 +149,12 @@ def _groups(held: Sequence[Key], trim: trimming.Trim, owners: Dict[str, Properti
 def _skipped(
     host: Host, trim: trimming.Trim, groups: Dict[str, List[str]], units: Dict[str, Properties]
 ) -> Dict[str, str]:
-    """The owners that must stay, with the reason. Stopping a unit also stops all that requires it."""
+    """The owners that must keep running, each with the reason. Stopping a unit would stop every unit that needs it."""
     needers = {name: {d for link in _DEPENDANTS for d in unit[link].split()} for name, unit in units.items()}
     others = _show(host, sorted(set().union(*needers.values()) - set(units)))
     running = {name for name, unit in {**units, **others}.items() if systemd.is_running(unit)}
     skipped = {owner: _own_reason(host, owner, group, trim) for owner, group in groups.items()}
-    for _ in groups:  # One that stays may hold another.
+    for _ in groups:  # A service that is spared may itself need another, so repeat until none can be left.
         going = {name for owner, group in groups.items() if not skipped[owner] for name in group}
         for owner, group in groups.items():
             blockers = sorted((set().union(*(needers[name] for name in group)) & running) - going)

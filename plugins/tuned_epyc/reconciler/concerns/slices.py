@@ -4,6 +4,7 @@ import signal
 from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
+from tuned_epyc.bootloader import boot_entry, boot_record
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import cgroups, systemd, tasks
 from tuned_epyc.host.system import Host
@@ -27,13 +28,13 @@ class SliceKnob(Knob):
     def read(self, host: Host) -> Optional[str]:
         unit = self.arguments[0]
         if host.exists(f"{CGROUPS}/{unit}"):
-            cpus = cpulist.parse(host.get(f"{CGROUPS}/{unit}/cpuset.cpus") or "")
+            cpus = cpulist.parse(host.read_if_present(f"{CGROUPS}/{unit}/cpuset.cpus") or "")
         else:
             cpus = cpulist.parse(systemd.show(host, [unit], "AllowedCPUs")[0]["AllowedCPUs"])
         return "" if cpus >= host.cpus("possible") else cpulist.to_text(cpus)
 
     def write(self, host: Host, value: str) -> None:
-        """A restart of the unit must wait, since the pins are held only in memory."""
+        """Holds off the SIGTERM of a restart of the unit, because only this process knows the pins to put back."""
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             self._confine(host, value)
@@ -43,16 +44,16 @@ class SliceKnob(Knob):
     def _confine(self, host: Host, value: str) -> None:
         """Before Linux 6.2 any change of cpusets resets the masks of the tasks in them, so pins are put back."""
         pins = list(_pins(host, tasks.processes(host)))
-        # The kernel will not empty a cpuset that has tasks, and systemd only logs that. So it is widened first.
+        # The kernel will not empty a cpuset that has tasks, and systemd only logs the error. So widen the cpuset first.
         for cpus in [value] if value else [cpulist.to_text(host.cpus("possible")), ""]:
             systemd.control(host, "set-property", "--runtime", self.arguments[0], f"AllowedCPUs={cpus}")
             self._wait_for(host, value)
-        systemd.show(host, self.arguments[:1])  # By its next answer it has finished with the other cgroups too.
+        systemd.show(host, self.arguments[:1])  # When systemd next answers, it has updated the other cgroups too.
         for pin in pins:
             _pin_again(host, pin)
 
     def _wait_for(self, host: Host, value: str) -> None:
-        """systemd writes to the cgroup after it has answered."""
+        """systemd writes to the cgroup only after systemctl has returned."""
         for _ in range(100):
             if self.read(host) == value:
                 return
@@ -73,27 +74,36 @@ def state(context: Context) -> List[Statement]:
     expected = f"host services {context.on_housekeeping}"
     if not is_unified(context.host):
         return [Statement("services.confined", expected, [], "it needs cgroup v2 with the cpuset controller")]
-    return [Statement("services.confined", expected, [_want(context, unit) for unit in cgroups.CONFINED])]
+    if _has_old_affinity(context) and not any(key[0] == SliceKnob.kind for key in context.entries):
+        return [Statement("services.confined", expected, [], "it waits for the reboot that ends epyc-lowlatency")]
+    return [Statement("services.confined", expected, context.each(lambda unit: _want(context, unit), cgroups.CONFINED))]
+
+
+def _has_old_affinity(context: Context) -> bool:
+    """Whether services still have the affinity that epyc-lowlatency's boot argument gave them. A cpuset would replace
+    that affinity for good, and a switch back to epyc-lowlatency would then leave them on all CPUs."""
+    leaving = boot_record.still_running(context.host) - set(boot_entry.tuned_arguments(context.host))
+    return any(argument.startswith("systemd.cpu_affinity=") for argument in leaving)
 
 
 def _want(context: Context, unit: str) -> Want:
     knob = SliceKnob(unit)
     actual = knob.read(context.host) or ""
-    complies = bool(actual) and context.is_housekeeping(cpulist.parse(actual))
+    complies = bool(actual) and context.is_placed(knob, actual, cpulist.parse(actual), context.targets)
     losers = [] if complies else _losers(context, unit)
-    note = f"these lose their pinning, since {unit} may not use it: {', '.join(losers)}" if losers else ""
+    note = f"these tasks lose their pinning, since {unit} may not use their CPUs: {', '.join(losers)}" if losers else ""
     return Want(knob, actual, complies, [cpulist.to_text(context.targets)], note)
 
 
 def _losers(context: Context, unit: str) -> List[str]:
     inside = (pin for pin in _pins(context.host, context.processes) if pin.cgroup.split("/")[1] == unit)
-    # A mask that holds the boot CPU and more was inherited from the boot arguments of another profile.
+    # A mask that includes the boot CPU is no pin: the task inherited it from the boot arguments of another profile.
     lost = (pin for pin in inside if not pin.cpus <= context.targets and context.plan.topology.boot_cpu not in pin.cpus)
     return [f"{pin.task.name} (pid {pin.task.tid}, CPUs {cpulist.to_text(pin.cpus)})" for pin in lost]
 
 
 def _pins(host: Host, processes: List[Task]) -> Iterator[Pin]:
-    """User threads with fewer CPUs than their cgroup gives them."""
+    """Finds the pinned threads: user threads that may run on fewer CPUs than their cgroup allows."""
     online = host.cpus("online")
     for pid, tid, mask in tasks.user_masks(host, processes):
         if not mask >= online:
@@ -111,4 +121,4 @@ def _pin_again(host: Host, pin: Pin) -> None:
         try:
             host.set_affinity(tid, kept)
         except OSError:
-            pass  # It has ended, or is one of the threads whose mask only the kernel sets.
+            pass  # The thread has ended, or only the kernel may set its mask.

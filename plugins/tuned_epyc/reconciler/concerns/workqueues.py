@@ -1,43 +1,36 @@
 """Unbound workqueues, writeback and the lockup watchdog stay on housekeeping CPUs."""
 
-from typing import List
+from typing import List, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.reconciler.concerns.masks import mask_want
+from tuned_epyc.reconciler.concerns.masks import mask_statement
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want, files_statement
 
-_UNBOUND = "/sys/devices/virtual/workqueue/cpumask"
+WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
 _WRITEBACK = "/sys/bus/workqueue/devices/writeback"
-_WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
 
 
 def state(context: Context) -> List[Statement]:
     if not context.plan.isolated:
         return []
-    found = [
-        _mask(context, "workqueue.unbound", "unbound workqueues", _UNBOUND),
-        _mask(context, "workqueue.writeback", "writeback", _WRITEBACK + "/cpumask"),
+    masks = [
+        ("workqueue.unbound", "unbound workqueues", "/sys/devices/virtual/workqueue/cpumask"),
+        ("workqueue.writeback", "writeback", _WRITEBACK + "/cpumask"),
     ]
-    numa = context.host.glob(_WRITEBACK + "/numa")  # Gone from Linux 6.6.
+    found = context.each(lambda row: mask_statement(context, *row), masks)
+    numa = context.host.glob(_WRITEBACK + "/numa")  # Linux 6.6 removed this file.
     if numa:
         found.append(files_statement(context, "workqueue.writeback_numa", "one writeback pool", numa, "0", ""))
-    # A shared hypervisor keeps the tick everywhere, and so may keep the watchdog.
-    return [*found, _watchdog(context)] if context.plan.boot_cpus("nohz_full") else found
+    return found + context.each(_watchdog, [context])
 
 
-def _mask(context: Context, check_id: str, what: str, path: str) -> Statement:
-    expected = f"{what} {context.on_housekeeping}"
-    if not context.host.exists(path):
-        return Statement(check_id, expected, [], f"the kernel has no {path}")
-    return Statement(check_id, expected, [mask_want(context, path)])
-
-
-def _watchdog(context: Context) -> Statement:
-    """Not left to TuneD's sysctl plugin, which would start it on isolated CPUs at each restart."""
-    expected = f"the lockup watchdog {context.on_housekeeping}"
-    actual = context.host.get(_WATCHDOG)
+def _watchdog(context: Context) -> Optional[Statement]:
+    """TuneD's sysctl plugin could set this mask, but each restart would then start the watchdog on isolated CPUs."""
+    if not context.plan.boot_cpus("nohz_full"):
+        return None  # A shared hypervisor keeps the tick on every CPU, so the watchdog can stay there too.
+    expected, knob = f"the lockup watchdog {context.on_housekeeping}", FileKnob(WATCHDOG)
+    actual = knob.read(context.host)
     if actual is None:
         return Statement("kernel.watchdog", expected, [], "the kernel has no lockup watchdog")
-    complies = context.is_housekeeping(cpulist.parse(actual))
-    want = Want(FileKnob(_WATCHDOG), actual, complies, [cpulist.to_text(context.targets)])
-    return Statement("kernel.watchdog", expected, [want])
+    complies = context.is_placed(knob, actual, cpulist.parse(actual), context.targets)
+    return Statement("kernel.watchdog", expected, [Want(knob, actual, complies, [cpulist.to_text(context.targets)])])

@@ -1,0 +1,62 @@
+"""Our TuneD plugin, on TuneD's real base class and a fake host."""
+
+import importlib.util
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import tuned_host
+from fake_host import FakeHost
+from machines import ROOT
+from tuned_epyc.bootloader import boot_record
+from tuned_epyc.bridge import hooks, published
+
+RATIO = "/proc/sys/vm/dirty_ratio"
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    found = tuned_host.install(FakeHost(tmp_path))
+    monkeypatch.setattr(hooks, "Host", lambda: found)
+    return found
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    # TuneD's logging works only in a module that has a name inside TuneD's package.
+    spec = importlib.util.spec_from_file_location("tuned.plugins.plugin_epyc", f"{ROOT}/plugins/plugin_epyc.py")
+    plugin_epyc = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, plugin_epyc)
+    spec.loader.exec_module(plugin_epyc)
+    found = object.__new__(plugin_epyc.EpycPlugin)
+    found._variables, found.told = SimpleNamespace(expand=str), []
+    monkeypatch.setattr(plugin_epyc, "log", SimpleNamespace(console=found.told.append))
+    return found
+
+
+def applied(host, plugin, plan=None):
+    host.put(RATIO, "20")
+    instance = SimpleNamespace(options={"plan": plan or tuned_host.load(host, "epyc-hpc").options("epyc")["plan"]})
+    plugin._instance_init(instance)
+    host.put(RATIO, "0")
+    plugin._instance_apply_static(instance)
+    return instance
+
+
+# TuneD passes a bool up to version 2.20. Later, 0 keeps the tuning, 1 is a shutdown, and 2 is a full rollback.
+@pytest.mark.parametrize(("rollback", "is_full"), [(False, False), (True, True), (0, False), (1, False), (2, True)])
+def test_only_a_full_rollback_withdraws_the_plan_and_a_shutdown_does_not(host, plugin, rollback, is_full):
+    instance = applied(host, plugin)
+    host.changes = []
+    plugin._instance_unapply_static(instance, rollback)
+    plugin._instance_cleanup(instance)
+    assert (host.exists(published.PLAN), boot_record.is_installed(host)) == (not is_full, not is_full)
+    assert ("systemctl restart epyc-tune.service" in host.changes) == is_full
+    assert host.read(RATIO) == ("20" if is_full else "0")
+
+
+def test_a_failure_while_applying_reaches_the_terminal(host, plugin):
+    applied(host, plugin, "no plan")
+    (message,) = plugin.told
+    assert message.startswith("The profile is not fully applied: the variable epyc_plan holds no plan")
