@@ -3,10 +3,11 @@
 import errno
 import itertools
 import os
+import shutil
 
 import pytest
 
-from fake_host import DEFAULT_IRQ, KERNEL, FakeHost, busy_host
+from fake_host import DEFAULT_IRQ, KERNEL, UNBOUND, FakeHost, busy_host
 from machines import EPYC_7F32, M32, machine, without
 from tuned_epyc.bridge import hooks, published
 from tuned_epyc.errors import UserError
@@ -29,6 +30,7 @@ from tuned_host import (
 )
 
 LOWLATENCY = "epyc-lowlatency"
+TUNED_FILE = "/etc/tuned/bootcmdline"
 
 
 @pytest.fixture
@@ -44,11 +46,23 @@ def booted(tmp_path, monkeypatch):
 
 
 def failure(host, check_id):
-    """The check, after seeing that it alone fails the run."""
+    """Asserts that this check alone fails the run, and returns the check."""
     status, checks = verdict(host)
     assert (status, [c.id for c in checks.values() if c.status == "failed"]) == (1, [check_id])
     assert checks[check_id].fix
     return checks[check_id]
+
+
+def refuse_reads(host, prefix, number):
+    """Makes every read of a path with this prefix fail with the errno."""
+    read = host.read
+
+    def refusing(path):
+        if path.startswith(prefix):
+            raise OSError(number, os.strerror(number), path)
+        return read(path)
+
+    host.read = refusing
 
 
 @pytest.mark.parametrize("profile", [LOWLATENCY, "epyc-hpc", "epyc-kvm-host", "epyc-eda"])
@@ -137,6 +151,119 @@ def test_the_administrators_iommu_pt_breaks_snp(booted):
     assert "by hand" in check.fix
 
 
+@pytest.mark.parametrize("later", ["skew_tick=0", "skew-tick=0"])
+def test_an_argument_overrides_ours_only_if_it_comes_later(booted, later):
+    host = booted()
+    healthy, entry = host.read("/proc/cmdline"), host.read(GRUB)
+    host.put("/proc/cmdline", f"{later} {healthy}")
+    assert verdict(host)[0] == 0
+    host.put("/proc/cmdline", f"{healthy} {later}")
+    assert failure(host, "boot.cmdline").actual == f"{later} overrides skew_tick=1"
+    host.put("/proc/cmdline", healthy)
+    host.put(GRUB, entry.replace("$tuned_params", f"$tuned_params {later}"))
+    assert failure(host, "boot.entry").actual == f"in {GRUB}, {later} overrides skew_tick=1"
+
+
+def test_a_second_console_overrides_nothing(booted):
+    host = booted(settings="boot_args_add = console=tty0")
+    host.put("/proc/cmdline", host.read("/proc/cmdline") + " console=ttyS0")
+    assert verdict(host)[0] == 0
+
+
+def test_an_argument_that_tuned_left_in_the_boot_entry_fails(booted):
+    host = booted()
+    write_entry(host, host.read(TUNED_FILE).split('"')[1] + " audit=0")
+    assert failure(host, "boot.entry").actual.endswith("audit=0 is not in the plan")
+
+
+def test_no_reboot_is_pending_while_the_boot_entry_is_wrong(booted):
+    host = booted("epyc-eda")
+    activate(host, "epyc-hpc")
+    write_entry(host, "")
+    check = verdict(host)[1]["boot.cmdline"]
+    assert (check.status, check.fix) == ("failed", "Mend boot.entry, then reboot.")
+
+
+def test_without_root_the_boot_entry_never_passes_but_can_fail(booted):
+    host = booted()
+    refuse_reads(host, GRUB, errno.EACCES)
+    assert verdict(host)[1]["boot.entry"].status == "unavailable"
+    host.put(TUNED_FILE, host.read(TUNED_FILE).replace("skew_tick=1", ""))
+    assert failure(host, "boot.entry").actual == f"in {TUNED_FILE}, skew_tick=1 is missing"
+
+
+def test_a_failure_outranks_a_pending_reboot(booted):
+    host = booted("epyc-eda")
+    activate(host, LOWLATENCY)
+    host.put("/proc/sys/vm/swappiness", "60")
+    assert failure(host, "sysctl.vm.swappiness").actual == "60"
+
+
+def test_a_published_plan_that_the_same_settings_no_longer_give_fails(booted):
+    host = booted("epyc-hpc")
+    plan = published.read_plan(host)
+    published.publish(host, plan._replace(boot_args=plan.boot_args[1:]))
+    check = verdict(host)[1]["plan.settings"]
+    assert (check.status, check.actual) == ("failed", "the same settings now give another plan")
+
+
+@pytest.mark.parametrize("state", [{"ActiveState": "inactive"}, {"UnitFileState": "disabled"}])
+def test_a_tuned_that_is_stopped_or_disabled_fails(booted, state):
+    host = booted()
+    host.systemd.add("tuned.service", **state)
+    failure(host, "services.tuned")
+
+
+def test_a_cpu_that_the_kernel_isolates_against_the_plan_fails(booted):
+    host = booted("epyc-hpc")
+    host.put(CPU_FOLDER + "/isolated", "7")
+    assert failure(host, "kernel.domains").actual == "not load-balanced: 7"
+
+
+def test_rcuo_threads_do_not_prove_that_their_cpus_are_offloaded(booted):
+    host = booted()
+    host.put("/proc/cmdline", host.read("/proc/cmdline").replace("rcu_nocbs=8-31", "rcu_nocbs=8-15"))
+    host.put(CPU_FOLDER + "/nohz_full", "8-15")
+    check = verdict(host)[1]["kernel.rcu_nocbs"]
+    assert (check.status, check.actual) == ("failed", "RCU offloaded: 8-15")
+
+
+def test_huge_pages_that_the_boot_did_not_reserve_fail(booted):
+    host = booted(settings="hugepages = 4\nhugepage_size = 1G")
+    path = "/sys/devices/system/node/node0/hugepages/hugepages-1048576kB/nr_hugepages"
+    host.put(path, "3")
+    assert failure(host, "memory.hugepages").actual == "3 on node 0"
+    host.put(path, "4")
+    assert verdict(host)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("pattern", "check_id"),
+    [
+        (CLOCK, "kernel.clocksource"),
+        (THP, "memory.thp"),
+        ("/proc/sys/vm/swappiness", "sysctl.vm.swappiness"),
+        ("/sys/kernel/mm/ksm/run", "sysfs.kernel.mm.ksm.run"),
+        ("/dev/cpu_dma_latency", "cpu.idle"),
+        (CPU_FOLDER + "/cpu*/cpufreq/scaling_governor", "cpu.governor"),
+    ],
+)
+def test_a_check_whose_file_is_missing_is_unavailable_and_not_passed(booted, pattern, check_id):
+    host = booted()
+    for path in host.glob(pattern):
+        host.remove(path)
+    assert verdict(host)[1][check_id].status == "unavailable"
+
+
+def test_with_hidepid_the_checks_of_tasks_are_unavailable_and_not_passed(booted):
+    host = booted()
+    for folder in host.glob("/proc/[0-9]*"):
+        shutil.rmtree(host.path(folder))
+    host.add_task(500, "bash", mask="0-7")
+    checks = verdict(host)[1]
+    assert (checks["tasks.strays"].status, checks["kernel.rcu_nocbs"].status) == ("unavailable", "unavailable")
+
+
 def test_a_cloud_images_grub_defaults_are_advice(booted):
     host = booted()
     host.put("/etc/default/grub.d/50-cloud.cfg", 'GRUB_CMDLINE_LINUX_DEFAULT="console=ttyS0"')
@@ -163,6 +290,7 @@ def test_a_kernel_without_no_hz_full_fails_whatever_the_command_line_says(booted
         (CLOCK, "hpet", "kernel.clocksource", "hpet"),
         (THP, "[always] never", "memory.thp", "always"),
         ("/proc/sys/vm/swappiness", "60", "sysctl.vm.swappiness", "60"),
+        ("/sys/kernel/mm/ksm/run", "1", "sysfs.kernel.mm.ksm.run", "run is 1"),
     ],
 )
 def test_a_fault_is_named_and_its_repair_is_seen(booted, path, text, check_id, actual):
@@ -190,14 +318,7 @@ def test_another_clock_in_a_guest_is_only_advice(booted):
 
 def test_under_lockdown_the_fair_server_is_unavailable_and_not_passed(booted):
     host = booted()
-    read = host.read
-
-    def locked_down(path):
-        if path.startswith("/sys/kernel/debug"):
-            raise PermissionError(errno.EPERM, "Operation not permitted")
-        return read(path)
-
-    host.read = locked_down
+    refuse_reads(host, "/sys/kernel/debug", errno.EPERM)
     check = verdict(host)[1]["sched.fair_server"]
     assert (check.status, "lockdown" in check.actual) == ("unavailable", True)
     assert life_cycle.apply(host).failures == []
@@ -269,6 +390,12 @@ def test_a_task_that_spans_both_sets_is_a_stray_and_a_pinned_one_is_not(booted):
     assert "--cpuset-cpus=0-7" in check.fix
 
 
+def test_under_lowlatency_a_guest_that_spans_both_sets_is_a_stray(booted):
+    host = booted()
+    host.add_task(500, "qemu", cgroup="/machine.slice/machine-qemu.scope")
+    assert failure(host, "tasks.strays").actual.startswith("qemu (pid 500")
+
+
 def test_on_a_shared_hypervisor_guests_and_new_kernel_threads_do_not_fail(booted):
     host = booted("epyc-kvm-host")
     host.add_task(500, "qemu", cgroup="/machine.slice/machine-qemu.scope")
@@ -281,9 +408,27 @@ def test_on_a_shared_hypervisor_guests_and_new_kernel_threads_do_not_fail(booted
 
 
 def test_bits_for_offline_cpus_do_not_count(booted):
-    host = booted("epyc-hpc", topology=without(machine(sockets=2, ccxs=13, cores=2), range(52, 104)))
-    host.put(DEFAULT_IRQ, "ff,ffffffff,ffffffff,ffffffff")
-    assert verdict(host)[0] == 0
+    topology = without(machine(sockets=2, ccxs=13, cores=2), range(52, 104))
+    host = booted(settings="housekeeping = 0-3", topology=topology)
+    host.put(DEFAULT_IRQ, "ff,ffffffff,fff00000,0000000f")
+    status, checks = verdict(host)
+    assert (status, checks["irq.default"].status) == (0, "passed")
+    host.put(DEFAULT_IRQ, "ff,ffffffff,fff80000,0000000f")  # Adds CPU 51, which is online and isolated.
+    assert failure(host, "irq.default").actual.endswith("(CPUs 0-3,51-103)")
+
+
+@pytest.mark.parametrize(("path", "check_id"), [(DEFAULT_IRQ, "unit.irqs"), (UNBOUND, "unit.workqueues")])
+def test_a_mask_that_cannot_be_read_fails(booted, path, check_id):
+    host = booted()
+    refuse_reads(host, path, errno.EIO)
+    assert os.strerror(errno.EIO) in failure(host, check_id).actual
+
+
+def test_a_mask_that_only_root_can_read_is_unavailable(booted):
+    host = booted()
+    refuse_reads(host, DEFAULT_IRQ, errno.EACCES)
+    status, checks = verdict(host)
+    assert (status, checks["unit.irqs"].status, "irq.default" in checks) == (0, "unavailable", False)
 
 
 def test_the_file_that_overrides_a_sysctl_is_named(booted):
@@ -293,6 +438,18 @@ def test_the_file_that_overrides_a_sysctl_is_named(booted):
     host.put("/etc/sysctl.d/99-site.conf", "# kernel.numa_balancing=0\nkernel/numa_balancing=1")
     host.put("/proc/sys/kernel/numa_balancing", "1")
     assert failure(host, "sysctl.kernel.numa_balancing").actual == "1, set by /etc/sysctl.d/99-site.conf"
+
+
+@pytest.mark.parametrize(("bound", "good", "bad"), [(">20", "21", "19"), ("<20", "19", "21")])
+def test_a_sysctl_with_a_bound_fails_only_beyond_the_bound(booted, bound, good, bad):
+    host = booted()
+    host.put(f"{SITE_PROFILES}/site/tuned.conf", f"[main]\ninclude=epyc-lowlatency\n[sysctl]\nvm.swappiness={bound}")
+    activate(host, "site")
+    for value in (good, "20"):
+        host.put("/proc/sys/vm/swappiness", value)
+        assert verdict(host)[0] == 0
+    host.put("/proc/sys/vm/swappiness", bad)
+    assert failure(host, "sysctl.vm.swappiness").actual == bad
 
 
 def test_a_child_profiles_overrides_are_expected(booted):
@@ -320,6 +477,12 @@ def test_a_waived_check_still_shows_but_does_not_fail(booted, line):
         "our DB",
     )
     assert checks["waivers.unused"].fix == "Did you mean 'irq.affinity'?"
+
+
+def test_a_waiver_covers_no_other_check(booted):
+    host = booted()
+    host.put("/proc/sys/vm/swappiness", "60")
+    assert verdict(host, "sysctl.vm.stat_interval")[0] == 1
 
 
 def test_a_kernel_thread_that_starts_before_the_reboot_is_no_failure(booted):
