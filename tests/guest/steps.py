@@ -25,7 +25,7 @@ def has_nohz_full(guest):
 
 
 def configure_lowlatency(guest, settings):
-    """Returns what it wrote: on a kernel that cannot stop the tick, also the line that verify advises."""
+    """Writes the settings and returns them. A kernel without nohz_full also gets the line that verify advises."""
     text = settings + ("" if has_nohz_full(guest) else "boot_args_drop = nohz_full rcu_nocbs\n")
     guest.write(settings_path("epyc-lowlatency"), text)
     return text
@@ -35,13 +35,13 @@ def wait_for(guest, condition, seconds=90):
     guest.run(f"until {condition}; do sleep 0.3; done", timeout=seconds)
 
 
-def settle(guest):
+def wait_for_jobs(guest):
     wait_for(guest, "systemctl list-jobs | grep -q 'No jobs'")
 
 
 def activate(guest, profile):
     done = guest.run(f"tuned-adm profile {profile}")
-    settle(guest)
+    wait_for_jobs(guest)
     return done.stdout + done.stderr
 
 
@@ -105,6 +105,15 @@ def read_only(command):
 def site_profiles(guest):
     """TuneD 2.23 moved the folder."""
     return out(guest, "if [ -d /usr/lib/tuned/balanced ]; then echo /etc/tuned; else echo /etc/tuned/profiles; fi")
+
+
+def install_release(guest, commit):
+    """Builds the package of an earlier release from the history, and installs it."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "clone", "-q", "--no-checkout", str(_ROOT), folder], check=True)
+        subprocess.run(["git", "-C", folder, "checkout", "-q", commit], check=True)
+        subprocess.run(["make", "-s", "-C", folder, "deb", "JITTER=no", "MAN_PAGES=no", "DIST=dist"], check=True)
+        guest.install_packages(list(Path(folder, "dist").glob("*.deb")))
 
 
 def upgrade(guest):

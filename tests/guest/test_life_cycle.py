@@ -52,18 +52,39 @@ def test_a_killed_apply_can_be_finished_or_undone(guest, point, then):
     assert steps.differences(before, steps.snapshot(guest)) == {}
 
 
+@pytest.mark.parametrize("command", ["tuned-adm off", "epyc-tune reset"])
+def test_leaving_restores_everything_with_var_read_only(guest, command):
+    guest.run("systemctl unmask --runtime epyc-tune")
+    before, folder = steps.snapshot(guest), "/var/lib/tuned-epyc"
+    activate(guest, PROFILE)
+    guest.run(f"mount --bind -o ro {folder} {folder}")
+    done = guest.run(command, check=False)
+    steps.wait_for_jobs(guest)
+    guest.run(f"umount {folder}")
+    assert steps.differences(before, steps.snapshot(guest)) == {}
+    assert f"{folder}/boot.json" in done.stdout + done.stderr + out(guest, "cat /var/log/tuned/tuned.log")
+
+
 def test_an_upgrade_moves_nothing_and_keeps_the_settings(guest):
     steps.configure_lowlatency(guest, EDITED)
     activate(guest, PROFILE)
     guest.reboot()
     guest.run("systemctl stop irqbalance")
     pid = steps.start(guest, "pinned", "taskset -c 5 sleep infinity")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     before, tuned = steps.snapshot(guest), out(guest, "systemctl show -p MainPID tuned")
     steps.upgrade(guest)
     assert steps.differences(before, steps.snapshot(guest)) == {}
     assert (steps.affinity(guest, pid), out(guest, "systemctl show -p MainPID tuned")) == ("5", tuned)
     assert guest.run(f"cat {SETTINGS}").stdout.startswith(EDITED)
+    verify(guest, 0)
+
+
+def test_through_kvm_host_and_back_with_no_reboot_no_task_moves(guest):
+    processes = [1, "$(pgrep -ox cron)", out(guest, "systemctl show --value -p MainPID pinned")]
+    assert "Reboot to finish" in activate(guest, "epyc-kvm-host")
+    activate(guest, PROFILE)
+    assert [steps.affinity(guest, pid) for pid in processes] == [HOUSEKEEPING, HOUSEKEEPING, "5"]
     verify(guest, 0)
 
 
@@ -104,7 +125,7 @@ def late_nic(guest):
 
 
 def placed(guest, numbers):
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     return {out(guest, f"cat /proc/irq/{n}/smp_affinity_list") for n in numbers} <= {
         "0",
         "1",
@@ -136,7 +157,7 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
         )
         guest.set_link(name, False)
         guest.run("networkctl reload && sleep 8")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     guest.run(f"echo 12 >/proc/irq/{numbers[-1]}/smp_affinity_list")
     fault = verify(guest, 1)["irq.affinity"]["actual"]
     assert fault.startswith(f"IRQ {numbers[-1]} (") and fault.endswith(": 12")
@@ -148,25 +169,45 @@ def test_a_link_that_comes_up_late_gets_its_irqs_placed(guest, late_nic, manager
     assert placed(guest, numbers)
 
 
-def test_a_link_change_that_moves_no_irq_starts_no_run(guest):
-    invocation = "systemctl show --value -p InvocationID epyc-tune"
-    steps.settle(guest)
-    before, last_check = out(guest, invocation), out(guest, "journalctl -q -u epyc-tune-irqs | wc -l")
-    guest.run("touch /run/systemd/netif/links/1")
-    steps.wait_for(guest, f"[ $(journalctl -q -u epyc-tune-irqs | wc -l) -gt {last_check} ]")
-    steps.settle(guest)
+def test_virtual_links_by_the_hundred_start_no_run(guest):
+    invocation, hook = "systemctl show --value -p InvocationID epyc-tune", "/etc/network/if-up.d/tuned-epyc"
+    steps.wait_for(guest, "! find /run/systemd/netif/links -newermt '12 seconds ago' | grep -q .")
+    steps.wait_for_jobs(guest)
+    before, looks = out(guest, invocation), out(guest, "journalctl -q -u epyc-tune-link.service | wc -l")
+    add = "ip link add a$n up type veth peer name b$n && ip link set b$n up"
+    guest.run(
+        f"for n in $(seq 100); do {add} && IFACE=a$n {hook} && {hook} b$n up && ip link del a$n; done", timeout=600
+    )
+    steps.wait_for_jobs(guest)
+    assert int(out(guest, "journalctl -q -u epyc-tune-link.service | wc -l")) > int(looks)
     assert out(guest, invocation) == before
 
 
-def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest, late_nic):
+def test_a_bridge_that_comes_up_over_a_device_starts_a_run(guest, late_nic):
+    invocation = "systemctl show --value -p InvocationID epyc-tune"
+    guest.run(
+        f"systemctl stop epyc-tune-link.path && ip link add br0 type bridge && ip link set {late_nic[0]} master br0"
+    )
+    before = out(guest, invocation)
+    guest.run("IFACE=br0 /etc/network/if-up.d/tuned-epyc && ip link del br0")
+    steps.wait_for_jobs(guest)
+    assert out(guest, invocation) != before
+
+
+@pytest.mark.parametrize("manager", ["ifupdown", "networkd"])
+def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest, late_nic, manager):
     lock, invocation = "/run/tuned-epyc/lock", "systemctl show --value -p InvocationID epyc-tune"
-    before = out(guest, f"systemctl start epyc-tune-link.service; systemctl start epyc-tune; {invocation}")
-    change = f"echo 12 >/proc/irq/{late_nic[1][-1]}/smp_affinity_list; touch /run/systemd/netif/links/1"
-    assert out(guest, f"flock {lock} sh -c '{change}; sleep 6; {invocation}'") == before
+    change = {
+        "ifupdown": f"IFACE={late_nic[0]} /etc/network/if-up.d/tuned-epyc",
+        "networkd": f"touch /run/systemd/netif/links/$(cat /sys/class/net/{late_nic[0]}/ifindex)",
+    }[manager]
+    steps.wait_for_jobs(guest)
+    before = out(guest, invocation)
+    assert out(guest, f"flock -o {lock} sh -c '{change} >/dev/null 2>&1 & sleep 6; {invocation}'") == before
     steps.wait_for(guest, f'[ "$({invocation})" != {before} ]')
-    steps.settle(guest)
-    guest.run(f"rm {lock} && systemctl start epyc-tune-link.service")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
+    guest.run(f"rm {lock} && {change}")
+    steps.wait_for(guest, f"test -e {lock}")
     assert out(guest, f"stat -c %a {lock}") == "600"
 
 
@@ -184,7 +225,7 @@ def test_removal_while_active_leaves_no_argument_and_a_healthy_tuned(guest):
 def test_reset_recovers_from_the_broken_file_even_with_tuned_down(guest):
     guest.rollback("refused")
     guest.run("systemctl stop tuned && epyc-tune reset && systemctl start tuned")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     assert not has_our_arguments(guest)
     assert out(guest, "systemctl is-failed epyc-tune || :") != "failed"
     assert "no active profile" in verify(guest, 1)["profile.active"]["actual"]

@@ -28,7 +28,7 @@ def test_eda_takes_effect_at_once(guest):
         == "10000"
     )
     guest.run("tuned-adm off")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     assert out(guest, "sysctl vm.dirty_ratio vm.dirty_background_ratio") == ratios
 
 
@@ -41,7 +41,7 @@ def test_going_through_all_four_and_off_leaves_no_trace(guest):
         activate(guest, profile)
         assert f'"profile": "{profile}"' in out(guest, "cat /run/tuned-epyc/plan.json && systemctl is-active epyc-tune")
     guest.run("tuned-adm off")
-    steps.settle(guest)
+    steps.wait_for_jobs(guest)
     assert steps.differences(before, steps.snapshot(guest)) == {}
     assert "no active profile" in verify(guest, 1)["profile.active"]["actual"]
     guest.run("systemctl start irqbalance && systemctl stop delegated")
@@ -73,7 +73,7 @@ def test_kvm_host_keeps_a_pin_that_its_cgroup_allows_and_names_one_that_it_does_
     guest.run("systemctl mask --runtime epyc-tune")
     activate(guest, "epyc-kvm-host")
     for command in ("epyc-tune apply --dry-run", "epyc-tune apply"):
-        assert f"system.slice may not use it: sleep (pid {lost}, CPUs 12)\n" in guest.run(command).stderr
+        assert f"system.slice may not use their CPUs: sleep (pid {lost}, CPUs 12)\n" in guest.run(command).stderr
     assert [steps.affinity(guest, pid) for pid in (kept, inside, lost)] == ["12", "8", HOST_CPUS]
 
 

@@ -78,7 +78,7 @@ def test_the_metrics_timer_is_off_and_its_service_writes_from_housekeeping(tuned
     assert out(tuned, "systemctl is-enabled epyc-metrics.timer || :") == "disabled"
     tuned.run("systemctl start --no-block epyc-metrics && until pgrep -f 'forma[t] prometheus' >/run/pid; do :; done")
     assert steps.affinity(tuned, "$(head -1 /run/pid)") == steps.HOUSEKEEPING
-    steps.settle(tuned)
+    steps.wait_for_jobs(tuned)
     assert "\nepyc_verify_exit_status 0\n" in out(tuned, "cat /var/lib/prometheus/node-exporter/epyc.prom")
 
 

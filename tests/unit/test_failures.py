@@ -17,7 +17,7 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import concerns, journal, life_cycle
-from tuned_host import GRUB, activate, install, reboot
+from tuned_host import GRUB, activate, install, reboot, verdict
 
 PLAN = plan_for(M32, hugepages=16, boost="off")
 FILES = [
@@ -317,6 +317,12 @@ def test_no_damage_to_the_journal_gives_a_traceback(host, kind):
                 assert journal.PATH in error.problem
                 refused += 1
     assert refused > 100
+
+
+def test_verify_names_a_damaged_boot_record_where_it_would_have_needed_it(tuned):
+    tuned.put("/proc/cmdline", "ro")
+    tuned.put(boot_record.PATH, "{")
+    assert f"{boot_record.PATH} is damaged" in verdict(tuned)[1]["boot.cmdline"].fix
 
 
 def test_a_damaged_boot_record_gets_a_message_and_no_traceback(tuned):

@@ -104,7 +104,8 @@ def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[
         return Check(_RUNNING, FAILED, _expected(plan), actual, f"Mend {_ENTRY}, then reboot.")
     if record.changed_in != host.boot_id():
         fix = "The machine has rebooted since the arguments changed, but lacks them. Boot the default GRUB entry."
-        return Check(_RUNNING, FAILED, _expected(plan), actual, fix)
+        damage = [f"Reboot, unless you already have: {message}" for message in boot_record.damage(host)]
+        return Check(_RUNNING, FAILED, _expected(plan), actual, damage[0] if damage else fix)
     change = f" The machine went from {record.earlier_machine} to {record.machine}, which takes two boots to tune."
     return Check(_RUNNING, PENDING, _expected(plan), actual, "Reboot." + (change if record.earlier_machine else ""))
 

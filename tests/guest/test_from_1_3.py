@@ -1,0 +1,68 @@
+"""An upgrade from release 1.3.0, whose generator masked services at boot. The tests are steps, and run in order."""
+
+import pytest
+
+import steps
+from steps import activate, out, verify
+
+RELEASE = "eb84d1b"
+AVAHI = "avahi-daemon.service avahi-daemon.socket"
+# What TuneD and the unit put back, unlike the values that follow the boot arguments.
+RESTORED = ("masked", "boot entry", "unit ", "/proc/sys/vm/", "/sys/devices/system/node/", "/run/tuned-epyc/")
+
+
+@pytest.fixture(scope="module")
+def untuned(guest):
+    guest.run("tuned-adm off")
+    return steps.snapshot(guest)
+
+
+def test_the_old_release_boots_with_a_service_that_its_generator_masked(guest, untuned):
+    steps.install_release(guest, RELEASE)
+    assert out(guest, "epyc-tune --version") == "epyc-tune 1.3.0"
+    steps.configure_lowlatency(guest, "hugepages = 8\n")
+    activate(guest, "epyc-lowlatency")
+    guest.reboot()
+    verify(guest, 0)
+    originals = {entry["knob"][1]: entry["original"] for entry in steps.journal(guest)["entries"] if entry["knob"][1:]}
+    assert {originals[name] for name in AVAHI.split()} == {"unmasked unstarted"}
+
+
+def test_the_upgrade_moves_nothing_and_leaves_no_part_of_the_generator(guest):
+    guest.run("systemctl stop irqbalance")  # It moves IRQs by itself.
+    pid, before = steps.start(guest, "pinned", "taskset -c 5 sleep infinity"), steps.snapshot(guest)
+    guest.install_ours()
+    assert out(guest, "epyc-tune --version") != "epyc-tune 1.3.0"
+    assert out(guest, "epyc-tune apply --after-tuned") == "Nothing to change."
+    assert (steps.differences(before, steps.snapshot(guest)), steps.affinity(guest, pid)) == ({}, "5")
+    verify(guest, 0)
+    assert out(guest, "ls /var/lib/tuned-epyc /run/tuned-epyc.* /usr/lib/systemd/*/tuned-epyc-* || :").split()[1:] == [
+        "boot.json"
+    ]
+    guest.run("systemctl stop pinned && systemctl start irqbalance")
+    guest.checkpoint("upgraded")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "tuned-adm off",  # The daemon still has the old release's modules.
+        "systemctl restart tuned && epyc-verify && tuned-adm off",
+        "systemctl stop tuned && epyc-tune reset && systemctl start tuned",
+    ],
+)
+def test_leaving_undoes_everything(guest, untuned, command):
+    guest.rollback("upgraded")
+    guest.run(command)
+    steps.wait_for_jobs(guest)
+    changed = steps.differences(untuned, steps.snapshot(guest))
+    assert {key: values for key, values in changed.items() if key.startswith(RESTORED)} == {}
+    assert out(guest, f"systemctl is-active {AVAHI}").split() == ["active", "active"]
+    guest.run("test ! -e /run/tuned-epyc/journal.json && ! systemctl is-failed epyc-tune")
+
+
+def test_the_next_boot_is_tuned(guest):
+    guest.rollback("upgraded")
+    guest.reboot()
+    verify(guest, 0)
+    assert out(guest, "systemctl is-enabled avahi-daemon || :") == "masked-runtime"
