@@ -7,9 +7,14 @@ import tuned.logs
 # Import the module and not its class, because TuneD takes the first subclass of Plugin that it finds in this file.
 from tuned.plugins import base
 
-from tuned_epyc.bridge import hooks
-
 log = tuned.logs.get()
+
+try:
+    from tuned_epyc.bridge import hooks
+except ImportError:
+    # A daemon that refused our profile before an upgrade still holds the old modules. TuneD would only log the error.
+    log.console("The profile is not fully applied: TuneD has an older epyc plugin. Run `systemctl restart tuned`.")
+    raise
 
 _FULL_ROLLBACK = 2
 

@@ -8,11 +8,12 @@ from steps import HOUSEKEEPING, activate, out, verify
 PROFILE = "epyc-lowlatency"
 PLAN = "/run/tuned-epyc/plan.json"
 WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
-# Touches this many MB of huge pages, and keeps them.
+# Maps this many MB of huge pages, and keeps them. Pages that it does not touch are only reserved, and count as free.
 HOLDER = """
 import mmap, sys, time
 pages = mmap.mmap(-1, int(sys.argv[1]) << 20, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x40000)
-pages[::4096] = bytes(len(pages) // 4096)
+if sys.argv[2:] != ["untouched"]:
+    pages[::4096] = bytes(len(pages) // 4096)
 open("/run/holding-" + sys.argv[1], "w").close()
 time.sleep(9999)
 """
@@ -32,10 +33,14 @@ def pages(guest):
     return out(guest, "cat /sys/devices/system/node/node*/hugepages/hugepages-2048kB/nr_hugepages").split()
 
 
-@pytest.mark.parametrize("held_mb", [{8: 80}, {0: 20, 8: 80}], ids=["on node 1", "on both nodes"])
-def test_reset_frees_every_page_that_is_not_in_use_and_says_so(guest, held_mb):
+@pytest.fixture(scope="module", autouse=True)
+def installed(guest):
     guest.install_ours()
     guest.write("/root/holder.py", HOLDER)
+
+
+@pytest.mark.parametrize("held_mb", [{8: 80}, {0: 20, 8: 80}], ids=["on node 1", "on both nodes"])
+def test_reset_frees_every_page_that_is_not_in_use_and_says_so(guest, held_mb):
     steps.configure_lowlatency(guest, "hugepages = 100\n")
     activate(guest, PROFILE)
     assert pages(guest) == ["50", "50"]
@@ -49,6 +54,18 @@ def test_reset_frees_every_page_that_is_not_in_use_and_says_so(guest, held_mb):
     assert "nr_hugepages: 50 -> 40\n" in done.stdout
     guest.run("epyc-tune reset")
     assert pages(guest) == ["0", "0"]
+
+
+def test_pages_that_are_reserved_but_untouched_count_as_in_use(guest):
+    steps.configure_lowlatency(guest, "hugepages = 100\n")
+    activate(guest, PROFILE)
+    guest.run("systemd-run -q --collect --unit=holder python3 /root/holder.py 160 untouched")
+    steps.wait_for(guest, "rm /run/holding-160")
+    done, left = guest.run("epyc-tune reset", check=False), pages(guest)
+    guest.run("systemctl stop holder")
+    guest.run("epyc-tune reset")
+    assert (pages(guest), sum(map(int, left))) == (["0", "0"], 80)
+    assert (done.returncode, "programs are using" in done.stderr) == (1, True)
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ WRITEBACK = "/sys/bus/workqueue/devices/writeback/cpumask"
 DEFAULT_IRQ = "/proc/irq/default_smp_affinity"
 WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
 PAGES = "/sys/devices/system/node/node0/hugepages/hugepages-2048kB/nr_hugepages"
+RESERVED = "/sys/kernel/mm/hugepages/hugepages-2048kB/resv_hugepages"
 KSWAPD, RCU = 50, 51
 
 
@@ -56,6 +57,7 @@ class FakeHost(Host):
         for node in self.machine.nodes:
             for name in ("nr_hugepages", "free_hugepages"):
                 self.put(f"/sys/devices/system/node/node{node.id}/hugepages/hugepages-2048kB/{name}", "0")
+        self.put(RESERVED, "0")
         self.add_task(1, "systemd", cgroup="/init.scope")
         self.add_task(KSWAPD, "kswapd0", KERNEL, cpulist.to_text(self.machine.nodes[0].cpus))
         self.add_task(RCU, "rcu_preempt", KERNEL)

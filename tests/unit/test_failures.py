@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from fake_host import DEFAULT_IRQ, PAGES, RCU, UNBOUND, WATCHDOG, WRITEBACK, busy_host
+from fake_host import DEFAULT_IRQ, PAGES, RCU, RESERVED, UNBOUND, WATCHDOG, WRITEBACK, busy_host
 from machines import M32, plan_for
 from tuned_epyc import files
 from tuned_epyc.bootloader import boot_entry, boot_record
@@ -118,6 +118,11 @@ def test_a_file_that_holds_nonsense_stops_only_its_own_change(host, tmp_path_fac
     assert differing(host.comparable_state(), healthy.comparable_state()) == {path}
 
 
+def test_an_unreadable_list_of_online_cpus_is_named(host):
+    with failing(host, "read", CPU_FOLDER + "/online"), pytest.raises(OSError, match="cpu/online"):
+        host.apply(PLAN)
+
+
 def test_a_unit_that_systemd_cannot_show_does_not_stop_the_rollback(host):
     before = host.state()
     host.apply(PLAN)
@@ -176,13 +181,16 @@ def test_a_mask_that_stays_on_a_unit_is_a_failure(host):
     assert "masked" in host.apply().failures[0]
 
 
-def test_huge_pages_that_are_in_use_are_reported_and_freed_by_a_later_run(host):
+@pytest.mark.parametrize(("touched", "reserved"), [(5, 0), (0, 5), (2, 3)])
+def test_huge_pages_that_are_in_use_are_reported_and_freed_by_a_later_run(host, touched, reserved):
     host.apply(PLAN)
-    host.use_pages(PAGES, 5)
+    host.use_pages(PAGES, touched)
+    host.put(RESERVED, str(reserved))
     outcome = host.apply()
     assert f"{PAGES}: 16 -> 5" in outcome.changes
     assert "using 5 pages" in outcome.failures[0]
     host.use_pages(PAGES, 0)
+    host.put(RESERVED, "0")
     assert host.apply()[:3:2] == ([f"{PAGES}: 5 -> 0"], [])
 
 

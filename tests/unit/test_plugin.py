@@ -60,3 +60,17 @@ def test_a_failure_while_applying_reaches_the_terminal(host, plugin):
     applied(host, plugin, "no plan")
     (message,) = plugin.told
     assert message.startswith("The profile is not fully applied: the variable epyc_plan holds no plan")
+
+
+def test_a_daemon_that_holds_an_earlier_releases_modules_says_to_restart_it(monkeypatch, request):
+    import tuned.logs
+
+    told = []
+    monkeypatch.setattr(tuned.logs, "get", lambda: SimpleNamespace(console=told.append))
+    monkeypatch.delattr("tuned_epyc.host.system.RUN_FOLDER")
+    for name in ("hooks", "published"):
+        monkeypatch.delattr(f"tuned_epyc.bridge.{name}")
+        monkeypatch.delitem(sys.modules, f"tuned_epyc.bridge.{name}")
+    with pytest.raises(ImportError):
+        request.getfixturevalue("plugin")
+    assert "`systemctl restart tuned`" in told[0]

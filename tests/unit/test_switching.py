@@ -44,7 +44,9 @@ def test_when_housekeeping_grows_the_host_ends_as_a_fresh_start_would(host, tmp_
     assert host.state() == before
 
 
-def test_when_housekeeping_grows_the_irqs_that_we_placed_spread_over_it(host):
+@pytest.mark.parametrize("default_mask", ["ffffffff", "000000ff"], ids=["before a reboot", "booted with irqaffinity"])
+def test_when_housekeeping_grows_the_irqs_that_we_placed_spread_over_it(host, default_mask):
+    host.put(DEFAULT_IRQ, default_mask)
     numbers = [30, 31, *range(100, 113)]
     for number in numbers[2:]:
         host.add_irq(number, f"queue{number}")

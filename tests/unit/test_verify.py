@@ -192,6 +192,15 @@ def test_without_root_the_boot_entry_never_passes_but_can_fail(booted):
     assert failure(host, "boot.entry").actual == f"in {TUNED_FILE}, skew_tick=1 is missing"
 
 
+@pytest.mark.parametrize("paths", [[TUNED_FILE], [TUNED_FILE, GRUB]])
+def test_without_root_verify_finishes_although_tuneds_own_file_is_closed(booted, paths):
+    host = booted()
+    for path in paths:
+        refuse_reads(host, path, errno.EACCES)
+    status, checks = verdict(host)
+    assert (status, checks["boot.entry"].status) == (0, "unavailable")
+
+
 def test_a_failure_outranks_a_pending_reboot(booted):
     host = booted("epyc-eda")
     activate(host, LOWLATENCY)
@@ -427,8 +436,18 @@ def test_a_mask_that_cannot_be_read_fails(booted, path, check_id):
 def test_a_mask_that_only_root_can_read_is_unavailable(booted):
     host = booted()
     refuse_reads(host, DEFAULT_IRQ, errno.EACCES)
+    assert os.strerror(errno.EACCES) in failure(host, "unit.irqs").actual
+    host.is_root = lambda: False
     status, checks = verdict(host)
     assert (status, checks["unit.irqs"].status, "irq.default" in checks) == (0, "unavailable", False)
+
+
+def test_a_mask_that_only_root_can_read_hides_no_fault_beside_it(booted):
+    host = booted()
+    host.is_root = lambda: False
+    host.add_irq(99, "late", "12")
+    refuse_reads(host, DEFAULT_IRQ, errno.EACCES)
+    assert failure(host, "irq.affinity").actual == "IRQ 99 (late): 12"
 
 
 def test_the_file_that_overrides_a_sysctl_is_named(booted):

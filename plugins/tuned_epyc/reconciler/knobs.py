@@ -19,7 +19,7 @@ _KINDS: Dict[str, Type["Knob"]] = {}
 
 
 class Knob:
-    """The journal stores a knob's kind and arguments, so a later release must not change them."""
+    """The journal stores a knob's kind, arguments and values as strings, so a later release must not change them."""
 
     kind = ""
     refusals: Tuple[int, ...] = ()  # The error numbers by which the kernel says that it manages this value itself.

@@ -52,7 +52,7 @@ def _is_ours(host: Host, active: Active) -> bool:
 
 def reset(host: Host) -> Outcome:
     outcome = Outcome([], boot_record.damage(host), [])
-    ours = boot_record.is_installed(host)  # This decides if TuneD's own loader is broken.
+    ours = boot_record.is_installed(host)  # This answer stands only if the next step fails.
     with outcome.attempt("load the active profile"):
         ours = _is_ours(host, active_profile.load(host))
     if ours:
@@ -84,6 +84,7 @@ def _turn_off(host: Host) -> None:
 
 def _clear_boot_entry(host: Host, ours: bool, outcome: Outcome) -> None:
     """TuneD takes out only the arguments of a profile that it has loaded, so ours can outlast our profile."""
+    # Arguments equal to our recorded ones are ours, unless we withdrew them and another profile has set the same.
     may_remain = boot_record.is_installed(host) or not active_profile.names(host)
     recorded, failures, cleared = boot_record.read(host).arguments, len(outcome.failures), False
     for path in boot_entry.COPIES:

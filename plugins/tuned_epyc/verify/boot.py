@@ -86,7 +86,10 @@ def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> C
 
 
 def _unreadable_entry_check(host: Host, plan: Plan) -> Check:
-    faults = _faults(plan, boot_entry.tuned_arguments(host))
+    try:
+        faults = _faults(plan, boot_entry.tuned_arguments(host))
+    except PermissionError:
+        faults = []
     if faults:
         actual = f"in {boot_entry.TUNED_FILE}, {'; '.join(faults)}"
         return Check(_ENTRY, FAILED, _expected(plan), actual, "Run `systemctl restart tuned`.")

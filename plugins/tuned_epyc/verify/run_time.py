@@ -14,15 +14,17 @@ def checks(context: Context) -> List[Check]:
     found: List[Check] = []
     for concern in concerns.FIRST + concerns.REST:
         statements, errors = concern.read(context)
-        found += [_unread(f"unit.{concern.name}", errors[0])] if errors else map(_judge, statements)
+        # A fault that was seen stands. A pass does not, because it may cover something that could not be read.
+        found += [check for check in map(_judge, statements) if not errors or check.status != PASSED]
+        found += [_unread(context, f"unit.{concern.name}", errors)] if errors else []
     return found
 
 
-def _unread(check_id: str, error: Exception) -> Check:
+def _unread(context: Context, check_id: str, errors: List[Exception]) -> Check:
     """A concern that cannot read the machine fails, unless the only cause is that verify does not run as root."""
-    if isinstance(error, PermissionError):
+    if not context.host.is_root() and all(isinstance(error, PermissionError) for error in errors):
         return unavailable(check_id, "readable", "only root can read it")
-    return Check(check_id, FAILED, "readable", one_line(error), _FIX)
+    return Check(check_id, FAILED, "readable", one_line(errors[0]), _FIX)
 
 
 def _judge(statement: Statement) -> Check:

@@ -3,8 +3,9 @@
 from types import ModuleType
 from typing import List, NamedTuple, Tuple
 
+from tuned_epyc import cpulist
 from tuned_epyc.host import interrupts, tasks
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import (
     boost,
@@ -53,7 +54,7 @@ REST = [
 
 
 def context(host: Host, plan: Plan, journal: Journal) -> Context:
-    online = host.cpus("online")
+    online = cpulist.parse(host.read(CPU_FOLDER + "/online"))  # Unlike host.cpus, this names the file if it fails.
     usable = online - host.cpus("isolated") - host.cpus("nohz_full")
     targets = plan.housekeeping & usable or frozenset([min(usable)])
     processes = tasks.processes(host) if plan.isolated else []

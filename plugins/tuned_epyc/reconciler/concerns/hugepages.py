@@ -7,6 +7,8 @@ from tuned_epyc import units
 from tuned_epyc.host.system import Host
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
+_NODES = "/sys/devices/system/node"
+
 
 class PagesKnob(FileKnob):
     kind = "hugepages"
@@ -33,7 +35,11 @@ class PagesKnob(FileKnob):
 def _shrink(host: Host, path: str, count: int) -> None:
     """Never goes below the pages in use. Linux 6.1 would mark those as surplus, and then add their count to whatever is
     next written for another node."""
-    in_use = int(host.read(path)) - int(host.read(path.replace("nr_hugepages", "free_hugepages")))
+    free, size = path.replace("nr_hugepages", "free_hugepages"), path.split("/")[-2]
+    # A page that a program has mapped but not yet touched counts as free, and is reserved on no node in particular.
+    all_free = sum(int(host.read(each)) for each in host.glob(f"{_NODES}/node*/hugepages/{size}/free_hugepages"))
+    spare = all_free - int(host.read(f"/sys/kernel/mm/hugepages/{size}/resv_hugepages"))
+    in_use = int(host.read(path)) - min(int(host.read(free)), spare)
     host.write(path, str(max(count, in_use)))
     if in_use > count:
         problem = f"programs are using {units.count(in_use, 'page')}. Stop them and run `epyc-tune apply`, or reboot."
@@ -41,7 +47,7 @@ def _shrink(host: Host, path: str, count: int) -> None:
 
 
 def path_of(node: int, page_bytes: int, name: str = "nr_hugepages") -> str:
-    return f"/sys/devices/system/node/node{node}/hugepages/hugepages-{page_bytes // units.KIB}kB/{name}"
+    return f"{_NODES}/node{node}/hugepages/hugepages-{page_bytes // units.KIB}kB/{name}"
 
 
 def state(context: Context) -> List[Statement]:

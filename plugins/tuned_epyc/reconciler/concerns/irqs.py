@@ -10,7 +10,7 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
-from tuned_epyc.reconciler.concerns.masks import mask_statement
+from tuned_epyc.reconciler.concerns.masks import MaskKnob, mask_statement
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 _cpus = functools.lru_cache(maxsize=None)(cpulist.parse)
@@ -52,9 +52,10 @@ def state(context: Context) -> List[Statement]:
         return []
     default = ("irq.default", "new IRQs", "/proc/irq/default_smp_affinity")
     found = context.each(lambda row: mask_statement(context, *row), [default])
-    # If the default mask that we wrote lacks some targets, housekeeping has grown since we placed the IRQs.
-    written = [want.actual for each in found for want in each.wants if context.is_ours(want.knob, want.actual)]
-    has_grown = any(context.targets - cpulist.from_mask(mask) for mask in written)
+    # If a mask that we wrote lacks some targets, housekeeping has grown since we placed the IRQs.
+    written = {key[1]: entry.written for key, entry in context.entries.items() if key[0] == MaskKnob.kind}
+    ours = [mask for path, mask in written.items() if mask and mask == context.host.get(path)]
+    has_grown = any(context.targets - cpulist.from_mask(mask) for mask in ours)
     return [*found, Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context, has_grown))]
 
 

@@ -154,7 +154,7 @@ def _skipped(
     others = _show(host, sorted(set().union(*needers.values()) - set(units)))
     running = {name for name, unit in {**units, **others}.items() if systemd.is_running(unit)}
     skipped = {owner: _own_reason(host, owner, group, trim) for owner, group in groups.items()}
-    for _ in groups:  # A service that is spared may itself need another, so repeat until none can be left.
+    for _ in groups:  # A service that is spared may itself need another, so repeat once for each group.
         going = {name for owner, group in groups.items() if not skipped[owner] for name in group}
         for owner, group in groups.items():
             blockers = sorted((set().union(*(needers[name] for name in group)) & running) - going)

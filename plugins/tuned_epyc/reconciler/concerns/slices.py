@@ -75,7 +75,8 @@ def state(context: Context) -> List[Statement]:
     if not is_unified(context.host):
         return [Statement("services.confined", expected, [], "it needs cgroup v2 with the cpuset controller")]
     if _has_old_affinity(context) and not any(key[0] == SliceKnob.kind for key in context.entries):
-        return [Statement("services.confined", expected, [], "it waits for the reboot that ends epyc-lowlatency")]
+        reason = "the host booted with epyc-lowlatency's CPU affinity; reboot to confine services"
+        return [Statement("services.confined", expected, [], reason)]
     return [Statement("services.confined", expected, context.each(lambda unit: _want(context, unit), cgroups.CONFINED))]
 
 
