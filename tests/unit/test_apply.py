@@ -1,6 +1,7 @@
 """The unit against a fake tree: what it moves, what it leaves, and what it puts back."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -18,7 +19,7 @@ from tuned_epyc.cli.main import main
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
-from tuned_epyc.reconciler import life_cycle
+from tuned_epyc.reconciler import journal, life_cycle
 
 HOUSEKEEPING = frozenset(range(8))
 PLAN = plan_for(M32)
@@ -104,8 +105,9 @@ def test_a_guests_threads_and_kept_irqs_are_left_alone(host):
     )
 
 
-def test_nothing_moves_onto_a_cpu_that_the_running_kernel_isolates(host):
-    host.put(CPU_FOLDER + "/nohz_full", "2-31")
+@pytest.mark.parametrize("kernel_list", ["nohz_full", "isolated"])
+def test_nothing_moves_onto_a_cpu_that_the_running_kernel_isolates(host, kernel_list):
+    host.put(f"{CPU_FOLDER}/{kernel_list}", "2-31")
     host.apply(PLAN)
     assert (host.read(UNBOUND), host.mask_of(RCU)) == ("00000003", "0-1")
     assert host.irq_cpus(30) | host.irq_cpus(31) == {0, 1}
@@ -294,13 +296,14 @@ def test_kvm_host_names_the_task_that_loses_its_pin(host):
     assert host.read("/sys/fs/cgroup/system.slice/cpuset.cpus") == "0-7"
 
 
-def test_a_restart_of_the_unit_waits_until_the_pins_are_back(host):
+@pytest.mark.parametrize(("started", "mask"), [(7, "3"), (99, "0-7")], ids=["the same task", "a reused pid"])
+def test_a_restart_of_the_unit_waits_until_the_pins_are_back(host, started, mask):
     host.add_task(90, "trader", mask="3", cgroup="/system.slice/trader.service")
     systemctl, seen = host.run, []
 
     def reset_pin_and_terminate(*command):
         if "set-property" in command and "system.slice" in command:
-            host.add_task(90, "trader", mask="0-7", cgroup="/system.slice/trader.service")
+            host.add_task(90, "trader", mask="0-7", cgroup="/system.slice/trader.service", started=started)
             host.put("/sys/fs/cgroup/system.slice/cpuset.cpus.effective", "0-7")
             signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
         return systemctl(*command)
@@ -311,7 +314,14 @@ def test_a_restart_of_the_unit_waits_until_the_pins_are_back(host):
         host.apply(plan_for(M32, "kvm-host"))
     finally:
         signal.signal(signal.SIGTERM, usual)
-    assert seen == ["3"]
+    assert seen == [mask]
+
+
+def test_a_run_holds_a_lock_that_only_root_can_open(host):
+    lock = host.path("/run/tuned-epyc/lock")
+    with journal.locked(host), open(lock) as second, pytest.raises(BlockingIOError):
+        fcntl.flock(second, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    assert os.stat(lock).st_mode & 0o777 == 0o600
 
 
 def test_a_managed_irqs_thread_stays_with_it_from_the_first_run(host):
