@@ -116,31 +116,31 @@ def test_the_pages_come_once_the_task_has_ended(guest, booted):
 def test_every_other_concern_is_applied_and_restored_beside_a_spinning_task(guest, spin):
     masks = "/sys/devices/virtual/workqueue/cpumask /sys/bus/workqueue/devices/writeback/cpumask"
     guest.run(f"echo ffff | tee {masks} /proc/irq/default_smp_affinity && echo 0-15 >{WATCHDOG}")
-    guest.run(f"echo 12 >/proc/irq/{steps.irq_number(guest, 'ttyS0')}/smp_affinity_list")
     guest.run(f"epyc-tune plan --profile kvm-host --format json >/root/kvm-host.json && mv {PLAN} /root/")
     spin()
     undone = run_unit(guest)
     guest.run(f"cp /root/plan.json {PLAN}")
     applied = run_unit(guest)
-    for name in ("irqbalance", "kswapd1", "ksoftirqd/5", "avahi-daemon.service"):
-        assert f"\n{name}" in "\n" + undone and f"\n{name}" in "\n" + applied
-    for name in (
-        "nr_hugepages: 50 -> 0",
-        "workqueue/cpumask: ffff",
-        "writeback/cpumask: ffff",
-        "default_smp",
-        "(ttyS0)",
-    ):
+    print(undone, applied, sep="\n\n")  # pytest shows this if the test fails.
+    # The journal knows a thread by its pid, and not by its name.
+    threads = [f"(pid {out(guest, f'pgrep -x {name}')}): " for name in ("kswapd1", "ksoftirqd/5")]
+    for name in ("irqbalance: ", "avahi-daemon.service: ", *threads):
+        assert name in undone and name in applied
+    for name in ("nr_hugepages: 50 -> 0", "workqueue/cpumask: ffff", "writeback/cpumask: ffff", "default_smp"):
         assert name in undone + applied
     errors = [line.split()[1] for line in (undone + "\n" + applied).splitlines() if line.startswith("error")]
     assert errors == ["memory.hugepages:", "kernel.watchdog:"]
+
+    guest.run("systemctl stop irqbalance")  # Otherwise it can move the IRQ before the unit does.
+    guest.run(f"echo 5 >/proc/irq/{steps.irq_number(guest, 'ttyS0')}/smp_affinity_list")
+    assert "(ttyS0): 5 -> " in run_unit(guest)
 
     # Without the record, the unit does not know that the host booted into epyc-lowlatency, and sets the cpusets.
     guest.run(f"rm /var/lib/tuned-epyc/boot.json && cp /root/kvm-host.json {PLAN}")
     assert "system.slice: all CPUs -> CPUs" in run_unit(guest)
     guest.run(f"rm {PLAN}")
     undone = run_unit(guest)
-    assert "-> all CPUs" in undone and "-> ffff" in undone and "error" not in undone
+    assert "-> all CPUs" in undone and "-> ffff" in undone and "(ttyS0): " in undone and "error" not in undone
 
 
 def test_the_watchdog_moves_once_the_task_has_ended(guest, booted):
