@@ -9,6 +9,8 @@ RELEASE = "eb84d1b"
 AVAHI = "avahi-daemon.service avahi-daemon.socket"
 # What TuneD and the unit put back, unlike the values that follow the boot arguments.
 RESTORED = ("masked", "boot entry", "unit ", "/proc/sys/vm/", "/sys/devices/system/node/", "/run/tuned-epyc/")
+# No profile sets these. The kernel works them out at each boot, from its free memory and from transparent_hugepage=.
+SET_AT_BOOT = {"/proc/sys/vm/min_free_kbytes", "/proc/sys/vm/user_reserve_kbytes", "/proc/sys/vm/admin_reserve_kbytes"}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,7 @@ def test_leaving_undoes_everything(guest, untuned, command):
     guest.run(command)
     steps.wait_for_jobs(guest)
     changed = steps.differences(untuned, steps.snapshot(guest))
-    assert {key: values for key, values in changed.items() if key.startswith(RESTORED)} == {}
+    assert {key: changed[key] for key in set(changed) - SET_AT_BOOT if key.startswith(RESTORED)} == {}
     assert out(guest, f"systemctl is-active {AVAHI}").split() == ["active", "active"]
     guest.run("test ! -e /run/tuned-epyc/journal.json && ! systemctl is-failed epyc-tune")
 
