@@ -1,19 +1,17 @@
 """Checks that the plan's boot arguments are in GRUB's default entry and on the running kernel's command line."""
 
 import re
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional
 
 from tuned_epyc.bootloader import boot_entry, boot_record
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import boot_args, kernel_args
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.verify.arguments import faults as faults_of
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, unavailable
 
 _ENTRY, _RUNNING = "boot.entry", "boot.cmdline"
 _BY_HAND = "Remove the argument by hand from /etc/default/grub and the boot entry: TuneD removes only its own."
-# These arguments may repeat, and every value takes effect. For any other argument, the last value wins.
-_CUMULATIVE = ("console", "hugepagesz", "hugepages", "memmap", "pci", "modprobe.blacklist", "rd.driver.blacklist")
 
 
 class Boot(NamedTuple):
@@ -47,27 +45,11 @@ def check(host: Host, plan: Plan) -> Boot:
     return Boot([in_entry, running, *_defaults_advice(host, plan)], running.status == PENDING)
 
 
-def _faults(plan: Plan, arguments: Sequence[str]) -> List[str]:
-    """Compares whole words, because the kernel misses an argument that has no space before it."""
-    faults = [f"{word} is missing" for word in plan.boot_args if word not in arguments]
-    last = {kernel_args.name(word): word for word in arguments}
-    planned = {kernel_args.name(word): word for word in plan.boot_args}
-    for name, word in planned.items():
-        if word in arguments and last[name] != word and name not in _CUMULATIVE:
-            faults.append(f"{last[name]} overrides {word}")
-    for word in arguments:
-        if boot_args.breaks_snp(plan.settings, word):
-            faults.append(f"{word} disables SEV-SNP")
-        elif kernel_args.name(word) in kernel_args.ISOLATING and word not in plan.boot_args:
-            faults.append(f"{word} is not in the plan")
-    return faults
-
-
 def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> Check:
     expected = _expected(plan)
     if entry is None:
         # We can read only GRUB's entries. Under another boot loader, go by the running kernel's command line.
-        if not _faults(plan, host.command_line()):
+        if not faults_of(plan, host.command_line()):
             return unavailable(_ENTRY, expected, "no GRUB was found")
         fix = "Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot."
         return Check(_ENTRY, FAILED, expected, "no GRUB was found, so no argument was installed", fix)
@@ -75,7 +57,7 @@ def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> C
     stale = [
         f"{word} is not in the plan" for word in installed if word in entry.arguments and word not in plan.boot_args
     ]
-    faults = list(dict.fromkeys(_faults(plan, entry.arguments) + stale))
+    faults = list(dict.fromkeys(faults_of(plan, entry.arguments) + stale))
     if not faults:
         return Check(_ENTRY, PASSED, expected, f"all in {entry.path}")
     if stale or not set(plan.boot_args) <= set(entry.arguments):
@@ -87,7 +69,7 @@ def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> C
 
 def _unreadable_entry_check(host: Host, plan: Plan) -> Check:
     try:
-        faults = _faults(plan, boot_entry.tuned_arguments(host))
+        faults = faults_of(plan, boot_entry.tuned_arguments(host))
     except PermissionError:
         faults = []
     if faults:
@@ -99,7 +81,7 @@ def _unreadable_entry_check(host: Host, plan: Plan) -> Check:
 def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[str]) -> Check:
     running, record = host.command_line(), boot_record.read(host)
     surplus = [word for word in running if word in record.earlier and word not in (*plan.boot_args, *in_entry)]
-    faults = list(dict.fromkeys(_faults(plan, running) + [f"{word} is not in the plan" for word in surplus]))
+    faults = list(dict.fromkeys(faults_of(plan, running) + [f"{word} is not in the plan" for word in surplus]))
     if not faults:
         return Check(_RUNNING, PASSED, _expected(plan), "all in the running kernel")
     actual = "; ".join(faults)
