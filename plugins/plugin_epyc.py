@@ -1,4 +1,4 @@
-"""The TuneD plugin [epyc]: publishes or withdraws the plan, and leaves the work to epyc-tune.service."""
+"""The TuneD plugin [epyc]: publishes the plan and installs its boot arguments. epyc-tune.service does the rest."""
 
 from typing import Any, Dict
 
@@ -35,7 +35,7 @@ class EpycPlugin(base.Plugin):
 
     def _instance_apply_static(self, instance: Any) -> None:
         try:
-            messages = hooks.activate(self._variables.expand(instance.options["plan"]))
+            messages = hooks.activate(self._variables.expand(instance.options["plan"]), self._variables.expand)
         except Exception as error:
             # TuneD would only log the exception, and tuned-adm would report success.
             messages = [f"The profile is not fully applied: {error}. Run epyc-verify."]

@@ -5,13 +5,14 @@ import os
 import re
 
 from fake_systemd import FakeSystemd
-from machines import M32
-from tuned_epyc import cpulist
+from machines import M32, ROOT
+from tuned_epyc import cpulist, process
 from tuned_epyc.bridge import published
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.reconciler import journal, life_cycle
 
+GRUB_TOOLS = os.path.join(ROOT, "build/grub-common/usr/bin")  # Unpacked by `make setup`.
 KERNEL, PER_CPU = 0x00200000, 0x04200000
 UNBOUND = "/sys/devices/virtual/workqueue/cpumask"
 WRITEBACK = "/sys/bus/workqueue/devices/writeback/cpumask"
@@ -32,6 +33,7 @@ class FakeHost(Host):
         self.machine = topology
         self.everywhere = cpulist.to_text(topology.online)
         self.systemd = FakeSystemd(self)
+        self.tools = {}  # Stand-ins for other programs, by name.
         self.changes = []
         self.die_after = None
         self.managed = {}  # IRQ number to errno.
@@ -152,9 +154,11 @@ class FakeHost(Host):
     def sleep(self, seconds):
         self.on_sleep()
 
-    def run(self, *command):
-        assert command[0] == "systemctl", command
-        return self.systemd(*command[1:])
+    def run(self, *command, stdin=""):
+        if command[0] == "grub-script-check":
+            return process.run([f"{GRUB_TOOLS}/{command[0]}"], stdin=stdin)
+        tool = {"systemctl": self.systemd, **self.tools}.get(command[0])
+        return tool(*command[1:]) if tool else process.Result(process.NOT_FOUND, "", f"{command[0]} is not installed")
 
     def write(self, path, value):
         irq = re.fullmatch(r"/proc/irq/(\d+)/smp_affinity_list", path)
@@ -185,6 +189,12 @@ class FakeHost(Host):
     def save(self, path, text):
         super().save(path, text)
         self.changed(path)
+
+    def edit(self, path, change):
+        is_changed = super().edit(path, change)
+        if is_changed:
+            self.changed(path)
+        return is_changed
 
     def remove(self, path):
         if self.exists(path):

@@ -11,13 +11,13 @@ import pytest
 from fake_host import DEFAULT_IRQ, PAGES, RCU, RESERVED, UNBOUND, WATCHDOG, WRITEBACK, busy_host
 from machines import M32, plan_for
 from tuned_epyc import files
-from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bootloader import boot_record, tuned_variable
 from tuned_epyc.bridge import active_profile, hooks, published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import concerns, journal, life_cycle
-from tuned_host import GRUB, activate, install, reboot, verdict
+from tuned_host import GRUB, activate, install, next_boot, reboot, start_plugin, verdict
 
 PLAN = plan_for(M32, hugepages=16, boost="off")
 FILES = [
@@ -219,10 +219,9 @@ def test_a_file_that_cannot_be_replaced_is_named_and_leaves_no_draft(host):
 
 @pytest.mark.parametrize("step", ["activate", "deactivate"])
 def test_with_var_full_the_plugin_still_starts_the_unit(tuned, step):
-    tuned.changes, arguments = [], [hooks.pack(PLAN)] * (step == "activate")
-    tuned.put(boot_entry.TUNED_FILE, 'TUNED_BOOT_CMDLINE="other"')
+    tuned.changes = []
     with full(tuned, "/var/lib"):
-        messages = getattr(hooks, step)(*arguments)
+        messages = start_plugin(hooks.pack(plan_for(M32, "hpc"))) if step == "activate" else hooks.deactivate()
     assert "systemctl restart epyc-tune.service" in tuned.changes
     assert boot_record.PATH in " ".join(messages)
 
@@ -242,7 +241,7 @@ def is_restored(host):
 
 
 def has_arguments(host):
-    return boot_entry.default_entry(host).arguments != ["ro", "quiet"]
+    return next_boot(host) != ["ro", "quiet"]
 
 
 @pytest.mark.parametrize("folder", ["/var/lib/tuned-epyc", "/etc/tuned", "/boot"])
@@ -254,7 +253,7 @@ def test_with_a_full_disk_reset_does_the_rest_and_can_be_finished_later(tuned, f
     assert (is_restored(tuned), has_arguments(tuned)) == (True, folder == "/boot")
     assert ("took the arguments" in str(outcome.changes)) == (folder == "/var/lib/tuned-epyc")
     assert life_cycle.reset(tuned).failures == []
-    assert (has_arguments(tuned), boot_entry.tuned_arguments(tuned), active_profile.names(tuned)) == (False, [], [])
+    assert (has_arguments(tuned), tuned_variable.arguments(tuned), active_profile.names(tuned)) == (False, [], [])
 
 
 def test_reset_reports_a_boot_entry_that_it_cannot_read(tuned):
@@ -338,7 +337,7 @@ def test_a_damaged_boot_record_gets_a_message_and_no_traceback(tuned):
     data["arguments"] = data["arguments"][:1]
     for text in ["", "[" * 100000, *map(json.dumps, [{**data, "schema_version": 2}, *damaged(data)])]:
         tuned.put(boot_record.PATH, text)
-        if boot_record.PATH not in " ".join(hooks.activate(hooks.pack(PLAN))):
+        if boot_record.PATH not in " ".join(start_plugin(hooks.pack(PLAN))):
             unnoticed.append(json.loads(text))
         assert boot_record.is_installed(tuned)
     for record in unnoticed:

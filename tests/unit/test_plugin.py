@@ -30,7 +30,7 @@ def plugin(monkeypatch):
     monkeypatch.setitem(sys.modules, spec.name, plugin_epyc)
     spec.loader.exec_module(plugin_epyc)
     found = object.__new__(plugin_epyc.EpycPlugin)
-    found._variables, found.told = SimpleNamespace(expand=str), []
+    found.told = []
     monkeypatch.setattr(plugin_epyc, "log", SimpleNamespace(console=found.told.append))
     return found
 
@@ -38,6 +38,7 @@ def plugin(monkeypatch):
 def applied(host, plugin, plan=None):
     host.put(RATIO, "20")
     instance = SimpleNamespace(options={"plan": plan or tuned_host.load(host, "epyc-hpc").options("epyc")["plan"]})
+    plugin._variables = tuned_host.daemon_variables(instance.options["plan"])
     plugin._instance_init(instance)
     host.put(RATIO, "0")
     plugin._instance_apply_static(instance)

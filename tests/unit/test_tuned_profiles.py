@@ -4,11 +4,11 @@ import pytest
 
 from fake_host import busy_host
 from machines import M32, plan_for
-from tuned_epyc.bootloader import boot_entry
+from tuned_epyc.bootloader import tuned_variable
 from tuned_epyc.bridge import hooks, published
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
-from tuned_host import GRUB, SITE_PROFILES, activate, install, load, reboot
+from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, write_entry
 
 NAMES = ["epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda", "epyc-eda-base"]
 
@@ -24,7 +24,7 @@ def host(tmp_path, monkeypatch):
 def test_the_boot_arguments_and_the_published_plan_come_from_one_plan(host, name):
     active = load(host, name)
     assert active.plan == plan_for(M32, name)
-    assert active.options("bootloader") == {"grub2_cfg_file": GRUB, "cmdline_epyc": " ".join(active.plan.boot_args)}
+    assert active.options("bootloader") == {"grub2_cfg_file": "/dev/null", "cmdline_epyc": " ".join(active.plan.boot_args)}
     assert active.sections[-1][0] == "epyc"
     assert not [value for _, _, options in active.sections for value in options.values() if "${" in value]
     activate(host, name)
@@ -74,8 +74,8 @@ def test_a_post_loaded_profile_counts(host):
 
 def test_without_grub_the_user_is_told(host):
     host.remove(GRUB)
-    assert load(host, "epyc-hpc").options("bootloader")["grub2_cfg_file"] == boot_entry.NO_GRUB
-    assert "no GRUB was found" in activate(host, "epyc-hpc")[-1]
+    assert load(host, "epyc-hpc").options("bootloader")["grub2_cfg_file"] == "/run/tuned-epyc/no-grub.cfg"
+    assert "no known boot loader was found" in activate(host, "epyc-hpc")[-1]
 
 
 def test_the_unit_records_a_refusal_until_a_plan_is_published(host):
@@ -96,8 +96,8 @@ def test_reset_takes_the_arguments_out_when_no_loaded_profile_will(host, afterwa
     load(host, afterwards)
     host.systemd.add("tuned.service", active=False)
     assert life_cycle.reset(host).failures == []
-    assert boot_entry.default_entry(host).arguments == ["ro", "quiet"]
-    assert boot_entry.tuned_arguments(host) == []
+    assert next_boot(host) == ["ro", "quiet"]
+    assert tuned_variable.arguments(host) == []
     assert host.read("/etc/tuned/active_profile") == ("other" if afterwards == "other" else "")
     assert (published.read_plan(host), host.has_journal()) == (None, False)
 
@@ -107,7 +107,7 @@ def test_reset_leaves_another_profile_and_its_arguments_alone(host):
     activate(host, "epyc-hpc")
     hooks.deactivate()
     host.apply(load(host, "other").plan)
-    host.put(boot_entry.TUNED_FILE, 'TUNED_BOOT_CMDLINE="nohz_full=1-3"')
+    write_entry(host, "nohz_full=1-3")
     before = host.state()[0]
     assert life_cycle.reset(host).changes == []
     assert host.state()[0] == before

@@ -192,13 +192,13 @@ def test_without_root_the_boot_entry_never_passes_but_can_fail(booted):
     assert failure(host, "boot.entry").actual == f"in {TUNED_FILE}, skew_tick=1 is missing"
 
 
-@pytest.mark.parametrize("paths", [[TUNED_FILE], [TUNED_FILE, GRUB]])
-def test_without_root_verify_finishes_although_tuneds_own_file_is_closed(booted, paths):
+@pytest.mark.parametrize(("paths", "expected"), [([TUNED_FILE], "passed"), ([TUNED_FILE, GRUB], "unavailable")])
+def test_without_root_verify_finishes_although_tuneds_own_file_is_closed(booted, paths, expected):
     host = booted()
     for path in paths:
         refuse_reads(host, path, errno.EACCES)
     status, checks = verdict(host)
-    assert (status, checks["boot.entry"].status) == (0, "unavailable")
+    assert (status, checks["boot.entry"].status) == (0, expected)
 
 
 def test_a_failure_outranks_a_pending_reboot(booted):

@@ -8,6 +8,7 @@ import sys
 from fake_host import KERNEL, FakeHost
 from machines import ROOT
 from tuned_epyc import cpulist
+from tuned_epyc.bootloader import loaders
 from tuned_epyc.bridge import active_profile, hooks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
@@ -69,19 +70,29 @@ def activate(host, names, settings=None):
     for name, value in active.options("sysctl").items():
         host.put("/proc/sys/" + name.replace(".", "/"), value.lstrip(">"))
     host.put(THP, f"[{active.options('vm').get('transparent_hugepages', 'madvise')}] other")
-    if host.exists(GRUB):
-        options = active.options("bootloader")
-        write_entry(host, " ".join(value for key, value in options.items() if key.startswith("cmdline")))
-    messages = hooks.activate(active.options("epyc")["plan"])
+    messages = start_plugin(active.options("epyc")["plan"])
     life_cycle.apply(host)
     return messages
+
+
+def daemon_variables(packed_plan):
+    variables = tuned.profiles.variables.Variables()
+    variables.add_variable("epyc_plan", packed_plan)
+    return variables
+
+
+def start_plugin(packed_plan):
+    return hooks.activate(packed_plan, daemon_variables(packed_plan).expand)
+
+
+def next_boot(host):
+    return loaders.find(host).default_entry().arguments
 
 
 def reboot(host, command_line=None):
     """Into the arguments of the boot entry, unless others are given; then TuneD starts."""
     plan = active_profile.load(host).plan
-    entry = host.read("/etc/tuned/bootcmdline").split('"')[1]
-    host.put("/proc/cmdline", command_line or "ro quiet " + entry)
+    host.put("/proc/cmdline", command_line or " ".join(next_boot(host)))
     host.put("/proc/sys/kernel/random/boot_id", host.boot_id() + "+")
     host.put(CPU_FOLDER + "/nohz_full", cpulist.to_text(plan.boot_cpus("nohz_full")))
     host.put(CPU_FOLDER + "/isolated", cpulist.to_text(plan.boot_cpus("isolcpus", "domain")))

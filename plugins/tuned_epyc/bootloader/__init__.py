@@ -1,1 +1,1 @@
-"""The boot loader: the arguments in its default entry, and our record of when they changed."""
+"""The boot loaders: reading the default entry, installing our arguments and clearing them. `loaders` is the way in."""

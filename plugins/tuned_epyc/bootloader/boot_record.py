@@ -1,4 +1,4 @@
-"""Records in which boot our arguments last changed. TuneD rewrites the entry at each start, so its age says nothing."""
+"""Records in which boot our arguments last changed. Kernel upgrades rewrite the entry, so its age says nothing."""
 
 import json
 from typing import Any, List, NamedTuple, Set
@@ -15,7 +15,7 @@ SCHEMA_VERSION = 1
 class Record(NamedTuple):
     arguments: List[str]
     changed_in: str  # The id of the boot in which the arguments last changed.
-    withdrawn_in: str  # The id of the boot in which TuneD took them out again, or empty while they are installed.
+    withdrawn_in: str  # The id of the boot in which they were taken out again, or empty while they are installed.
     earlier: List[str]  # Arguments of earlier plans that the running kernel still had.
     machine: str
     earlier_machine: str  # What the machine was before, if it changed together with the arguments.
@@ -53,7 +53,7 @@ def note_installed(host: Host, arguments: List[str], topology: Topology) -> None
     old, boot = read(host), host.boot_id()
     machine = f"{len(topology.online)} CPUs in {len(topology.nodes)} NUMA nodes"
     new = old._replace(withdrawn_in="", machine=machine)
-    # Arguments that are taken out and put in again within one boot, as by a restart of TuneD, have not changed.
+    # Arguments that are taken out and put in again within one boot, as by `tuned-adm profile`, have not changed.
     if arguments != old.arguments or old.withdrawn_in not in ("", boot) or not old.changed_in:
         earlier_machine = old.machine if old.machine != machine else ""
         new = Record(arguments, boot, "", sorted(still_running(host)), machine, earlier_machine)

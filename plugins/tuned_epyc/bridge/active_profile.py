@@ -3,15 +3,19 @@
 import logging
 import os
 import re
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from types import SimpleNamespace
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.bridge import hooks
+from tuned_epyc import cmdline
+from tuned_epyc.bridge.packing import unpack
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 
 ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
+
+_NEVER = "(?!)"
 
 Options = Dict[str, str]
 
@@ -60,7 +64,6 @@ def load(host: Host) -> Active:
 
 def _load(host: Host, active: List[str]) -> Active:
     from tuned import consts, profiles
-    from tuned.utils.global_config import GlobalConfig
 
     seen = []
 
@@ -73,16 +76,13 @@ def _load(host: Host, active: List[str]) -> Active:
 
     folders: List[str] = []
     try:
-        # In SLES 15's TuneD 2.10, GlobalConfig takes no path.
-        config = GlobalConfig(host.path(consts.GLOBAL_CONFIG_FILE)) if host.root else GlobalConfig()
-        variables = Variables()
-        folders = _folders(consts, config)
-        locator = profiles.Locator([host.path(folder) for folder in folders])
-        profile = profiles.Loader(locator, profiles.Factory(), profiles.Merger(), config, variables).load(active)
+        config, variables = _config(host), Variables()
+        folders = _folders(config)
+        units = _units(host, active, config, variables)
         if not seen:
             raise _Foreign
-        sections = _sections(profile, variables)
-        plan = hooks.unpack(variables.expand("${epyc_plan}"))
+        sections = _sections(units, variables)
+        plan = unpack(variables.expand("${epyc_plan}"))
     except _Foreign:
         return Active(active)
     except Exception as error:  # Whatever a profile makes the loader raise, `reset` must still work.
@@ -90,25 +90,71 @@ def _load(host: Host, active: List[str]) -> Active:
     return Active(active, True, None, plan, sections, config.get_bool(consts.CFG_DAEMON, True))
 
 
-def _folders(consts: Any, config: Any) -> List[str]:
+def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
+    """For the plugin, which cannot see other sections: the merged [bootloader] options, a child profile's included.
+    It uses the variables that the daemon has, so that no second plan is made."""
+    variables, active = SimpleNamespace(expand=expand, add_from_cfg=lambda _: None), names(host)
+    units = _units(host, active, _config(host), variables) if active else []
+    if not any(unit.type == "epyc" for unit in units):
+        problem = f"TuneD could not write {ACTIVE}, so the boot entry stays as it is"
+        raise UserError(problem, "Make room on that file system, and choose the profile again with tuned-adm")
+    sections = _sections((unit for unit in units if unit.type == "bootloader"), variables)
+    return Active(active, sections=sections).options("bootloader")
+
+
+def boot_arguments(options: Options, planned: Sequence[str], instead: Sequence[str]) -> List[str]:
+    """Merges the cmdline options by TuneD's rules, with `instead` where the options have the `planned` arguments."""
+    found: List[str] = []
+    for key, value in options.items():
+        if key == "cmdline_epyc" and value == " ".join(planned):
+            found += instead
+        elif key.startswith("cmdline") and value.startswith("-"):
+            # TuneD subtracts before it expands variables, so a leading - cannot remove the plan's arguments.
+            found = [word for word in found if word in instead or word not in value[1:].split()]
+        elif key.startswith("cmdline"):
+            found += cmdline.WORD.findall(re.sub(r'^[+\\]|^"(.*)"$', r"\1", value).replace("\\$", "$"))
+    return found
+
+
+def _config(host: Host) -> Any:
+    from tuned import consts
+    from tuned.utils.global_config import GlobalConfig
+
+    # In SLES 15's TuneD 2.10, GlobalConfig takes no path.
+    return GlobalConfig(host.path(consts.GLOBAL_CONFIG_FILE)) if host.root else GlobalConfig()
+
+
+def _units(host: Host, active: List[str], config: Any, variables: Any) -> List[Any]:
+    from tuned import profiles
+
+    locator = profiles.Locator([host.path(folder) for folder in _folders(config)])
+    loader = profiles.Loader(locator, profiles.Factory(), profiles.Merger(), config, variables)
+    return list(loader.load(active).units.values())
+
+
+def _folders(config: Any) -> List[str]:
+    from tuned import consts
+
     if hasattr(consts, "CFG_PROFILE_DIRS"):  # TuneD 2.23 made the folders configurable.
         return list(config.get_list(consts.CFG_PROFILE_DIRS, consts.CFG_DEF_PROFILE_DIRS))
     return list(consts.LOAD_DIRECTORIES)
 
 
-def _sections(profile: Any, variables: Any) -> Tuple[Tuple[str, str, Options], ...]:
+def _sections(units: Iterable[Any], variables: Any) -> Tuple[Tuple[str, str, Options], ...]:
     def priority(unit: Any) -> int:
         return int(getattr(unit, "priority", None) or unit.options.get("priority", 0))
 
     return tuple(
         (unit.type, unit.devices, {k: variables.expand(v) for k, v in unit.options.items() if k != "priority"})
-        for unit in sorted(filter(_applies, profile.units.values()), key=priority)
+        for unit in sorted(filter(_applies, units), key=priority)
     )
 
 
 def _applies(unit: Any) -> bool:
     """Whether TuneD would use this section of the profile. The two conditions came with TuneD 2.13."""
     uname, cpuinfo = getattr(unit, "uname_regex", None), getattr(unit, "cpuinfo_regex", None)
+    if unit.type == "bootloader" and uname == _NEVER:  # We apply this section in TuneD's place.
+        uname = None
     if not unit.enabled or (uname and not re.search(uname, " ".join(os.uname()), re.MULTILINE)):
         return False
     return not cpuinfo or bool(re.search(cpuinfo, Host().read("/proc/cpuinfo"), re.MULTILINE))

@@ -1,20 +1,19 @@
 """What our TuneD function and plugin do. This code runs inside the daemon, which keeps its loaded modules across an
 upgrade of our package. So it imports everything at once, which keeps two versions from mixing, and caches nothing."""
 
-import base64
 import functools
-import json
-import zlib
+import os
 from typing import Callable, Dict, List
 
-from tuned_epyc.bootloader import boot_entry, boot_record
-from tuned_epyc.bridge import published
+from tuned_epyc.bootloader import boot_record, loaders
+from tuned_epyc.bridge import active_profile, published
+from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
-from tuned_epyc.errors import UserError, suggest
+from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
 from tuned_epyc.host import systemd
-from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.host.system import CPU_FOLDER, RUN_FOLDER, Host
 from tuned_epyc.planning import plan as planner
-from tuned_epyc.planning import profiles, settings, settings_file, stored
+from tuned_epyc.planning import profiles, settings, settings_file
 from tuned_epyc.planning.plan import Plan
 
 NO_LATENCY_LIMIT = 2000000000  # The kernel's default for cpu_dma_latency, in microseconds.
@@ -40,19 +39,6 @@ def _plan(host: Host, profile: str) -> Plan:
     return planner.make(host.topology(), profile, chosen)
 
 
-def pack(plan: Plan) -> str:
-    """Encodes the plan as base64, because TuneD would take JSON's braces and colons for its own syntax."""
-    return base64.b64encode(zlib.compress(json.dumps(stored.to_json(plan)).encode())).decode()
-
-
-def unpack(packed: str) -> Plan:
-    try:
-        return stored.from_json(json.loads(zlib.decompress(base64.b64decode(packed)).decode()))
-    except (ValueError, zlib.error):
-        fix = "Use or include epyc-lowlatency, epyc-hpc, epyc-kvm-host or epyc-eda; epyc-common does not work alone."
-        raise UserError("the variable epyc_plan holds no plan", fix) from None
-
-
 def _latency(host: Host, plan: Plan) -> str:
     """The cpu plugin's force_latency. Without a value, TuneD's dynamic tuning would change the limit by load."""
     if plan.settings.idle != "c1":
@@ -68,48 +54,66 @@ def _no_limit() -> str:
     return "None" if (version.TUNED_VERSION_MAJOR, version.TUNED_VERSION_MINOR) >= (2, 13) else str(NO_LATENCY_LIMIT)
 
 
+def _grub_config(host: Host, plan: Plan) -> str:
+    """The file for TuneD's boot loader plugin to edit. It needs a path even with no GRUB, and may create the file.
+    Where we install the arguments ourselves, the answer /dev/null makes epyc-common turn that plugin off."""
+    return RUN_FOLDER + "/no-grub.cfg" if loaders.find(host).is_left_to_tuned else os.devnull
+
+
 _FIELDS: Dict[str, Callable[[Host, Plan], str]] = {
     "housekeeping": lambda _, plan: to_text(plan.housekeeping),
     "isolated": lambda _, plan: to_text(plan.isolated),
     "cmdline": lambda _, plan: " ".join(plan.boot_args),
     "latency": _latency,
-    "grub_config": lambda host, _: boot_entry.grub_config(host) or boot_entry.NO_GRUB,
+    "grub_config": _grub_config,
     # A pattern that always or never matches. uname_regex is TuneD's only way to make a section conditional.
     "if_hugepages": lambda _, plan: "." if plan.hugepages else "(?!)",
 }
 
 
-def activate(packed: str) -> List[str]:
-    """Publishes the plan once TuneD's own plugins have run, and returns what the user should be told."""
+def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
+    """Publishes the plan and installs its arguments, and returns what the user should be told. `expand` puts the
+    daemon's variables in a text."""
     host, plan = Host(), unpack(packed)
     published.publish(host, plan)
-    messages = [*plan.warnings, *_queue_unit(host), *boot_record.damage(host)]
-    installed = boot_entry.tuned_arguments(host)
-    messages += _attempt(
-        "record the boot arguments", lambda: boot_record.note_installed(host, installed, plan.topology)
-    )
-    entry = boot_entry.default_entry(host)
-    if not set(plan.boot_args) <= set(entry.arguments if entry else []):
-        where = f"are not in {entry.path}" if entry else "were not installed, as no GRUB was found"
-        messages.append(f"The boot arguments {where}. Add those of `epyc-tune plan --format cmdline` by hand.")
-    elif not set(installed) <= set(host.command_line()):
-        messages.append("Reboot to finish, then run epyc-verify.")
-    return messages
+    messages = [*plan.warnings, *boot_record.damage(host)]
+    try:
+        options = active_profile.boot_options(host, expand)
+        arguments = active_profile.boot_arguments(options, plan.boot_args, plan.boot_args)
+        messages += _attempt(
+            "record the boot arguments", lambda: boot_record.note_installed(host, arguments, plan.topology)
+        )
+    finally:
+        # The unit comes after the record, which it reads, and does not wait for a boot loader's slow tools.
+        messages += _queue_unit(host)
+    if options.get("skip_grub_config", "").lower() in ("1", "y", "yes", "t", "true"):
+        return messages
+    if options.get("grub2_cfg_file") == os.devnull and any(key.startswith("initrd_add") for key in options):
+        messages.append("The profile's initrd_add options are not applied. See 'Child profiles' in operating.md.")
+    return messages + loaders.install(host, arguments)
 
 
 def deactivate() -> List[str]:
     host = Host()
     messages = _attempt("withdraw the plan", lambda: published.withdraw(host))
-    messages += _attempt("record that the boot arguments are gone", lambda: boot_record.note_withdrawn(host))
+    # A restart keeps the profile, so it leaves the boot configuration alone.
+    if not systemd.is_restarting(host, systemd.TUNED):
+        is_ours_to_clear = not loaders.find(host).is_left_to_tuned
+        failure = _attempt(
+            "take the arguments out of the boot entry", lambda: is_ours_to_clear and loaders.clear(host, False)
+        )
+        messages += failure or _attempt(
+            "record that the boot arguments are gone", lambda: boot_record.note_withdrawn(host)
+        )
     return messages + _queue_unit(host)
 
 
-def _attempt(step: str, action: Callable[[], None]) -> List[str]:
+def _attempt(step: str, action: Callable[[], object]) -> List[str]:
     """Returns a failure as a message, so that the steps after this one still run."""
     try:
         action()
-    except OSError as error:
-        return [f"Cannot {step}: {error}"]
+    except FAULTS as error:
+        return [f"Cannot {step}: {one_line(error)}"]
     return []
 
 

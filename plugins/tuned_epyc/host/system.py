@@ -3,7 +3,7 @@
 import glob
 import os
 import time
-from typing import List, Optional, Pattern
+from typing import Callable, List, Optional
 
 from tuned_epyc import cpulist, files, process
 from tuned_epyc.cpulist import CpuSet
@@ -22,7 +22,11 @@ class Host:
         return self.root + path
 
     def read(self, path: str) -> str:
-        """Returns the stripped text. It uses plain system calls, because verify reads tens of thousands of files."""
+        """Returns the stripped text."""
+        return self.read_bytes(path).decode("utf-8", "replace").strip()
+
+    def read_bytes(self, path: str) -> bytes:
+        """Uses plain system calls, because verify reads tens of thousands of files."""
         descriptor = os.open(self.root + path, os.O_RDONLY)
         try:
             chunks = list(iter(lambda: os.read(descriptor, 65536), b""))
@@ -30,7 +34,7 @@ class Host:
             raise OSError(error.errno, error.strerror, path) from None
         finally:
             os.close(descriptor)
-        return b"".join(chunks).decode("utf-8", "replace").strip()
+        return b"".join(chunks)
 
     def read_if_present(self, path: str) -> Optional[str]:
         """Returns None for a file that does not exist. Unlike `get`, it raises for any other failure."""
@@ -56,6 +60,16 @@ class Host:
         except OSError:
             return []
 
+    def names_if_present(self, folder: str) -> List[str]:
+        """Unlike `names`, this raises for a folder that exists but cannot be read."""
+        try:
+            return sorted(os.listdir(self.root + folder))
+        except FileNotFoundError:
+            return []
+
+    def real_path(self, path: str) -> str:
+        return os.path.realpath(self.root + path)[len(self.root) :]
+
     def glob(self, pattern: str) -> List[str]:
         return sorted(path[len(self.root) :] for path in glob.glob(glob.escape(self.root) + pattern))
 
@@ -78,8 +92,8 @@ class Host:
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def run(self, *command: str) -> process.Result:
-        return process.run(command)
+    def run(self, *command: str, stdin: str = "") -> process.Result:
+        return process.run(command, stdin=stdin)
 
     def write(self, path: str, value: str) -> None:
         """Writes to a file of the kernel's. It never creates the file."""
@@ -92,16 +106,23 @@ class Host:
     def save(self, path: str, text: str) -> None:
         files.replace(self.root + path, text)
 
-    def edit(self, path: str, pattern: Pattern[str], replacement: str) -> None:
-        """Edits another program's file. All other bytes, the file's mode and symbolic links to the file stay."""
-        real = os.path.realpath(self.root + path)
-        with open(real, encoding="utf-8", errors="surrogateescape", newline="") as stream:
-            text = stream.read()
-        files.replace(real, pattern.sub(replacement, text), os.stat(real).st_mode & 0o7777)
+    def edit(self, path: str, change: Callable[[str], str]) -> bool:
+        """Replaces another program's file if `change` alters its text, and returns whether it did. All other bytes,
+        the file's mode and symbolic links to the file stay."""
+        real = self.path(self.real_path(path))
+        old = self.read_bytes(path).decode("utf-8", "surrogateescape")
+        new = change(old)
+        if new != old:
+            files.replace(real, new, os.stat(real).st_mode & 0o7777)
+        return new != old
 
     def remove(self, path: str) -> None:
         if os.path.lexists(self.root + path):
             os.unlink(self.root + path)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if not os.listdir(self.root + folder):
+            os.rmdir(self.root + folder)
 
     def set_affinity(self, tid: int, cpus: CpuSet) -> None:
         os.sched_setaffinity(tid, cpus)

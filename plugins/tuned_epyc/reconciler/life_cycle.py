@@ -1,6 +1,6 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
-from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bootloader import additions, boot_record, loaders
 from tuned_epyc.bridge import active_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import one_line
@@ -43,6 +43,8 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
     outcome.notes.append("no plan is published, so nothing of ours is applied")
     if outcome.changes and active.names and not active.is_ours:
         outcome.notes.append(f"if {' '.join(active.names)} sets any of these too, run `systemctl restart tuned`")
+    if not active.is_ours and (boot_record.is_installed(host) or host.exists(additions.PATH)):
+        _clear_boot_entry(host, False, outcome)
 
 
 def _is_ours(host: Host, active: Active) -> bool:
@@ -61,6 +63,7 @@ def reset(host: Host) -> Outcome:
             _turn_off(host)
             outcome.changes.append(f"turned off the profile {names}")
     _clear_boot_entry(host, ours, outcome)
+    outcome.notes.extend(loaders.leftovers(host))
     with outcome.attempt("withdraw the plan"):
         published.withdraw(host)
         host.remove(published.REFUSED)
@@ -83,17 +86,11 @@ def _turn_off(host: Host) -> None:
 
 
 def _clear_boot_entry(host: Host, ours: bool, outcome: Outcome) -> None:
-    """TuneD takes out only the arguments of a profile that it has loaded, so ours can outlast our profile."""
-    # Arguments equal to our recorded ones are ours, unless we withdrew them and another profile has set the same.
-    may_remain = boot_record.is_installed(host) or not active_profile.names(host)
-    recorded, failures, cleared = boot_record.read(host).arguments, len(outcome.failures), False
-    for path in boot_entry.COPIES:
-        with outcome.attempt("take the arguments out of the boot entry"):
-            arguments = boot_entry.arguments_in(host, path)
-            if arguments and (ours or (may_remain and arguments == recorded)):
-                boot_entry.clear(host, path)
-                cleared = True
-    if len(outcome.failures) == failures:  # Otherwise the record stays as it is, so that the next reset tries again.
-        outcome.changes.extend(["took the arguments out of the boot entry"] if cleared else [])
+    """Our arguments outlast our profile if it did not load, or if the boot loader's files could not be written."""
+    failures = len(outcome.failures)
+    with outcome.attempt("take the arguments out of the boot entry"):
+        if loaders.clear(host, bool(active_profile.names(host)) and not ours):
+            outcome.changes.append("took the arguments out of the boot entry")
+    if len(outcome.failures) == failures:  # Otherwise the record stays as it is, so that the unit tries again.
         with outcome.attempt("record that the boot arguments are gone"):
             boot_record.note_withdrawn(host)

@@ -1,17 +1,17 @@
-"""Checks that the plan's boot arguments are in GRUB's default entry and on the running kernel's command line."""
+"""Checks that the plan's boot arguments are in the default boot entry and on the running kernel's command line."""
 
 import re
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple
 
-from tuned_epyc.bootloader import boot_entry, boot_record
-from tuned_epyc.bridge.active_profile import Active
+from tuned_epyc.bootloader import boot_record, loaders, tuned_variable
+from tuned_epyc.bootloader.interface import Damaged, Entry, Hidden, Loader, Unknown
+from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.arguments import faults as faults_of
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, unavailable
 
 _ENTRY, _RUNNING = "boot.entry", "boot.cmdline"
-_BY_HAND = "Remove the argument by hand from /etc/default/grub and the boot entry: TuneD removes only its own."
 
 
 class Boot(NamedTuple):
@@ -19,63 +19,62 @@ class Boot(NamedTuple):
     is_pending: bool  # The running kernel has the wrong arguments, and a reboot will correct them.
 
 
-def expected_arguments(plan: Plan, active: Active) -> List[str]:
-    """The published plan's arguments, merged with a child profile's cmdline options by TuneD's rules."""
-    found: List[str] = []
-    for key, value in active.options("bootloader").items():
-        if key == "cmdline_epyc" and active.plan and value == " ".join(active.plan.boot_args):
-            found += plan.boot_args
-        elif key.startswith("cmdline") and value.startswith("-"):
-            # TuneD subtracts before it expands variables, so a leading - cannot remove the plan's arguments.
-            found = [word for word in found if word in plan.boot_args or word not in value[1:].split()]
-        elif key.startswith("cmdline"):
-            found += re.sub(r"^[+\\]", "", value).strip('"').split()
-    return found
-
-
 def check(host: Host, plan: Plan) -> Boot:
-    """The caller must set `plan.boot_args` to the result of expected_arguments()."""
+    """`plan.boot_args` must include the arguments of a child profile."""
+    loader, entry_arguments = loaders.find(host), []
     try:
-        entry = boot_entry.default_entry(host)
-        in_entry = _entry_check(host, plan, entry)
-        entry_arguments = entry.arguments if entry else []
-    except PermissionError:
-        in_entry, entry_arguments = _unreadable_entry_check(host, plan), []
+        entry = loader.default_entry()
+        in_entry, entry_arguments = _entry_check(plan, loader, entry), entry.arguments
+    except FAULTS as error:
+        in_entry = _unread_entry_check(host, plan, error)
     running = _running_check(host, plan, in_entry.status != FAILED, entry_arguments)
     return Boot([in_entry, running, *_defaults_advice(host, plan)], running.status == PENDING)
 
 
-def _entry_check(host: Host, plan: Plan, entry: Optional[boot_entry.Entry]) -> Check:
-    expected = _expected(plan)
-    if entry is None:
-        # We can read only GRUB's entries. Under another boot loader, go by the running kernel's command line.
-        if not faults_of(plan, host.command_line()):
-            return unavailable(_ENTRY, expected, "no GRUB was found")
-        fix = "Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot."
-        return Check(_ENTRY, FAILED, expected, "no GRUB was found, so no argument was installed", fix)
-    installed = boot_entry.tuned_arguments(host)
-    stale = [
-        f"{word} is not in the plan" for word in installed if word in entry.arguments and word not in plan.boot_args
-    ]
+def damage(host: Host) -> List[Check]:
+    """For a run that has no plan to check. The full disk that cost TuneD its profile may have cost more."""
+    try:
+        loaders.find(host).default_entry()
+    except FAULTS as error:
+        if isinstance(error, Damaged):
+            return [_damaged(error)]
+    return []
+
+
+def _damaged(error: Damaged) -> Check:
+    return Check(_ENTRY, FAILED, "a boot configuration that is whole", f"{error.problem}: do not reboot", error.fix)
+
+
+def _entry_check(plan: Plan, loader: Loader, entry: Entry) -> Check:
+    stale = [f"{word} is not in the plan" for word in entry.installed if word not in plan.boot_args]
     faults = list(dict.fromkeys(faults_of(plan, entry.arguments) + stale))
     if not faults:
-        return Check(_ENTRY, PASSED, expected, f"all in {entry.path}")
+        return Check(_ENTRY, PASSED, _expected(plan), f"all in {entry.path}")
     if stale or not set(plan.boot_args) <= set(entry.arguments):
-        fix = "Run `systemctl restart tuned`. If that does not help, check that the entry uses $tuned_params."
+        fix = loader.how_to_add(list(plan.boot_args))
     else:
-        fix = _BY_HAND
-    return Check(_ENTRY, FAILED, expected, f"in {entry.path}, {'; '.join(faults)}", fix)
+        fix = f"Remove the argument that is in the way by hand, from {loader.where_to_edit}. We remove only our own."
+    return Check(_ENTRY, FAILED, _expected(plan), f"in {entry.path}, {'; '.join(faults)}", fix)
 
 
-def _unreadable_entry_check(host: Host, plan: Plan) -> Check:
-    try:
-        faults = faults_of(plan, boot_entry.tuned_arguments(host))
-    except PermissionError:
-        faults = []
-    if faults:
-        actual = f"in {boot_entry.TUNED_FILE}, {'; '.join(faults)}"
-        return Check(_ENTRY, FAILED, _expected(plan), actual, "Run `systemctl restart tuned`.")
-    return unavailable(_ENTRY, _expected(plan), "only root can read GRUB's files")
+def _unread_entry_check(host: Host, plan: Plan, error: Exception) -> Check:
+    """An entry that was not read never passes. It fails if anything else shows that a reboot would not tune."""
+    expected = _expected(plan)
+    if isinstance(error, Damaged):
+        return _damaged(error)
+    if isinstance(error, (Hidden, PermissionError)):
+        installed = tuned_variable.arguments(host) if host.get(tuned_variable.TUNED_FILE) is not None else None
+        faults = [] if installed is None else faults_of(plan, installed)
+        if faults:
+            actual = f"in {tuned_variable.TUNED_FILE}, {'; '.join(faults)}"
+            return Check(_ENTRY, FAILED, expected, actual, "Run `systemctl restart tuned`.")
+        reason = error.problem if isinstance(error, Hidden) else "only root can read the boot loader's files"
+        return unavailable(_ENTRY, expected, reason)
+    if not isinstance(error, Unknown):
+        return Check(_ENTRY, FAILED, expected, one_line(error), "Do not reboot until that file can be read.")
+    if faults_of(plan, host.command_line()):
+        return Check(_ENTRY, FAILED, expected, error.problem, error.fix)
+    return unavailable(_ENTRY, expected, error.problem)
 
 
 def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[str]) -> Check:
@@ -88,7 +87,7 @@ def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[
     if not entry_is_right:
         return Check(_RUNNING, FAILED, _expected(plan), actual, f"Mend {_ENTRY}, then reboot.")
     if record.changed_in != host.boot_id():
-        fix = "The machine has rebooted since the arguments changed, but lacks them. Boot the default GRUB entry."
+        fix = "The machine has rebooted since the arguments changed, but lacks them. Boot the default entry."
         damage = [f"Reboot, unless you already have: {message}" for message in boot_record.damage(host)]
         return Check(_RUNNING, FAILED, _expected(plan), actual, damage[0] if damage else fix)
     change = f" The machine went from {record.earlier_machine} to {record.machine}, which takes two boots to tune."

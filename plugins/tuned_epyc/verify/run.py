@@ -34,19 +34,23 @@ def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     active = active_profile.load(host)
     checks = [profile.active_check(host, active)]
     if active.plan is None:
-        return Result(active.names, None, checks)
+        return Result(active.names, None, checks + boot.damage(host))
     if not had_plan:
         waiting.for_first_plan(host)
     plan = published.read_plan(host)
     checks.append(profile.published_check(host, plan))
     if plan is None:
-        return Result(active.names, None, checks)
+        return Result(active.names, None, checks + boot.damage(host))
     checks += profile.plan_checks(plan, active.plan) + profile.unit_checks(host, active)
     return Result(active.names, plan, waivers.applied(checks + _machine_checks(host, plan, active), waived))
 
 
 def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Check]:
-    plan = published_plan._replace(boot_args=tuple(boot.expected_arguments(published_plan, active)))
+    assert active.plan is not None
+    arguments = active_profile.boot_arguments(
+        active.options("bootloader"), active.plan.boot_args, published_plan.boot_args
+    )
+    plan = published_plan._replace(boot_args=tuple(arguments))
     checks, pending = boot.check(host, plan)
     # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
     context = concerns.context(host, published_plan, Journal(host))

@@ -4,7 +4,7 @@ import signal
 from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.bootloader import boot_entry, boot_record
+from tuned_epyc.bootloader import boot_record
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import cgroups, systemd, tasks
 from tuned_epyc.host.system import Host
@@ -83,7 +83,7 @@ def state(context: Context) -> List[Statement]:
 def _has_old_affinity(context: Context) -> bool:
     """Whether services still have the affinity that epyc-lowlatency's boot argument gave them. A cpuset would replace
     that affinity for good, and a switch back to epyc-lowlatency would then leave them on all CPUs."""
-    leaving = boot_record.still_running(context.host) - set(boot_entry.tuned_arguments(context.host))
+    leaving = boot_record.still_running(context.host) - set(boot_record.read(context.host).arguments)
     return any(argument.startswith("systemd.cpu_affinity=") for argument in leaving)
 
 

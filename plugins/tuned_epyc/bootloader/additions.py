@@ -1,0 +1,132 @@
+"""Adds our arguments to command lines that belong to the administrator, and records which words are ours.
+
+A word that was there before is the administrator's, and is never doubled or taken out."""
+
+import json
+import re
+from typing import Any, Dict, List, NamedTuple, Optional, Pattern, Sequence
+
+from tuned_epyc import cmdline, stored_json
+from tuned_epyc.host.system import Host
+
+PATH = "/var/lib/tuned-epyc/additions.json"
+SCHEMA_VERSION = 1
+# Each new kernel gets its command line from this file. Without the file, it gets that of the running kernel.
+SOURCE = "/etc/kernel/cmdline"
+
+# Each pattern matches the arguments on a line as its first group.
+ALL_LINES = re.compile(r"^(?![ \t]*#)(.*\S)", re.MULTILINE)
+FIRST_LINE = re.compile(r"\A(.*\S)")
+OPTIONS = re.compile(r"^[ \t]*options([ \t].*\S)", re.MULTILINE)
+
+
+class Addition(NamedTuple):
+    path: str
+    words: List[str]
+    created: str  # If we had to create the file, its command line without our words.
+
+
+Record = Dict[str, Addition]
+
+
+def read(host: Host) -> Record:
+    text, fix = (
+        host.read_if_present(PATH),
+        f"Take our arguments out of {SOURCE} and the entries by hand, and delete it.",
+    )
+    return {} if text is None else stored_json.load(text, _from_json, PATH, "record of boot arguments", fix)
+
+
+def _from_json(data: Any) -> Record:
+    stored_json.check_version(data, SCHEMA_VERSION)
+    return {each.path: each for each in stored_json.field(data, "files", List[Addition])}
+
+
+def _save(host: Host, record: Record) -> None:
+    if not any(each.words or each.created for each in record.values()):
+        host.remove(PATH)
+    elif record != read(host):
+        data = {"schema_version": SCHEMA_VERSION, "files": [each._asdict() for each in record.values()]}
+        host.save(PATH, json.dumps(data, indent=1) + "\n")
+
+
+def words_in(record: Record, path: str) -> List[str]:
+    """An entry that is not in the record was made later, from SOURCE, and so has the words that we put there."""
+    found = record.get(path) or record.get(SOURCE)
+    return found.words if found else []
+
+
+def arguments_in(text: str, lines: Pattern[str]) -> List[str]:
+    return cmdline.split(" ".join(lines.findall(text)))
+
+
+def provide_source(host: Host, arguments: Sequence[str]) -> None:
+    """Creates SOURCE if it is absent. Otherwise a new kernel would get our arguments for good, from the running one."""
+    if not host.exists(SOURCE):
+        vendors = arguments_in(host.read_if_present("/usr/lib/kernel/cmdline") or "", ALL_LINES)
+        line = " ".join(f'"{word}"' if " " in word else word for word in vendors or arguments)
+        _save(host, {**read(host), SOURCE: Addition(SOURCE, [], line)})
+        host.save(SOURCE, line + "\n")
+
+
+def update(host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str]) -> bool:
+    """Puts the arguments in each file, in place of those that we added before. Returns whether a file changed."""
+    old, changed = read(host), False
+    files = {path: lines for path, lines in files.items() if host.exists(path)}
+    new: Record = {}
+    for path, lines in files.items():
+        theirs = cmdline.for_kernel(arguments_in(_without(host.read(path), lines, words_in(old, path)), lines))
+        added = [word for word in arguments if word not in theirs]
+        new[path] = Addition(path, added, old[path].created if path in old else "")
+    # While the files change, the record has both the old words and the new, so that a kill loses track of none.
+    both = {path: each._replace(words=_union(words_in(old, path), each.words)) for path, each in new.items()}
+    _save(host, {**old, **both})
+    for path, lines in files.items():
+        if words_in(old, path) != new[path].words or not set(arguments) <= set(arguments_in(host.read(path), lines)):
+            changed |= host.edit(path, _Change(lines, words_in(old, path), new[path].words).apply)
+    _save(host, new)
+    return changed
+
+
+def _union(first: List[str], second: List[str]) -> List[str]:
+    return first + [word for word in second if word not in first]
+
+
+class _Change(NamedTuple):
+    lines: Pattern[str]
+    out: List[str]
+    into: List[str]
+
+    def apply(self, text: str) -> str:
+        """Our words go last, so that they win, but before a --, which hands the rest to init."""
+        text = _without(text, self.lines, self.out)
+        words = _words(text, self.lines)
+        before = words[: len(cmdline.for_kernel([word.group() for word in words]))]
+        at = before[-1].end() if before else None
+        return text if at is None else text[:at] + "".join(f" {word}" for word in self.into) + text[at:]
+
+
+def _words(text: str, lines: Pattern[str]) -> List[Any]:
+    return [word for line in lines.finditer(text) for word in cmdline.WORD.finditer(text, *line.span(1))]
+
+
+def _without(text: str, lines: Pattern[str], ours: Sequence[str]) -> str:
+    for word in ours:
+        last: Optional[Any] = next((each for each in _words(text, lines)[::-1] if each.group() == word), None)
+        if last:
+            text = text[: last.start() - (text[last.start() - 1 : last.start()] == " ")] + text[last.end() :]
+    return text
+
+
+def remove_source_if_spare(host: Host) -> None:
+    """A SOURCE that we created goes once the running kernel, which then takes its place, has none of our arguments."""
+    record = read(host)
+    if SOURCE not in record or not record[SOURCE].created:
+        return
+    line = record[SOURCE].created
+    if host.read_if_present(SOURCE) == line:
+        running = {word for word in cmdline.split(host.get("/proc/cmdline") or "") if not word.startswith("initrd=")}
+        if not running <= set(cmdline.split(line)):
+            return
+        host.remove(SOURCE)
+    _save(host, {})

@@ -1,0 +1,70 @@
+"""What every boot loader offers. Each change replaces a whole file in one step, and is made only if it is needed."""
+
+from typing import List, NamedTuple
+
+from tuned_epyc.bootloader import tuned_variable
+from tuned_epyc.errors import UserError
+from tuned_epyc.host.system import Host
+
+BY_HAND = "Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot."
+
+
+class Entry(NamedTuple):
+    path: str
+    arguments: List[str]  # Every word of the command line.
+    installed: List[str]  # The words that a profile put there.
+
+    def theirs(self) -> List[str]:
+        """The command line as it would be without the profile."""
+        words = self.arguments[::-1]
+        for word in self.installed:
+            if word in words:
+                words.remove(word)
+        return words[::-1]
+
+
+class Damaged(UserError):
+    """The machine may not boot."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem, f"Do not reboot. {fix}")
+
+
+class Unknown(UserError):
+    """The default entry cannot be told."""
+
+
+class Hidden(Unknown):
+    """The default entry cannot be read, but TuneD's file says which arguments were installed in it."""
+
+
+class Loader:
+    """By itself, this class stands for a boot loader that we do not know, or a boot from the network."""
+
+    is_left_to_tuned = True  # Whether TuneD's own boot loader plugin stays on.
+    where_to_edit = "your boot loader's entry"
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def default_entry(self) -> Entry:
+        """The entry that the next boot will use. Raises Damaged, Unknown, or an OSError."""
+        raise Unknown("no known boot loader was found", BY_HAND)
+
+    def install(self, arguments: List[str]) -> None:
+        """Puts the arguments in place of those that we installed before."""
+
+    def how_to_add(self, arguments: List[str]) -> str:
+        """The fix for a default entry that lacks the arguments."""
+        return BY_HAND
+
+    def clear(self, keep: List[str]) -> bool:
+        """Takes our arguments out, and returns whether there were any. `keep` is what another profile has installed."""
+        return tuned_variable.clear(self.host, keep)
+
+
+def output_of(host: Host, *command: str) -> str:
+    result = host.run(*command)
+    if result.status:
+        raise OSError(f"`{' '.join(command)}` failed: {' '.join(result.err.split())}")
+    return result.out

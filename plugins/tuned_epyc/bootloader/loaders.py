@@ -1,0 +1,78 @@
+"""Finds this host's boot loader, and installs and clears our arguments through it."""
+
+import re
+from typing import List
+
+from tuned_epyc import cmdline
+from tuned_epyc.bootloader import additions, boot_record, grub, ostree, proxmox, systemd_boot, tuned_variable
+from tuned_epyc.bootloader.interface import Damaged, Hidden, Loader, Unknown
+from tuned_epyc.errors import FAULTS, UserError, one_line, quoted
+from tuned_epyc.host.system import Host
+
+_REBOOT = "Reboot to finish, then run epyc-verify."
+
+
+def find(host: Host) -> Loader:
+    if host.exists(ostree.BOOTED):
+        return ostree.Ostree(host)
+    if host.get(proxmox.ESP_LIST):
+        return proxmox.Proxmox(host)
+    if systemd_boot.is_in_use(host):
+        return systemd_boot.SystemdBoot(host)
+    path = grub.find_config(host)
+    return grub.Grub(host, path) if path else Loader(host)
+
+
+def install(host: Host, arguments: List[str]) -> List[str]:
+    """Returns what the user should be told. It promises a reboot only for arguments that it has read back."""
+    # A root shell and GRUB both read the arguments, so none may hold their syntax.
+    unsafe = [word for word in arguments if re.search(r"[\"'`\\]|\$\{", word)]
+    messages = [f"The boot argument {quoted(word)} is left out: take out its quotes and escapes." for word in unsafe]
+    arguments, loader = [word for word in arguments if word not in unsafe], find(host)
+    try:
+        loader.install(arguments)
+    except FAULTS as error:
+        fix = "" if isinstance(error, UserError) else ". Remove the cause, and run `systemctl restart tuned`."
+        return [*messages, f"The boot arguments were not installed: {one_line(error)}{fix}"]
+    return messages + (_read_back(host, loader, arguments) if arguments else [])
+
+
+def _read_back(host: Host, loader: Loader, arguments: List[str]) -> List[str]:
+    reboot = [] if set(arguments) <= set(cmdline.for_kernel(host.command_line())) else [_REBOOT]
+    try:
+        entry = loader.default_entry()
+    except Hidden:
+        return reboot
+    except (Damaged, Unknown, OSError) as error:
+        return [f"The next boot may lack the boot arguments: {one_line(error)}"]
+    if not set(arguments) <= set(cmdline.for_kernel(entry.arguments)):
+        return [f"The boot arguments are not all in {entry.path}. {loader.how_to_add(arguments)}"]
+    theirs = " ".join(word for word in arguments if word in entry.theirs())
+    return [f"These boot arguments were in {entry.path} already, and stay when you leave: {theirs}"] * bool(
+        theirs
+    ) + reboot
+
+
+def clear(host: Host, has_other_profile: bool) -> bool:
+    """Takes our arguments out, and returns whether there were any. It goes by the boot loader's files, even if the
+    record says that the arguments are gone. Those of another profile that is active stay."""
+    loader = find(host)
+    if host.exists(additions.PATH) and not isinstance(loader, proxmox.Proxmox):
+        loader = systemd_boot.SystemdBoot(host)  # From a rescue system, nothing else shows that it is in use.
+    try:
+        keep = tuned_variable.arguments(host) if has_other_profile else []
+        is_ours = boot_record.is_installed(host) and keep == boot_record.read(host).arguments
+        return loader.clear([] if is_ours else keep)
+    except FAULTS as error:
+        fix = "The next boot may still have them. Remove the cause and run `epyc-tune reset`, or delete them by hand."
+        raise UserError(one_line(error).rstrip("."), fix) from None
+
+
+def leftovers(host: Host) -> List[str]:
+    """Names the arguments of our last plan that the default entry still has, though we did not put them there."""
+    try:
+        entry = find(host).default_entry()
+    except FAULTS:
+        return []
+    words = " ".join(word for word in boot_record.read(host).arguments if word in entry.theirs())
+    return [f"{entry.path} still has {words}, which we have no record of adding"] * bool(words)

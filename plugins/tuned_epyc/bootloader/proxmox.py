@@ -1,0 +1,114 @@
+"""proxmox-boot-tool, which keeps systemd-boot or GRUB on EFI system partitions (ESPs) that are not mounted."""
+
+import re
+from typing import List, Optional
+
+from tuned_epyc import cmdline
+from tuned_epyc.bootloader import additions, grub, grub_menu, systemd_boot, tuned_variable
+from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown, output_of
+from tuned_epyc.host.system import Host
+from tuned_epyc.process import Result
+
+ESP_LIST = "/etc/kernel/proxmox-boot-uuids"
+
+_REFRESH = "proxmox-boot-tool refresh"
+_MOUNT = "/mnt"
+_CONFIG = "/grub/grub.cfg"
+_NOT_MOUNTED = 99
+# The mount is read-only and in a namespace of its own, so that no kill can leave it behind.
+_ON_ESP = f'mount -r "$0" {_MOUNT} || exit {_NOT_MOUNTED}; exec "$@"'
+
+
+class Proxmox(Loader):
+    is_left_to_tuned = False
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.has_grub = not systemd_boot.is_in_use(host)
+        self.where_to_edit = f"{tuned_variable.DEFAULTS if self.has_grub else additions.SOURCE}, then run `{_REFRESH}`"
+
+    def default_entry(self) -> Entry:
+        """The firmware can start any of the ESPs, so all must agree."""
+        if not self.host.is_root():
+            raise Unknown("only root can mount the EFI system partitions", "Run epyc-verify as root.")
+        entries = [self._entry(device) for device in self._devices()]
+        for entry in entries:
+            if entry.arguments != entries[0].arguments:
+                raise Damaged(f"{entry.path} differs from {entries[0].path}", f"Run `{_REFRESH}`.")
+        return entries[0]
+
+    def how_to_add(self, arguments: List[str]) -> str:
+        return grub.HOW_TO_ADD if self.has_grub else systemd_boot.HOW_TO_ADD
+
+    def _devices(self) -> List[str]:
+        """Like the tool, this skips an ESP whose disk is gone."""
+        devices = [f"/dev/disk/by-uuid/{uuid}" for uuid in self.host.read(ESP_LIST).split()]
+        if not any(map(self.host.exists, devices)):
+            raise Unknown(f"no partition in {ESP_LIST} is present", "See `proxmox-boot-tool status`.")
+        return list(filter(self.host.exists, devices))
+
+    def _entry(self, device: str) -> Entry:
+        if self.has_grub:
+            files = grub_menu.Files("/grub", lambda path: self._read(device, path), grub.platform(self.host))
+            entry = grub_menu.default_entry(grub.read_menu(self.host, files, _CONFIG, _REFRESH))
+            return entry._replace(path=f"{entry.path} on {device}")
+        listing = self._on_esp(device, *systemd_boot.LIST, f"--esp-path={_MOUNT}")
+        listed = systemd_boot.default_of(systemd_boot.parse(listing), _REFRESH)
+        ours = additions.words_in(additions.read(self.host), additions.SOURCE)
+        path = f"{listed.path[len(_MOUNT) :]} on {device}"
+        return Entry(path, listed.arguments, [word for word in ours if word in listed.arguments])
+
+    def _read(self, device: str, path: str) -> Optional[str]:
+        result = self._on_esp(device, "cat", _MOUNT + path)
+        return None if result.status else result.out.strip()
+
+    def _on_esp(self, device: str, *command: str) -> Result:
+        result = self.host.run("unshare", "--mount", "sh", "-c", _ON_ESP, device, *command)
+        if result.status == _NOT_MOUNTED or result.err.startswith("unshare"):
+            raise Unknown(f"{device} cannot be mounted: {' '.join(result.err.split())}", "Unmount or repair it.")
+        return result
+
+    def install(self, arguments: List[str]) -> None:
+        host = self.host
+        if self.has_grub:
+            tuned_variable.save(host, [word for word in arguments if word not in self._in_grub_defaults()])
+            if arguments:
+                tuned_variable.use_in_new_entries(host)
+        else:
+            tuned_variable.save(host, arguments)
+            if arguments and not host.exists(additions.SOURCE):
+                additions.provide_source(host, self.default_entry().theirs())
+            additions.update(host, {additions.SOURCE: additions.FIRST_LINE}, arguments)
+        self._refresh()
+
+    def _in_grub_defaults(self) -> List[str]:
+        paths = [tuned_variable.DEFAULTS, *self.host.glob("/etc/default/grub.d/*.cfg")]
+        text = "\n".join(self.host.read_if_present(path) or "" for path in paths)
+        values = re.findall(r"""^\s*GRUB_CMDLINE_LINUX(?:_DEFAULT)?=(["']?)(.*)\1""", text, re.MULTILINE)
+        return [word for _, value in values for word in value.split()]
+
+    def clear(self, keep: List[str]) -> bool:
+        cleared = super().clear(keep)
+        cleared |= additions.update(self.host, {additions.SOURCE: additions.FIRST_LINE}, [])
+        cleared |= self._refresh()
+        additions.remove_source_if_spare(self.host)
+        return cleared
+
+    def _refresh(self) -> bool:
+        """Goes by the ESPs themselves, because the tool exits 0 after it has skipped one."""
+        if all(map(self._is_fresh, self._devices())):
+            return False
+        output_of(self.host, *_REFRESH.split())
+        stale = [device for device in self._devices() if not self._is_fresh(device)]
+        if stale:
+            raise OSError(f"`{_REFRESH}` did not bring {stale[0]} up to date; run it to see why")
+        return True
+
+    def _is_fresh(self, device: str) -> bool:
+        if self.has_grub:
+            words, text = tuned_variable.arguments(self.host), self._read(device, _CONFIG) or ""
+            return tuned_variable.in_config(words, text) == text and (not words or "$tuned_params" in text)
+        source = self.host.read_if_present(additions.SOURCE)
+        lines = self._on_esp(device, "grep", "-rh", "--include=proxmox-*.conf", "^options", _MOUNT + "/loader/entries")
+        found = {tuple(cmdline.split(line)) for line in additions.OPTIONS.findall(lines.out)}
+        return source is None or found == {tuple(additions.arguments_in(source, additions.FIRST_LINE))}
