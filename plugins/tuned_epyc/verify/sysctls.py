@@ -4,9 +4,11 @@ import os
 import re
 from typing import Dict, List, Optional
 
+from tuned_epyc import cmdline
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
 from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
+from tuned_epyc.verify.values import meets
 
 # TuneD applies these folders again after the profile. Of two files with the same name, the first folder's wins.
 _FOLDERS = ("/run/sysctl.d", "/etc/sysctl.d")
@@ -38,27 +40,25 @@ def _plain(value: str) -> str:
     return " ".join(value.strip('"').split())
 
 
-def _meets(expected: str, actual: str) -> bool:
-    """In a TuneD profile, >N means at least N, and <N means at most N."""
-    if re.fullmatch(r"[<>]-?[0-9]+", expected) and re.fullmatch(r"-?[0-9]+", actual):
-        return int(actual) >= int(expected[1:]) if expected[0] == ">" else int(actual) <= int(expected[1:])
-    return expected == actual
+def _path_of(sysctl: str) -> str:
+    return "/proc/sys/" + sysctl.translate(str.maketrans("./", "/."))
 
 
 def _sysctl(host: Host, name: str, expected: str) -> Check:
-    check_id, path = f"sysctl.{name}", "/proc/sys/" + name.translate(str.maketrans("./", "/."))
+    check_id, path = f"sysctl.{name}", _path_of(name)
     value = host.get(path)
     if value is None:
         return unavailable(
             check_id, expected, "the sysctl cannot be read" if host.exists(path) else "the kernel has no such sysctl"
         )
     actual = _plain(value)
-    override = None if _meets(expected, actual) else _overriding_file(host, name, expected)
+    good = meets(path, expected, actual)
+    override = None if good else _overriding_file(host, name, expected)
     if override:
         fix = f"Take the line out of {override} and run `systemctl restart tuned`, or set the value in a child profile."
         return Check(check_id, FAILED, expected, f"{actual}, set by {override}", fix)
     fix = f"Run `sysctl -w {name}='{expected.lstrip('<>')}'`, and find what changed the value."
-    return judged(check_id, _meets(expected, actual), expected, actual, fix)
+    return judged(check_id, good, expected, actual, fix)
 
 
 def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
@@ -69,7 +69,7 @@ def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
         for spelling, value in reversed(re.findall(r"^\s*-?([\w./-]+)\s*=(.*)", host.get(path) or "", re.MULTILINE)):
             key = spelling.replace("/", ".")
             if key == name or key in twins:
-                return None if key == name and _meets(expected, _plain(value)) else path
+                return None if key == name and meets(_path_of(name), expected, _plain(value)) else path
     return None
 
 
@@ -85,7 +85,7 @@ def _sysfs(host: Host, pattern: str, expected: str) -> Check:
     readable = {path: _selected(value) for path, value in values.items() if value is not None}
     if not readable:
         return unavailable(check_id, expected, f"{pattern} {'cannot be read' if values else 'does not exist'}")
-    faults = [f"{path} is {value}" for path, value in readable.items() if not _meets(_plain(expected), value)]
+    faults = [f"{path} is {value}" for path, value in readable.items() if not meets(path, _plain(expected), value)]
     return none_of(check_id, expected, faults, "Run `systemctl restart tuned`, and find what changed the value.")
 
 
@@ -95,7 +95,7 @@ def _thp(host: Host, name: str, expected: str, pending: bool) -> Check:
     if value is None:
         return unavailable(check_id, expected, "the kernel has no transparent huge pages")
     actual, fix, status = _selected(value), f"Run `echo {expected} > {path}`, and find what changed the value.", FAILED
-    if name == "enabled" and f"transparent_hugepage={actual}" in host.command_line():
+    if name == "enabled" and f"transparent_hugepage={actual}" in cmdline.for_kernel(host.command_line()):
         status = PENDING if pending else FAILED
         fix = "The boot argument transparent_hugepage overrides TuneD. Remove it (boot_args_drop), and reboot."
     return judged(check_id, actual == expected, expected, actual, "Reboot." if status == PENDING else fix, status)
