@@ -5,7 +5,7 @@ import os
 import time
 from typing import Callable, List, Optional
 
-from tuned_epyc import cpulist, files, process
+from tuned_epyc import cmdline, cpulist, files, process
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
@@ -78,7 +78,8 @@ class Host:
         return cpulist.parse((self.get(f"{CPU_FOLDER}/{name}") or "").replace("(null)", ""))
 
     def command_line(self) -> List[str]:
-        return self.read("/proc/cmdline").split()
+        """All the words, with any -- and what follows it. cmdline.for_kernel() gives the kernel's own."""
+        return cmdline.split(self.read("/proc/cmdline"))
 
     def boot_id(self) -> str:
         return self.get("/proc/sys/kernel/random/boot_id") or "unknown"  # A chroot may have no /proc.

@@ -5,7 +5,7 @@ from typing import Iterator, Optional
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
-from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, on_off
+from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments, on_off
 
 _SMT = {LOWLATENCY: False, EDA: False, KVM_HOST: True}
 _BOOST = {LOWLATENCY: False, HPC: True}
@@ -46,7 +46,7 @@ def _boost(host: Host, plan: Plan, wanted: bool) -> Finding:
 
 
 def _c_states(host: Host, plan: Plan, wanted: bool) -> Finding:
-    for argument in (host.get("/proc/cmdline") or "").split():
+    for argument in kernel_arguments(host):
         if argument.startswith(_HIDE_C_STATES):
             raise Unseen(f"{argument} hides the firmware's C-states")
     if host.get(f"{CPU_FOLDER}/cpuidle/current_driver") is None:

@@ -2,7 +2,10 @@
 
 Rules are listed before the machine is read, so that a profile has the same checks on every machine."""
 
-from typing import Callable, NamedTuple, Tuple
+from typing import Callable, List, NamedTuple, Tuple
+
+from tuned_epyc import cmdline
+from tuned_epyc.host.system import Host
 
 
 class Unseen(Exception):
@@ -20,6 +23,10 @@ class Rule(NamedTuple):
     expected: str
     fix: str
     look: Callable[[], Finding]  # May raise Unseen.
+
+
+def kernel_arguments(host: Host) -> List[str]:
+    return cmdline.for_kernel(cmdline.split(host.get("/proc/cmdline") or ""))
 
 
 def on_off(state: bool) -> str:

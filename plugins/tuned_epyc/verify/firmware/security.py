@@ -7,11 +7,12 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import HPC, KVM_HOST, LOWLATENCY
 from tuned_epyc.verify.firmware import features
-from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, on_off
+from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments, on_off
 
 _ACPI, _KVM = "/sys/firmware/acpi/tables", "/sys/module/kvm_amd"
 # Without the IOMMU's interrupt remapping, an APIC id has 8 bits. Offline CPUs, as with nosmt, use up ids too.
 _MOST_CPUS_WITHOUT_IOMMU = 255
+_IOMMU_OFF = re.compile(r"(amd[_-])?iommu=(.*,)?off(,.*)?")
 # For each value of `sev`: kvm_amd's parameter, the guests' ASID pool, and the firmware settings to enable.
 _SEV = {
     "sev": ("sev", "sev", "SMEE and SEV Control"),
@@ -24,7 +25,7 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
     if plan.profile in (LOWLATENCY, KVM_HOST):
         iommu = plan.profile == KVM_HOST or len(plan.topology.online | plan.topology.offline) > _MOST_CPUS_WITHOUT_IOMMU
         fix = "Disable the IOMMU in the firmware, unless you need VFIO or its protection from stray DMA."
-        fix = "Enable the IOMMU in the firmware." if iommu else fix
+        fix = "Enable the IOMMU in the firmware, and boot without amd_iommu=off or iommu=off." if iommu else fix
         yield Rule("firmware.iommu", f"IOMMU {on_off(iommu)}", fix, lambda: _iommu(host, iommu))
     if plan.profile in (LOWLATENCY, HPC):
         fix = "Unless your policy requires encryption, disable TSME in the firmware and boot without mem_encrypt=on."
@@ -39,6 +40,9 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
 
 def _iommu(host: Host, wanted: bool) -> Finding:
     """The firmware publishes the IVRS table only for an IOMMU that it has enabled."""
+    switches = [argument for argument in kernel_arguments(host) if _IOMMU_OFF.fullmatch(argument)]
+    if switches:
+        return Finding(not wanted, f"{switches[0]} turns the IOMMU off")
     if not host.names(_ACPI):
         raise Unseen("the ACPI tables are not visible")
     present = host.exists(_ACPI + "/IVRS")
@@ -49,7 +53,7 @@ def _encryption(host: Host) -> Finding:
     tsme = set(map(host.get, host.glob("/sys/bus/pci/drivers/ccp/*/tsme_status")))
     if "1" in tsme:
         return Finding(False, "TSME is on")
-    if "mem_encrypt=on" in (host.get("/proc/cmdline") or "").split():
+    if "mem_encrypt=on" in kernel_arguments(host):
         return Finding(False, "mem_encrypt=on asks for SME")
     if "0" not in tsme:
         raise Unseen("the ccp driver does not report TSME")
