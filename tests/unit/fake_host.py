@@ -20,6 +20,7 @@ DEFAULT_IRQ = "/proc/irq/default_smp_affinity"
 WATCHDOG = "/proc/sys/kernel/watchdog_cpumask"
 PAGES = "/sys/devices/system/node/node0/hugepages/hugepages-2048kB/nr_hugepages"
 RESERVED = "/sys/kernel/mm/hugepages/hugepages-2048kB/resv_hugepages"
+TIMER_LIST = "/proc/timer_list"
 KSWAPD, RCU = 50, 51
 
 
@@ -56,6 +57,7 @@ class FakeHost(Host):
         self.put(WATCHDOG, self.everywhere)
         self.put("/proc/sys/kernel/random/boot_id", "boot-1")
         self.put("/proc/cmdline", "ro quiet")
+        self.put(TIMER_LIST, "cpu: 0\n  .nohz_mode      : 2\njiffies: 7")
         for node in self.machine.nodes:
             for name in ("nr_hugepages", "free_hugepages"):
                 self.put(f"/sys/devices/system/node/node{node.id}/hugepages/hugepages-2048kB/{name}", "0")

@@ -1,9 +1,9 @@
 """Checks that the boot arguments took effect. An argument can be on the command line and still do nothing."""
 
 import re
-from typing import List
+from typing import List, Optional
 
-from tuned_epyc import cpulist, units
+from tuned_epyc import cmdline, cpulist, units
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER, Host
@@ -11,10 +11,16 @@ from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import hugepages
 from tuned_epyc.reconciler.concerns.kthreads import HIDDEN
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, unavailable
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, judged, unavailable
 from tuned_epyc.verify.firmware import features
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
+_USABLE_CLOCKS = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
+# When only these are usable, the kernel has marked the TSC unstable and has no hypervisor's clock to stand in for it.
+_FALLBACK_CLOCKS = {"hpet", "acpi_pm", "pit", "jiffies", "refined-jiffies"}
+_TIMERS = "/proc/timer_list"
+# Linux 6.1 prints nohz_mode, and 6.12 prints nohz.
+_NOHZ = re.compile(rb" *\.nohz(?:_mode)? *: *([0-9]+)")
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -38,11 +44,46 @@ def _tickless(context: Context, late: str) -> Check:
         fix = "Boot a kernel with CONFIG_NO_HZ_FULL, or accept the tick with boot_args_drop = nohz_full rcu_nocbs"
         actual = "this kernel lacks CONFIG_NO_HZ_FULL"
         return Check("kernel.nohz_full", FAILED, f"tickless: {cpulist.to_text(expected)}", actual, fix)
-    return _same_cpus(context, "kernel.nohz_full", "tickless", expected, context.host.cpus("nohz_full"), late)
+    listed = _same_cpus(context, "kernel.nohz_full", "tickless", expected, context.host.cpus("nohz_full"), late)
+    return _tick_stops(context.host, listed, late) if expected and listed.status == PASSED else listed
+
+
+def _tick_stops(host: Host, listed: Check, late: str) -> Check:
+    """The kernel lists the CPUs of nohz_full even when it can never stop their tick."""
+    clocks = set((host.get(_USABLE_CLOCKS) or "").split())
+    if clocks and clocks <= _FALLBACK_CLOCKS:
+        actual = "the tick runs on every CPU, because the kernel has marked the TSC unstable"
+        fix = "Find the cause with `journalctl -k -b | grep -i tsc`, and reboot without notsc or tsc=unstable."
+        return listed._replace(status=late, actual=actual, fix=fix)
+    try:
+        mode = _nohz_mode(host)
+    except OSError as error:
+        reason = "only root can read it" if isinstance(error, PermissionError) else f"{_TIMERS}: {error.strerror}"
+        return unavailable(listed.id, listed.expected, reason)
+    if mode is None:
+        return unavailable(listed.id, listed.expected, f"{_TIMERS} does not show whether the tick can stop")
+    fix = "Reboot." if late == PENDING else "Take nohz=off out of the boot arguments, and reboot."
+    actual = "the tick runs on every CPU, because the kernel's tickless mode is off"
+    return listed if mode else listed._replace(status=late, actual=actual, fix=fix)
+
+
+def _nohz_mode(host: Host) -> Optional[int]:
+    """The boot CPU's mode, which all CPUs share. It is 0 if the tick cannot stop.
+
+    To print a CPU, the kernel takes the lock of that CPU's timers. Small reads keep it from going on to the next CPU.
+    """
+    with open(host.path(_TIMERS), "rb", buffering=128) as lines:
+        for line in lines:
+            match = _NOHZ.match(line)
+            if match or line.startswith(b"jiffies:"):  # This line ends a CPU's part.
+                return int(match.group(1)) if match else None
+    return None
 
 
 def _domains(context: Context, late: str) -> Check:
     expected = context.plan.boot_cpus("isolcpus", "domain")
+    if not expected and not context.host.exists(CPU_FOLDER + "/isolated"):
+        return unavailable("kernel.domains", "not load-balanced: no CPU", "the kernel does not list isolated CPUs")
     return _same_cpus(context, "kernel.domains", "not load-balanced", expected, context.host.cpus("isolated"), late)
 
 
@@ -55,7 +96,7 @@ def _rcu(context: Context, late: str) -> Check:
         return unavailable("kernel.rcu_nocbs", wanted, HIDDEN)
     threads = frozenset(int(name.partition("/")[2]) for name in names if re.fullmatch(r"rcuo[ps]/[0-9]+", name))
     # A thread alone proves nothing: newer kernels start rcuo threads for all CPUs once any CPU is offloaded.
-    booted = context.plan._replace(boot_args=tuple(context.host.command_line()))
+    booted = context.plan._replace(boot_args=tuple(cmdline.for_kernel(context.host.command_line())))
     try:
         asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
     except UserError:
