@@ -1,13 +1,14 @@
 """Finds strays: user tasks whose affinity includes both housekeeping and isolated CPUs.
 
-A task that is pinned to isolated CPUs alone is a workload, and is there on purpose."""
+A task that is pinned to isolated CPUs alone is a workload, and is there on purpose, unless it belongs to the
+operating system."""
 
 import re
 from typing import Dict, List, Optional, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.host import tasks
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import slices
 from tuned_epyc.reconciler.knobs import Context
@@ -17,6 +18,13 @@ ID = "tasks.strays"
 
 _GUESTS = re.compile(r"/(machine|qemu|lxc)([./]|$)")
 _SECOND_LOOK_SECONDS = 0.1
+# Daemons are known by name, which the kernel cuts to 15 characters, because a job that cron starts shares its cgroup.
+_DAEMONS = re.compile(
+    r"systemd-(journal|udevd|logind|network|resolve|timesyn|oomd)|dbus-(daemon|broker)"
+    r"|sshd|crond?|rsyslogd|auditd|polkitd|NetworkManager|irqbalance|tuned"
+)
+# A container's own daemons lie deeper than this, and are part of a workload.
+_SERVICE = re.compile(r"/system\.slice/[^/]+\.service(/udev)?")
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -33,7 +41,38 @@ def checks(context: Context, pending: bool) -> List[Check]:
         f"Confine the task with `taskset -apc {cpus} PID`, a unit with AllowedCPUs={cpus}, or a container with "
         f"--cpuset-cpus={cpus}. Pin a workload to isolated CPUs alone."
     )
-    return [none_of(ID, expected, _strays(context), "Reboot." if pending else fix, PENDING if pending else FAILED)]
+    strays, misplaced = _strays(context), _misplaced_slices(context) + _misplaced_daemons(context)
+    if misplaced:  # No boot argument of ours causes this, so a pending reboot does not excuse it.
+        expected = f"the operating system's own tasks {context.on_housekeeping}"
+        fix = (
+            f"Give a slice AllowedCPUs={cpus} with `systemctl set-property`, and move a task with `taskset -apc {cpus} "
+            "PID`. Remove any CPUAffinity= or AllowedCPUs= that put it there, from the unit or from system.conf."
+        )
+        return [none_of(ID, expected, misplaced + ([] if pending else strays), fix)]
+    return [none_of(ID, expected, strays, "Reboot." if pending else fix, PENDING if pending else FAILED)]
+
+
+def _only_isolated(context: Context, mask: CpuSet) -> str:
+    """The mask's isolated CPUs as text, or nothing if the mask has a housekeeping CPU too."""
+    return cpulist.to_text(mask & context.plan.isolated) if mask.isdisjoint(context.plan.housekeeping) else ""
+
+
+def _misplaced_slices(context: Context) -> List[str]:
+    found = []
+    for unit in cgroups.CONFINED:
+        cpus = _only_isolated(context, cpulist.parse(context.host.get(f"{cgroups.MOUNT}/{unit}/cpuset.cpus") or ""))
+        found += [f"all of {unit} is confined to isolated CPUs {cpus}"] if cpus else []
+    return found
+
+
+def _misplaced_daemons(context: Context) -> List[str]:
+    daemons = {task.pid: task for task in context.processes if task.pid == 1 or _DAEMONS.fullmatch(task.name)}
+    found = {}
+    for pid, tid, mask in tasks.user_masks(context.host, list(daemons.values())):
+        cpus, cgroup = _only_isolated(context, mask), tasks.cgroup(context.host, pid, tid)
+        if cpus and (pid == 1 or _SERVICE.fullmatch(cgroup)):
+            found[pid] = f"{daemons[pid].name} (pid {pid}) in {cgroup} is pinned to isolated CPUs {cpus}"
+    return list(found.values())
 
 
 def _strays(context: Context) -> List[str]:
