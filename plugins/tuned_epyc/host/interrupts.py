@@ -45,6 +45,13 @@ def _owners(host: Host) -> Dict[int, Tuple[str, str]]:
     return owners
 
 
+def of_device(host: Host, address: str) -> List[int]:
+    """A PCI device's MSI vectors or, without any, its legacy (INTx) line. The line is 0 if the device has none."""
+    folder = f"/sys/bus/pci/devices/{address}"
+    numbers = host.names(folder + "/msi_irqs") or [host.get(folder + "/irq") or "0"]
+    return [int(number) for number in numbers if number != "0"]
+
+
 def affinity_path(number: int) -> str:
     return f"/proc/irq/{number}/smp_affinity_list"
 

@@ -60,8 +60,8 @@ def _governor(host: Host, active: Active, online: CpuSet) -> Check:
     wanted = {cpu: names for cpu, names in _governors_wanted(active, online).items() if names}
     expected = "; ".join(_grouped((cpu, " or ".join(names)) for cpu, names in wanted.items())) or "any governor"
     actual = _per_cpu(host, wanted, "cpufreq/scaling_governor")
-    if wanted and not actual:
-        return unavailable("cpu.governor", expected, _NO_CPUFREQ)
+    if not actual:
+        return unavailable("cpu.governor", expected, _NO_CPUFREQ if wanted else "the profile sets no governor")
     wrong = _grouped((cpu, name) for cpu, name in actual.items() if name not in wanted[cpu])
     return none_of("cpu.governor", expected, wrong, _RESTART)
 

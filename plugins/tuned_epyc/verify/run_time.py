@@ -8,12 +8,19 @@ from tuned_epyc.reconciler.knobs import Context, Statement, Want
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, summary, unavailable
 
 _FIX = "Run `epyc-tune apply`; it gives the reason for any change that it cannot make."
+_WHY_NOTHING = {
+    "irq.affinity": "no IRQ was found outside irq_keep",
+    "kthread.affinity": "no movable kernel thread was found",
+    "kthread.priority": "no isolated CPU's ksoftirqd was found",
+}
 
 
 def checks(context: Context) -> List[Check]:
     found: List[Check] = []
     for concern in concerns.FIRST + concerns.REST:
         statements, errors = concern.read(context)
+        # After an error, a statement may be empty only because its knobs could not be read.
+        statements = [each for each in statements if not errors or each.wants or each.unavailable]
         # A fault that was seen stands. A pass does not, because it may cover something that could not be read.
         found += [check for check in map(_judge, statements) if not errors or check.status != PASSED]
         found += [_unread(context, f"unit.{concern.name}", errors)] if errors else []
@@ -30,12 +37,21 @@ def _unread(context: Context, check_id: str, errors: List[Exception]) -> Check:
 def _judge(statement: Statement) -> Check:
     if statement.unavailable:
         return unavailable(statement.id, statement.expected, statement.unavailable)
+    if not statement.wants:
+        return _judge_empty(statement)
     wrong = [_describe(want) for want in statement.wants if not want.complies]
     if not wrong:
         actual = f"{len(statement.wants)} of {len(statement.wants)} as expected"
         return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
     status = FAILED if statement.strict else ADVICE
     return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.notes))
+
+
+def _judge_empty(statement: Statement) -> Check:
+    if statement.id == "services.trimmed":  # systemd was asked about each service, so finding none is an answer.
+        actual = "no installed service needs trimming"
+        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
+    return unavailable(statement.id, statement.expected, _WHY_NOTHING.get(statement.id, "nothing was found to check"))
 
 
 def _describe(want: Want) -> str:

@@ -74,6 +74,8 @@ def _l3_as_numa(topology: Topology) -> Finding:
 def _symmetry(topology: Topology) -> Finding:
     _require_all_cores(topology)
     nodes = topology.nodes_of(topology.online)
+    if len(topology.sockets) == len(nodes) == 1:
+        raise Unseen("one socket with one node has nothing to be compared with")
     sockets = [(f"socket {i}", len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
     faults = _smaller(sockets) + _smaller([(n.name, len(topology.cores_in(n.cpus)), n.memory or 0) for n in nodes])
     return Finding(not faults, faults[0] if faults else "sockets are alike, and so are nodes", tuple(faults))
