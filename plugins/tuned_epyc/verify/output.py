@@ -39,7 +39,7 @@ def to_text(result: Result, verbose: bool, colour: bool) -> str:
     for status in (PASSED, UNAVAILABLE, ADVICE, _WAIVED, PENDING, FAILED):
         checks = [check for check in result.checks if _shown_as(check) == status]
         label = paint(f"{status:<11}", _COLOURS.get(status, terminal.BOLD), colour)
-        if verbose or status in (PENDING, FAILED):
+        if verbose or status == FAILED:
             lines += [line for check in checks for line in _in_full(label, check, verbose)]
         elif checks:
             lines += _in_brief(label, status, checks)
@@ -58,7 +58,8 @@ def _in_brief(label: str, status: str, checks: List[Check]) -> List[str]:
     else:
         by_reason: Dict[str, List[str]] = {}
         for check in checks:
-            by_reason.setdefault(check.actual, []).append(check.id)
+            # Before a reboot every boot argument is wrong, so only the next step is worth a line.
+            by_reason.setdefault(check.fix if status == PENDING else check.actual, []).append(check.id)
         rows = [f"{', '.join(ids)}: {reason}" for reason, ids in by_reason.items()]
     lines = [line for row in rows for line in wrap(printable(row), _MARGIN, _MARGIN + "  ")]
     return [f"{label} {lines[0].lstrip()}", *lines[1:]]
