@@ -6,7 +6,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.bootloader import boot_record
 from tuned_epyc.bridge import published
 from tuned_epyc.bridge.active_profile import Active
-from tuned_epyc.host import systemd
+from tuned_epyc.host import ppd, systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles, settings
 from tuned_epyc.planning.plan import Plan
@@ -25,7 +25,8 @@ def active_check(host: Host, active: Active) -> Check:
     if active.is_ours:
         return Check(ACTIVE, PASSED, expected, names)
     actual = f"the active profile, {names}, is not one of ours" if names else "TuneD has no active profile"
-    fix = "Run `tuned-adm profile epyc-lowlatency`, or epyc-hpc, epyc-kvm-host or epyc-eda."
+    first = ppd.warning(host) if names else []
+    fix = " ".join([*first, "Run `tuned-adm profile epyc-lowlatency`, or epyc-hpc, epyc-kvm-host or epyc-eda."])
     if boot_record.is_installed(host):
         fix += " An epyc profile's boot arguments are still installed; `epyc-tune reset` removes them."
     return Check(ACTIVE, FAILED, expected, actual, fix)
@@ -85,4 +86,5 @@ def unit_checks(host: Host, active: Active) -> List[Check]:
     return [
         judged("services.tuned", good, "TuneD runs, and starts at boot", actual, "Run `systemctl enable --now tuned`."),
         judged("services.unit", ran, f"{systemd.UNIT} ran", f"{unit['LoadState']}, {unit['ActiveState']}", fix, ADVICE),
+        *([Check("services.ppd", ADVICE, "tuned-ppd is masked", ppd.PROBLEM, ppd.FIX)] if ppd.can_switch(host) else []),
     ]
