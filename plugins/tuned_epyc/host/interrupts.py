@@ -8,6 +8,8 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import Host
 
+_PCI = "/sys/bus/pci/devices"
+
 
 class Irq(NamedTuple):
     number: int
@@ -37,7 +39,7 @@ def name_path(number: int) -> str:
 
 def _owners(host: Host) -> Dict[int, Tuple[str, str]]:
     owners = {}
-    for folder in host.glob("/sys/bus/pci/devices/*/msi_irqs"):
+    for folder in host.glob(_PCI + "/*/msi_irqs"):
         device = os.path.dirname(folder)
         link = host.path(device + "/driver")
         driver = os.path.basename(os.path.realpath(link)) if os.path.exists(link) else ""
@@ -47,7 +49,9 @@ def _owners(host: Host) -> Dict[int, Tuple[str, str]]:
 
 def of_device(host: Host, address: str) -> List[int]:
     """A PCI device's MSI vectors or, without any, its legacy (INTx) line. The line is 0 if the device has none."""
-    folder = f"/sys/bus/pci/devices/{address}"
+    if address not in host.names(_PCI):
+        return []
+    folder = f"{_PCI}/{address}"
     numbers = host.names(folder + "/msi_irqs") or [host.get(folder + "/irq") or "0"]
     return [int(number) for number in numbers if number != "0"]
 
