@@ -81,7 +81,7 @@ class SystemdBoot(Loader):
 
     def _default(self, entries: List[Listed]) -> Listed:
         release = os.uname().release
-        return default_of(entries, f"kernel-install add {release} /boot/vmlinuz-{release} /boot/initrd.img-{release}")
+        return default_of(entries, f"kernel-install add {release} /boot/vmlinuz-{release}")
 
     def default_entry(self) -> Entry:
         return self._entry(self._default(self._entries()))

@@ -10,7 +10,7 @@ from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
-from tuned_epyc.host import systemd
+from tuned_epyc.host import ppd, systemd
 from tuned_epyc.host.system import CPU_FOLDER, RUN_FOLDER, Host
 from tuned_epyc.planning import plan as planner
 from tuned_epyc.planning import profiles, settings, settings_file
@@ -76,7 +76,7 @@ def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
     daemon's variables in a text."""
     host, plan = Host(), unpack(packed)
     published.publish(host, plan)
-    messages = [*plan.warnings, *boot_record.damage(host)]
+    messages = [*plan.warnings, *ppd.warning(host), *boot_record.damage(host)]
     try:
         options = active_profile.boot_options(host, expand)
         arguments = active_profile.boot_arguments(options, plan.boot_args, plan.boot_args)
