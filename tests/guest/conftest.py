@@ -5,8 +5,10 @@ import harness
 
 @pytest.fixture(scope="module")
 def guest(request):
-    """A booted guest, shared by a module's tests. A module's EXTRA_PACKAGES are built into its image."""
-    with harness.boot(extra_packages=getattr(request.module, "EXTRA_PACKAGES", ())) as booted:
+    """A booted guest, shared by a module's tests. The module's EXTRA_PACKAGES and UEFI choose its image."""
+    uefi = getattr(request.module, "UEFI", False)
+    release = harness.UEFI_RELEASE if uefi else harness.DEFAULT_RELEASE
+    with harness.boot(release, getattr(request.module, "EXTRA_PACKAGES", ()), uefi) as booted:
         yield booted
 
 

@@ -3,6 +3,6 @@
 from .apt import download
 from .guest import Guest
 from .host import DEFAULT_RELEASE, GuestError
-from .image import boot
+from .image import UEFI_RELEASE, boot
 
-__all__ = ["DEFAULT_RELEASE", "Guest", "GuestError", "boot", "download"]
+__all__ = ["DEFAULT_RELEASE", "UEFI_RELEASE", "Guest", "GuestError", "boot", "download"]

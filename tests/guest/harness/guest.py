@@ -20,9 +20,9 @@ PLUG_TRIES = 4
 
 
 class Guest:
-    def __init__(self, release, disk, ssh_key, folder):
+    def __init__(self, release, disk, ssh_key, folder, uefi=False):
         self.release = str(release)
-        self._qemu = qemu.Qemu(disk, folder)
+        self._qemu = qemu.Qemu(disk, folder, uefi)
         self.ssh_key = ssh_key
         self.ssh_port = self._qemu.ssh_port
         self._ssh = Ssh(self.ssh_port, ssh_key, folder)
@@ -66,12 +66,18 @@ class Guest:
     def install_ours(self):
         return self.install_packages(host.our_packages())
 
+    def reinstall_kernel(self):
+        """Install the running kernel's package again, which runs Debian's kernel hooks as an upgrade does."""
+        package = self.run("dpkg-query -W -f '${Package}=${Version}' linux-image-$(uname -r)").stdout
+        self.write(f"{DEBS}/kernel.deb", apt.download(self.release, package).read_bytes())
+        return self.run(f"DEBIAN_FRONTEND=noninteractive dpkg -i {DEBS}/kernel.deb && rm -rf {DEBS}", timeout=1800)
+
     def power_on(self):
         self._qemu.start()
         self._boot(BOOT_TIMEOUT)
 
     def reboot(self, timeout=BOOT_TIMEOUT):
-        """Shut down cleanly, boot through GRUB, and wait until systemd has started everything."""
+        """Shut down cleanly, boot through the boot loader, and wait until systemd has started everything."""
         before = self.boot_id()
         with self._qemu.stopping_at_reset(timeout):
             # The shutdown can cut the connection before the command's status arrives.

@@ -10,35 +10,41 @@ from . import apt, disk, host, qemu
 from .guest import Guest
 
 BOOTED = "booted"
+# Older releases have no ukify.
+UEFI_RELEASE = "13"
 
 
 @contextlib.contextmanager
-def boot(release=host.DEFAULT_RELEASE, extra_packages=()):
+def boot(release=host.DEFAULT_RELEASE, extra_packages=(), uefi=False):
     """A freshly booted guest, on a copy of the image that is thrown away afterwards."""
-    with _guest_on_copy(ensure(release, extra_packages), release) as (guest, _):
+    with _guest_on_copy(ensure(release, extra_packages, uefi), release, uefi) as (guest, _):
         guest.rollback(BOOTED)
         yield guest
 
 
-def ensure(release=host.DEFAULT_RELEASE, extra_packages=()):
+def ensure(release=host.DEFAULT_RELEASE, extra_packages=(), uefi=False):
     """The path of an image, which is built if the cache has none from the same recipe."""
-    folder = host.CACHE / f"{apt.codename(release)}-{_digest(disk.recipe(extra_packages))}"
-    image = folder / f"booted-{_digest(qemu.recipe())}.qcow2"
+    if uefi and str(release) != UEFI_RELEASE:
+        raise host.GuestError(f"no UEFI guest for Debian release {release!r}: choose {UEFI_RELEASE}")
+    folder = host.CACHE / f"{apt.codename(release)}-{_digest(disk.recipe(extra_packages, uefi))}"
+    image = folder / f"booted-{_digest(qemu.recipe(uefi))}.qcow2"
     with host.locked(folder.with_suffix(".lock"), "another build of this image"):
         if not folder.exists():
             host.say(f"building {folder}")
-            _build_disk(folder, release, extra_packages)
+            _build_disk(folder, release, extra_packages, uefi)
         if not image.exists():
             host.say(f"booting {folder} to save its state")
-            _save_booted(image, release)
+            _save_booted(image, release, uefi)
     return image
 
 
 @contextlib.contextmanager
-def _guest_on_copy(image, release):
+def _guest_on_copy(image, release, uefi):
     with qemu.only_guest(), tempfile.TemporaryDirectory(prefix="epyc-guest-") as scratch:
         overlay = Path(shutil.copy(image, scratch))
-        with contextlib.closing(Guest(release, overlay, image.with_name("key"), Path(scratch))) as guest:
+        if uefi:
+            shutil.copy(qemu.variables_of(image), scratch)
+        with contextlib.closing(Guest(release, overlay, image.with_name("key"), Path(scratch), uefi)) as guest:
             yield guest, overlay
 
 
@@ -46,20 +52,24 @@ def _digest(recipe):
     return hashlib.sha256("\0".join(recipe).encode()).hexdigest()[:12]
 
 
-def _build_disk(folder, release, extra_packages):
+def _build_disk(folder, release, extra_packages, uefi):
     partial = folder.with_suffix(".partial")
     host.run("rm", "-rf", "--one-file-system", partial, root=True)
     partial.mkdir()
-    disk.build(partial, release, extra_packages)
+    disk.build(partial, release, extra_packages, uefi)
     partial.rename(folder)
 
 
-def _save_booted(image, release):
+def _save_booted(image, release, uefi):
     partial = image.with_suffix(".partial")
     host.run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image.with_name("disk.raw"), partial)
-    with _guest_on_copy(partial, release) as (guest, overlay):
+    if uefi:
+        host.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", qemu.OVMF_VARIABLES, qemu.variables_of(partial))
+    with _guest_on_copy(partial, release, uefi) as (guest, overlay):
         guest.power_on()
         guest.checkpoint(BOOTED)
         guest.close()
         shutil.copyfile(overlay, partial)
+        if uefi:
+            shutil.copyfile(qemu.variables_of(overlay), qemu.variables_of(image))
     partial.rename(image)

@@ -1,6 +1,7 @@
 """The emulated EPYC: QEMU's command line, process, monitor and serial console."""
 
 import contextlib
+import hashlib
 import json
 import socket
 import subprocess
@@ -14,6 +15,8 @@ QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
 PANIC_END = "end Kernel panic"
 BEFORE_BOOT = "before-boot"
+OVMF_CODE = Path("/usr/share/OVMF/OVMF_CODE_4M.fd")
+OVMF_VARIABLES = Path("/usr/share/OVMF/OVMF_VARS_4M.fd")
 
 # x-force-features lets topoext through, without which the kernel sees no L3 topology. It also lets through these,
 # which the emulator cannot run. Without invtsc the TSC counts as unstable and the tick never stops.
@@ -46,18 +49,26 @@ def only_guest():
         yield
 
 
-def recipe():
+def recipe(uefi):
     """All that a saved state must share with the QEMU that loads it."""
-    return [host.run(QEMU, "--version"), *EPYC]
+    if uefi and not OVMF_CODE.exists():
+        raise host.GuestError(f"{OVMF_CODE} is not installed: run tools/setup-guest")
+    firmware = [hashlib.sha256(OVMF_CODE.read_bytes()).hexdigest()] if uefi else []
+    return [host.run(QEMU, "--version"), *EPYC, *firmware]
 
 
-def grub_installer(folder):
+def variables_of(disk):
+    """The flash that holds a UEFI guest's variables. It is a qcow2 file, so that saved states include it."""
+    return disk.with_suffix(".efivars")
+
+
+def loader_installer(folder, loader):
     """The command for a new disk's first boot, which one CPU does fastest."""
     return [
         *(*host.DIE_WITH_PARENT, QEMU, *BOARD, "-accel", "tcg", "-m", "1G", "-no-reboot", "-serial", "stdio"),
         *("-drive", f"file={folder}/disk.raw,format=raw,if=virtio,cache=unsafe"),
         *("-kernel", folder / "vmlinuz", "-initrd", folder / "initrd.img"),
-        *("-append", "root=/dev/vda1 rw init=/install-grub console=ttyS0 quiet panic=-1 cryptomgr.notests"),
+        *("-append", f"root=/dev/vda1 rw init=/install-{loader} console=ttyS0 quiet panic=-1 cryptomgr.notests"),
     ]
 
 
@@ -70,8 +81,9 @@ def _free_port():
 class Qemu:
     """A QEMU that runs a qcow2 disk, with its log and monitor in `folder`."""
 
-    def __init__(self, disk, folder):
-        self.disk = disk
+    def __init__(self, disk, folder, uefi):
+        self._uefi = uefi
+        self._drives = {"disk": disk, "variables": variables_of(disk)} if uefi else {"disk": disk}
         self.ssh_port = _free_port()
         self.console = folder / "console.log"
         self._errors = folder / "qemu.log"
@@ -83,7 +95,9 @@ class Qemu:
         ours, theirs = socket.socketpair()
         command = [
             *(*host.DIE_WITH_PARENT, QEMU, *EPYC),
-            *("-drive", f"id=disk,file={self.disk},format=qcow2,if=none,cache=unsafe"),
+            # QEMU saves the memory in the first drive.
+            *("-drive", f"id=disk,file={self._drives['disk']},format=qcow2,if=none,cache=unsafe"),
+            *(self._flash() if self._uefi else ()),
             *("-netdev", f"user,id=ssh,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22"),
             *("-chardev", f"file,id=console,path={self.console},append=on", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
@@ -96,6 +110,12 @@ class Qemu:
             ours.settimeout(300)
             self._monitor = ours.makefile("rwb", buffering=0)
         self.qmp("qmp_capabilities")
+
+    def _flash(self):
+        return [
+            *("-drive", f"file={OVMF_CODE},format=raw,if=pflash,readonly=on"),
+            *("-drive", f"id=variables,file={self._drives['variables']},format=qcow2,if=pflash,cache=unsafe"),
+        ]
 
     def stop(self):
         if self._process:
@@ -146,15 +166,18 @@ class Qemu:
         return self.qmp("query-status")["status"]
 
     def keep_disk(self):
-        self.qmp("blockdev-snapshot-internal-sync", device="disk", name=BEFORE_BOOT)
+        for drive in self._drives:
+            self.qmp("blockdev-snapshot-internal-sync", device=drive, name=BEFORE_BOOT)
 
     def drop_kept_disk(self):
         if self.is_alive():
-            self.qmp("blockdev-snapshot-delete-internal-sync", device="disk", name=BEFORE_BOOT)
+            for drive in self._drives:
+                self.qmp("blockdev-snapshot-delete-internal-sync", device=drive, name=BEFORE_BOOT)
 
     def restart_from_kept_disk(self):
         self.stop()
-        host.run("qemu-img", "snapshot", "-a", BEFORE_BOOT, self.disk)
+        for file in self._drives.values():
+            host.run("qemu-img", "snapshot", "-a", BEFORE_BOOT, file)
         self.start()
 
     def console_text(self):
