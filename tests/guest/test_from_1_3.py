@@ -63,8 +63,20 @@ def test_leaving_undoes_everything(guest, untuned, command):
     guest.run("test ! -e /run/tuned-epyc/journal.json && ! systemctl is-failed epyc-tune")
 
 
+def test_no_argument_is_doubled_or_lost(guest):
+    guest.rollback("upgraded")
+    entry = steps.snapshot(guest)["boot entry"]
+    # The first command meets a daemon that has the old release's modules, and the new profiles.
+    for command in ("tuned-adm profile epyc-lowlatency", "systemctl restart tuned", "update-grub"):
+        assert "boot arguments" not in guest.run(f"{command} 2>&1", timeout=300).stdout
+        steps.wait_for_jobs(guest)
+        assert steps.snapshot(guest)["boot entry"] == entry
+
+
 def test_the_next_boot_is_tuned(guest):
     guest.rollback("upgraded")
+    arguments = steps.running_arguments(guest)
     guest.reboot()
+    assert steps.running_arguments(guest) == arguments
     verify(guest, 0)
     assert out(guest, "systemctl is-enabled avahi-daemon || :") == "masked-runtime"

@@ -32,10 +32,10 @@ def has_our_arguments(guest):
 
 def test_without_grub_activation_says_so_and_no_reboot_is_promised(guest):
     guest.install_ours()
-    guest.run("tuned-adm off && mv /boot/grub/grub.cfg /root/")
-    assert "no GRUB was found" in activate(guest, PROFILE)
+    guest.run("tuned-adm off && mv /boot/grub /root/")
+    assert "no known boot loader was found" in activate(guest, PROFILE)
     assert "plan --format cmdline" in verify(guest, 1)["boot.entry"]["fix"]
-    guest.run("epyc-tune reset && mv /root/grub.cfg /boot/grub/")
+    guest.run("epyc-tune reset && mv /root/grub /boot/")
 
 
 @pytest.mark.parametrize(("point", "then"), [(2, "reset"), (14, "apply"), (45, "reset")])

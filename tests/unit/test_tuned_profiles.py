@@ -24,7 +24,10 @@ def host(tmp_path, monkeypatch):
 def test_the_boot_arguments_and_the_published_plan_come_from_one_plan(host, name):
     active = load(host, name)
     assert active.plan == plan_for(M32, name)
-    assert active.options("bootloader") == {"grub2_cfg_file": "/dev/null", "cmdline_epyc": " ".join(active.plan.boot_args)}
+    assert active.options("bootloader") == {
+        "grub2_cfg_file": "/dev/null",
+        "cmdline_epyc": " ".join(active.plan.boot_args),
+    }
     assert active.sections[-1][0] == "epyc"
     assert not [value for _, _, options in active.sections for value in options.values() if "${" in value]
     activate(host, name)

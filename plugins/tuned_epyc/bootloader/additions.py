@@ -2,9 +2,11 @@
 
 A word that was there before is the administrator's, and is never doubled or taken out."""
 
+import functools
+import itertools
 import json
 import re
-from typing import Any, Dict, List, NamedTuple, Optional, Pattern, Sequence
+from typing import Any, Dict, List, Match, NamedTuple, Pattern, Sequence
 
 from tuned_epyc import cmdline, stored_json
 from tuned_epyc.host.system import Host
@@ -75,7 +77,7 @@ def update(host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str])
     files = {path: lines for path, lines in files.items() if host.exists(path)}
     new: Record = {}
     for path, lines in files.items():
-        theirs = cmdline.for_kernel(arguments_in(_without(host.read(path), lines, words_in(old, path)), lines))
+        theirs = cmdline.for_kernel(arguments_in(_replaced(lines, words_in(old, path), [], host.read(path)), lines))
         added = [word for word in arguments if word not in theirs]
         new[path] = Addition(path, added, old[path].created if path in old else "")
     # While the files change, the record has both the old words and the new, so that a kill loses track of none.
@@ -83,7 +85,7 @@ def update(host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str])
     _save(host, {**old, **both})
     for path, lines in files.items():
         if words_in(old, path) != new[path].words or not set(arguments) <= set(arguments_in(host.read(path), lines)):
-            changed |= host.edit(path, _Change(lines, words_in(old, path), new[path].words).apply)
+            changed |= host.edit(path, functools.partial(_replaced, lines, words_in(old, path), new[path].words))
     _save(host, new)
     return changed
 
@@ -92,30 +94,19 @@ def _union(first: List[str], second: List[str]) -> List[str]:
     return first + [word for word in second if word not in first]
 
 
-class _Change(NamedTuple):
-    lines: Pattern[str]
-    out: List[str]
-    into: List[str]
-
-    def apply(self, text: str) -> str:
-        """Our words go last, so that they win, but before a --, which hands the rest to init."""
-        text = _without(text, self.lines, self.out)
-        words = _words(text, self.lines)
-        before = words[: len(cmdline.for_kernel([word.group() for word in words]))]
-        at = before[-1].end() if before else None
-        return text if at is None else text[:at] + "".join(f" {word}" for word in self.into) + text[at:]
-
-
-def _words(text: str, lines: Pattern[str]) -> List[Any]:
-    return [word for line in lines.finditer(text) for word in cmdline.WORD.finditer(text, *line.span(1))]
-
-
-def _without(text: str, lines: Pattern[str], ours: Sequence[str]) -> str:
-    for word in ours:
-        last: Optional[Any] = next((each for each in _words(text, lines)[::-1] if each.group() == word), None)
-        if last:
-            text = text[: last.start() - (text[last.start() - 1 : last.start()] == " ")] + text[last.end() :]
+def _replaced(lines: Pattern[str], old: Sequence[str], new: Sequence[str], text: str) -> str:
+    """Our words go last, so that they win, but before a --, which hands the rest to init."""
+    for word in old:
+        for start, end in [each.span() for each in _kernel_words(lines, text) if each.group() == word][-1:]:
+            text = text[: start - (text[start - 1 : start] == " ")] + text[end:]
+    for last in _kernel_words(lines, text)[-1:]:
+        text = text[: last.end()] + "".join(f" {word}" for word in new) + text[last.end() :]
     return text
+
+
+def _kernel_words(lines: Pattern[str], text: str) -> List[Match[str]]:
+    words = (word for line in lines.finditer(text) for word in cmdline.WORD.finditer(text, *line.span(1)))
+    return list(itertools.takewhile(lambda word: word.group() != cmdline.END, words))
 
 
 def remove_source_if_spare(host: Host) -> None:
