@@ -16,3 +16,20 @@ def split(line: str) -> List[str]:
 
 def for_kernel(words: Sequence[str]) -> List[str]:
     return list(words[: words.index(END)] if END in words else words)
+
+
+def groups(words: Sequence[str]) -> List[List[str]]:
+    """Each word alone, except that a count of huge pages stays with the size just before it, which it depends on."""
+    found: List[List[str]] = []
+    for word in words:
+        if word.startswith("hugepages=") and found and found[-1][-1].startswith("hugepagesz="):
+            found[-1].append(word)
+        else:
+            found.append([word])
+    return found
+
+
+def lacking(wanted: Sequence[str], words: Sequence[str]) -> List[str]:
+    """The wanted words that the kernel does not get from this command line."""
+    present = groups(for_kernel(words))
+    return [word for group in groups(wanted) if group not in present for word in group]

@@ -77,7 +77,8 @@ class Proxmox:
     """zz-proxmox-boot in proxmox-kernel-helper. Each ESP is the folder /esp/UUID, which nothing else can see."""
 
     def __init__(self, host, has_grub):
-        self.host, self.has_grub, self.refreshes, self.unmountable = host, has_grub, 0, set()
+        self.host, self.has_grub, self.refreshes = host, has_grub, 0
+        self.skipped, self.unmountable = set(), set()
         host.put("/etc/kernel/proxmox-boot-uuids", "AAAA-0001\nAAAA-0002\nDEAD-0003")
         for uuid in ("AAAA-0001", "AAAA-0002"):
             host.put(f"/dev/disk/by-uuid/{uuid}", "")
@@ -87,7 +88,7 @@ class Proxmox:
         assert verb == "refresh"
         self.refreshes += 1
         host = self.host
-        for uuid in set(host.names("/dev/disk/by-uuid")) - self.unmountable:  # It skips the others, and exits 0.
+        for uuid in set(host.names("/dev/disk/by-uuid")) - self.skipped:  # It exits 0 all the same.
             if self.has_grub:
                 host.put(f"/esp/{uuid}/grub/grub.cfg", grub_mkconfig(host))
             else:
@@ -99,6 +100,8 @@ class Proxmox:
     def unshare(self, _mount, _sh, _c, script, device, program, *words):
         esp = "/esp/" + os.path.basename(device)
         assert script.startswith('mount -r "$0" /mnt')
+        if os.path.basename(device) in self.unmountable:
+            return Result(99, "", "mount: wrong fs type")
         if program == "bootctl":
             return bootctl_list(self.host, esp, "/mnt")
         return process.run([program, *(word.replace("/mnt", self.host.path(esp)) for word in words)])

@@ -110,6 +110,7 @@ def boot_files(host):
         ("2", "if [ -z x -o a = b ]; then set default=0; fi", VENDOR),
         ("It's >> 1", "", ["odd"]),
         ("Mine", "", ["mine"]),
+        ("0", 'if [ -f "/.snapshots/grub.cfg" ]; then source "/.snapshots/grub.cfg"; fi', ["new", "a=1", "b"]),
         ("0", "set tuned_params=later", ["new", "later"]),
     ],
 )
@@ -143,6 +144,9 @@ def test_under_efi_the_firmwares_entry_takes_a_number(host):
         ("Windows", ""),
         ("0", "if keystatus --shift; then set default=1; fi"),
         ("0", "if cpuid -l; then set tuned_params=c; fi"),
+        ("0", "source ($root)/boot/grub/site.cfg"),
+        ("0", "configfile $prefix/site.cfg"),
+        ("0", "savedefault"),
     ],
 )
 def test_a_default_that_cannot_be_told_is_never_guessed(host, default, more):
@@ -206,16 +210,41 @@ def test_a_childs_argument_with_shell_syntax_is_left_out_and_named(host, word):
     assert next_boot(host) == ["new", "iommu=pt", "tsc=nowatchdog", "ok"]
 
 
-def test_a_child_can_keep_us_out_of_the_boot_configuration(host):
-    before = boot_files(host)
-    host.put(f"{SITE_PROFILES}/site/tuned.conf", "[main]\ninclude=epyc-hpc\n[bootloader]\nskip_grub_config=True")
-    activate(host, "site")
-    assert boot_files(host) == before
+def child(host, lines):
+    host.put(f"{SITE_PROFILES}/site/tuned.conf", f"[main]\ninclude=epyc-hpc\n[bootloader]\n{lines}")
+    return " ".join(activate(host, "site"))
 
 
-def test_a_childs_initrd_overlay_is_not_dropped_in_silence(host):
-    host.put(f"{SITE_PROFILES}/site/tuned.conf", "[main]\ninclude=epyc-hpc\n[bootloader]\ninitrd_add_img=/x.img")
-    assert "initrd_add" in " ".join(activate(host, "site"))
+def test_a_quoted_argument_passes_once_it_is_added_by_hand(host):
+    host.put(GRUB, host.read(GRUB).replace(" new ", ' "a=b c" '))
+    child(host, 'cmdline_site=a="b c"')
+    assert verdict(host)[1]["boot.entry"].status == "passed"
+
+
+def test_a_child_can_keep_the_arguments_out(host):
+    activate(host, "epyc-hpc")
+    child(host, "skip_grub_config=True")
+    assert next_boot(host) == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("initrd_add_img=/x.img", ["initrd_add_img"]),
+        (f"initrd_add_dir=/x\ngrub2_cfg_file={GRUB}", ["grub2_cfg_file", "initrd_add_dir"]),
+        (f"initrd_add_dir=/x\ngrub2_cfg_file={GRUB}\nuname_regex=.", []),
+    ],
+)
+def test_a_childs_options_for_tuneds_own_plugin_are_not_dropped_in_silence(host, lines, expected):
+    assert re.findall(r"(\w+) is not applied", child(host, lines)) == expected
+
+
+def test_arguments_that_outlast_our_profile_are_not_taken_for_the_next_profiles(host):
+    child(host, 'cmdline_site=a="b c"')
+    host.put(f"{SITE_PROFILES}/other/tuned.conf", "[main]")
+    load(host, "other")
+    host.apply()
+    assert next_boot(host) == ["new"]
 
 
 def test_a_restart_of_tuned_writes_nothing_and_a_stop_clears(host):
@@ -329,6 +358,14 @@ def test_without_grubby_a_bls_entry_is_found_by_name_but_not_by_number(bls):
         next_boot(bls)
     editenv(bls, "/boot/grub2/grubenv", "set", "saved_entry=7e-5.14.0-70")
     assert next_boot(bls) == ["ro", "old"]
+
+
+@pytest.mark.parametrize(("image", "error"), [("(hd0,gpt2)/vmlinuz", Damaged), ("(tftp)/vmlinuz", Unknown)])
+def test_a_missing_configuration_is_damage_unless_the_host_boots_from_the_network(bls, image, error):
+    bls.remove("/boot/grub2/grub.cfg")
+    bls.put("/proc/cmdline", f"BOOT_IMAGE={image}")
+    with pytest.raises(error):
+        next_boot(bls)
 
 
 def test_an_empty_bls_entry_is_damage(bls):

@@ -9,7 +9,7 @@ import fake_loaders
 from fake_host import FakeHost, Killed
 from fake_loaders import OK, SOURCE, kernel_install
 from test_failures import full
-from tuned_epyc.bootloader import additions, addon, loaders, tuned_variable
+from tuned_epyc.bootloader import additions, addon, boot_record, loaders, tuned_variable
 from tuned_epyc.bridge import hooks
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import life_cycle
@@ -157,6 +157,39 @@ def test_an_argument_in_one_entry_alone_stays_there_and_other_systems_are_left_a
     assert boot_files(host) == before
 
 
+def test_with_no_root_argument_another_systems_entry_is_left_alone(host):
+    for path in (SOURCE, "/proc/cmdline"):
+        host.put(path, "quiet")
+    set_up(host, "entries")
+    host.put(f"{ESP}/loader/entries/a-live.conf", "options boot=live\nlinux /live")
+    activate(host, "epyc-hpc")
+    assert (next_boot(host), "iommu" in host.read(f"{ESP}/loader/entries/a-live.conf")) == (["quiet", *HPC], False)
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("own", "fault"), [("hugepagesz=2M hugepages=4", ""), ("hugepagesz=1G hugepages=2", "overrides")]
+)
+def test_a_count_of_huge_pages_stays_with_its_size(host, kind, own, fault):
+    host.put(SOURCE, f"root=/dev/sda {own}")
+    set_up(host, kind)
+    activate(host, "epyc-hpc", "hugepages = 4\nhugepage_size = 1G")
+    assert next_boot(host)[-2:] == ["hugepagesz=1G", "hugepages=4"]
+    check = verdict(host)[1]["boot.entry"]
+    assert (check.status, fault in check.actual) == ("failed" if fault else "passed", True)
+    leave(host)
+    assert next_boot(host) == ["root=/dev/sda", *own.split()]
+
+
+@pytest.mark.parametrize("kind", ["entries", "image", "proxmox"])
+def test_arguments_that_release_1_3_only_recorded_are_pending_once_they_are_installed(host, kind):
+    set_up(host, kind)
+    boot_record.note_installed(host, HPC, host.machine)
+    host.put("/proc/sys/kernel/random/boot_id", "later")
+    activate(host, "epyc-hpc")
+    assert verdict(host)[0] == 3
+
+
 def test_systemd_boots_own_default_is_judged(host):
     set_up(host, "entries")
     activate(host, "epyc-hpc")
@@ -242,12 +275,50 @@ def test_under_secure_boot_the_command_that_is_given_signs_the_addon_once(host):
 @pytest.mark.parametrize("kind", ["proxmox", "proxmox-grub"])
 def test_an_esp_that_proxmoxs_tool_skips_fails_until_it_is_refreshed(host, kind):
     set_up(host, kind)
-    host.proxmox.unmountable = {"AAAA-0002"}
+    host.proxmox.skipped = {"AAAA-0002"}
     assert "did not bring /dev/disk/by-uuid/AAAA-0002 up to date" in activate(host, "epyc-hpc")[0]
     assert "`proxmox-boot-tool refresh`" in verdict(host)[1]["boot.entry"].fix
-    host.proxmox.unmountable = set()
+    host.proxmox.skipped = set()
     activate(host, "epyc-hpc")
     assert verdict(host)[0] == 3
+
+
+@pytest.mark.parametrize("kind", ["proxmox", "proxmox-grub"])
+def test_proxmoxs_tool_is_not_run_for_an_edit_of_the_administrators(host, kind):
+    set_up(host, kind)
+    for command in (life_cycle.reset, lambda host: activate(host, "epyc-hpc")):
+        command(host)
+        refreshes = host.proxmox.refreshes
+        host.put(SOURCE, "typo " + host.read(SOURCE))
+        command(host)
+        assert host.proxmox.refreshes == refreshes
+
+
+@pytest.mark.parametrize("kind", ["proxmox", "proxmox-grub"])
+def test_leaving_is_finished_later_on_an_esp_that_was_skipped(host, kind):
+    set_up(host, kind)
+    activate(host, "epyc-hpc")
+    host.proxmox.skipped = {"AAAA-0002"}
+    assert "AAAA-0002" in leave(host)[0]
+    host.proxmox.skipped = set()
+    assert (life_cycle.apply(host).failures, next_boot(host)) == ([], OWN)
+
+
+def test_an_esp_that_cannot_be_mounted_does_not_hold_up_the_others(host):
+    set_up(host, "proxmox")
+    host.proxmox.skipped = host.proxmox.unmountable = {"AAAA-0001"}
+    assert "AAAA-0001" in activate(host, "epyc-hpc")[0]
+    assert "iommu=pt" in host.read("/esp/AAAA-0002/loader/entries/proxmox-6.8.conf")
+
+
+@pytest.mark.parametrize("kind", ["proxmox", "proxmox-grub"])
+def test_without_root_a_reboot_is_still_pending_on_proxmox(host, kind):
+    host.put(SOURCE, "root=/dev/sda iommu=pt")
+    set_up(host, kind)
+    activate(host, "epyc-hpc")
+    host.is_root = lambda: False
+    status, checks = verdict(host)
+    assert (status, checks["boot.entry"].status) == (3, "unavailable")
 
 
 def test_proxmox_reads_only_the_first_line(host):
@@ -278,7 +349,9 @@ def test_with_rpm_ostree_tuned_installs_the_arguments_and_we_read_them(ostree):
     assert "tsc=nowatchdog is missing" in verdict(ostree)[1]["boot.entry"].actual
 
 
-def test_with_rpm_ostree_and_tuned_down_reset_does_what_tuned_would(ostree):
+@pytest.mark.parametrize("bootc", [{}, {"bootc": lambda *_: OK}])
+def test_with_rpm_ostree_and_tuned_down_reset_does_what_tuned_would(ostree, bootc):
+    ostree.tools.update(bootc)
     kargs = OWN + HPC
     fake_loaders.rpm_ostree(ostree, kargs)
     activate(ostree, "epyc-hpc")
@@ -288,7 +361,7 @@ def test_with_rpm_ostree_and_tuned_down_reset_does_what_tuned_would(ostree):
 
 def test_with_bootc_alone_a_staged_deployment_is_pending_and_then_its_entry_is_read(ostree):
     calls = []
-    ostree.tools["bootc"] = lambda *words: (calls.append(words), OK)[1]
+    ostree.tools["bootc"] = lambda *words: (calls.append(words), ostree.put("/run/ostree/staged-deployment", ""), OK)[2]
     ostree.put("/boot/loader/entries/ostree-9.conf", "version 9\noptions ro")
     ostree.put("/run/ostree/staged-deployment", "")
     assert activate(ostree, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
@@ -299,5 +372,5 @@ def test_with_bootc_alone_a_staged_deployment_is_pending_and_then_its_entry_is_r
     reboot(ostree)
     assert verdict(ostree)[1]["boot.entry"].actual == "all in /boot/loader/entries/ostree-10.conf"
     ostree.systemd.add("tuned.service", active=False)
-    life_cycle.reset(ostree)
+    assert life_cycle.reset(ostree).failures == []
     assert calls == [("loader-entries", "set-options-for-source", "--source", "tuned")]

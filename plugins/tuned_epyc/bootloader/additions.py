@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import re
-from typing import Any, Dict, List, Match, NamedTuple, Pattern, Sequence
+from typing import Any, Callable, Dict, List, Match, NamedTuple, Pattern, Sequence
 
 from tuned_epyc import cmdline, stored_json
 from tuned_epyc.host.system import Host
@@ -71,21 +71,24 @@ def provide_source(host: Host, arguments: Sequence[str]) -> None:
         host.save(SOURCE, line + "\n")
 
 
-def update(host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str]) -> bool:
-    """Puts the arguments in each file, in place of those that we added before. Returns whether a file changed."""
+def update(
+    host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str], then: Callable[[], bool] = bool
+) -> bool:
+    """Puts the arguments in each file, in place of those that we added before, and returns whether anything changed.
+    The old words stay in the record until `then` has succeeded too."""
     old, changed = read(host), False
     files = {path: lines for path, lines in files.items() if host.exists(path)}
     new: Record = {}
     for path, lines in files.items():
-        theirs = cmdline.for_kernel(arguments_in(_replaced(lines, words_in(old, path), [], host.read(path)), lines))
-        added = [word for word in arguments if word not in theirs]
-        new[path] = Addition(path, added, old[path].created if path in old else "")
+        theirs = arguments_in(_replaced(lines, words_in(old, path), [], host.read(path)), lines)
+        new[path] = Addition(path, cmdline.lacking(arguments, theirs), old[path].created if path in old else "")
     # While the files change, the record has both the old words and the new, so that a kill loses track of none.
     both = {path: each._replace(words=_union(words_in(old, path), each.words)) for path, each in new.items()}
     _save(host, {**old, **both})
     for path, lines in files.items():
-        if words_in(old, path) != new[path].words or not set(arguments) <= set(arguments_in(host.read(path), lines)):
+        if words_in(old, path) != new[path].words or cmdline.lacking(arguments, arguments_in(host.read(path), lines)):
             changed |= host.edit(path, functools.partial(_replaced, lines, words_in(old, path), new[path].words))
+    changed |= then()
     _save(host, new)
     return changed
 

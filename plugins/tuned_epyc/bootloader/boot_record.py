@@ -60,6 +60,11 @@ def note_installed(host: Host, arguments: List[str], topology: Topology) -> None
     _write(host, old, new)
 
 
+def note_changed(host: Host) -> None:
+    old = read(host)
+    _write(host, old, old._replace(changed_in=host.boot_id()))
+
+
 def note_withdrawn(host: Host) -> None:
     old = read(host)
     if old.changed_in and not old.withdrawn_in:

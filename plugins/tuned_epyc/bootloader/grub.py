@@ -33,8 +33,11 @@ def platform(host: Host) -> str:
 def find_config(host: Host) -> Optional[str]:
     """The configuration that GRUB boots from, even if that is damaged or has been deleted."""
     order = tuned_variable.CONFIGS[1:2] * (platform(host) == "efi") + tuned_variable.CONFIGS
-    modules = host.glob("/boot/grub*/*/normal.mod")  # grub-install puts these beside the configuration.
-    lost = (os.path.dirname(os.path.dirname(path)) + "/grub.cfg" for path in modules)
+    signs = [os.path.dirname(path) for path in host.glob("/boot/grub*/*/normal.mod")]  # grub-install makes these.
+    # RHEL's signed GRUB has no modules on the disk, but tells the kernel from which disk it was read.
+    if "BOOT_IMAGE=(hd" in (host.get("/proc/cmdline") or ""):
+        signs += host.glob("/boot/grub*/grubenv")
+    lost = (os.path.dirname(path) + "/grub.cfg" for path in signs)
     return next((path for path in order if _holds_menu(host, path)), next(lost, None))
 
 

@@ -37,6 +37,7 @@ class Menu:
     def __init__(self, files: Files, variables: Dict[str, str]) -> None:
         self.files, self.variables = files, variables
         self.exported: Set[str] = set(variables)
+        self.setting_default: Set[str] = set()  # Functions are not run, but those that choose an entry are noted.
         self.items: List[Item] = []
         self.kernel: Optional[List[str]] = None
 
@@ -53,6 +54,10 @@ class Menu:
                 self.run(command.blocks[-1], path, False)
             elif name in ("menuentry", "submenu"):
                 self.items.append(Item(_names(words), command, path, is_sure, is_sure))
+            elif name == "function" and "'default=" in str(command.blocks):
+                self.setting_default.update(words)
+            elif name in self.setting_default or self._is_beyond_sight(name, words):
+                self.variables["default"] = _UNKNOWN
             elif name in ("source", ".") and words:
                 self.run(grub_script.parse(self._read(words[0]) or ""), words[0], is_sure)
             elif name == "blscfg":
@@ -65,6 +70,11 @@ class Menu:
             else:
                 for key, value in self._assignments(name, words):
                     self.variables[key] = value if is_sure or value == self.variables.get(key, "") else _UNKNOWN
+
+    def _is_beyond_sight(self, name: str, words: List[str]) -> bool:
+        """Whether the command runs a file that we do not follow. SUSE's list of snapshots only adds a submenu."""
+        known = (self.files.folder + "/", "/.snapshots/")
+        return name == "configfile" or (name in ("source", ".") and not "".join(words).startswith(known))
 
     def _assignments(self, name: str, words: List[str]) -> List[Tuple[str, str]]:
         if name == "load_env":

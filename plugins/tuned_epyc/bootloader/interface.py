@@ -51,6 +51,10 @@ class Loader:
         """The entry that the next boot will use. Raises Damaged, Unknown, or an OSError."""
         raise Unknown("no known boot loader was found", BY_HAND)
 
+    def asked_for(self) -> List[str]:
+        """For when the entry cannot be read: the arguments that it should have, going by files that anyone can read."""
+        return tuned_variable.arguments(self.host)
+
     def install(self, arguments: List[str]) -> None:
         """Puts the arguments in place of those that we installed before."""
 

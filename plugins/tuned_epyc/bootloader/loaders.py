@@ -4,7 +4,7 @@ import re
 from typing import List
 
 from tuned_epyc import cmdline
-from tuned_epyc.bootloader import additions, boot_record, grub, ostree, proxmox, systemd_boot, tuned_variable
+from tuned_epyc.bootloader import additions, addon, boot_record, grub, ostree, proxmox, systemd_boot, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Hidden, Loader, Unknown
 from tuned_epyc.errors import FAULTS, UserError, one_line, quoted
 from tuned_epyc.host.system import Host
@@ -29,28 +29,34 @@ def install(host: Host, arguments: List[str]) -> List[str]:
     unsafe = [word for word in arguments if re.search(r"[\"'`\\]|\$\{", word)]
     messages = [f"The boot argument {quoted(word)} is left out: take out its quotes and escapes." for word in unsafe]
     arguments, loader = [word for word in arguments if word not in unsafe], find(host)
+    was_untouched = not _has_additions(host)
     try:
         loader.install(arguments)
+        if was_untouched and _has_additions(host):  # Release 1.3.0 recorded arguments that it could not install.
+            boot_record.note_changed(host)
     except FAULTS as error:
         fix = "" if isinstance(error, UserError) else ". Remove the cause, and run `systemctl restart tuned`."
         return [*messages, f"The boot arguments were not installed: {one_line(error)}{fix}"]
     return messages + (_read_back(host, loader, arguments) if arguments else [])
 
 
+def _has_additions(host: Host) -> bool:
+    return host.exists(additions.PATH) or host.exists(addon.BUILT)
+
+
 def _read_back(host: Host, loader: Loader, arguments: List[str]) -> List[str]:
-    reboot = [] if set(arguments) <= set(cmdline.for_kernel(host.command_line())) else [_REBOOT]
+    reboot = [_REBOOT] if cmdline.lacking(arguments, host.command_line()) else []
     try:
         entry = loader.default_entry()
     except Hidden:
         return reboot
     except (Damaged, Unknown, OSError) as error:
         return [f"The next boot may lack the boot arguments: {one_line(error)}"]
-    if not set(arguments) <= set(cmdline.for_kernel(entry.arguments)):
+    if cmdline.lacking(arguments, entry.arguments):
         return [f"The boot arguments are not all in {entry.path}. {loader.how_to_add(arguments)}"]
-    theirs = " ".join(word for word in arguments if word in entry.theirs())
-    return [f"These boot arguments were in {entry.path} already, and stay when you leave: {theirs}"] * bool(
-        theirs
-    ) + reboot
+    theirs = " ".join(word for word in arguments if word not in cmdline.lacking(arguments, entry.theirs()))
+    named = f"These boot arguments were in {entry.path} already, and stay when you leave: {theirs}"
+    return [named, *reboot] if theirs else reboot
 
 
 def clear(host: Host, has_other_profile: bool) -> bool:
@@ -61,7 +67,7 @@ def clear(host: Host, has_other_profile: bool) -> bool:
         loader = systemd_boot.SystemdBoot(host)  # From a rescue system, nothing else shows that it is in use.
     try:
         keep = tuned_variable.arguments(host) if has_other_profile else []
-        is_ours = boot_record.is_installed(host) and keep == boot_record.read(host).arguments
+        is_ours = boot_record.is_installed(host) and set(keep) <= set(boot_record.read(host).arguments)
         return loader.clear([] if is_ours else keep)
     except FAULTS as error:
         fix = "The next boot may still have them. Remove the cause and run `epyc-tune reset`, or delete them by hand."

@@ -1,5 +1,6 @@
 """Hosts with rpm-ostree or bootc. TuneD installs the arguments there, in a new deployment, which is always whole."""
 
+import contextlib
 import re
 from typing import List
 
@@ -53,11 +54,12 @@ class Ostree(Loader):
         host = self.host
         if tuned_variable.arguments(host) in ([], keep):
             return False
-        if host.run(*_BOOTC_CLEAR).status:
-            entry = self.default_entry()
+        # bootc takes out only what TuneD installed through it, and succeeds if that is nothing.
+        has_bootc = not host.run(*_BOOTC_CLEAR).status
+        with contextlib.suppress(*[Hidden] * has_bootc):
+            options = [f"--delete={word}" for word in self.default_entry().installed]
             # Up to version 2.25, TuneD also deletes other values of the same arguments, and notes them in its file.
             deleted = re.findall(r'^TUNED_BOOT_KARGS_DELETED="(.*)"', host.read(tuned_variable.TUNED_FILE), re.M)
-            options = [f"--delete={word}" for word in entry.installed]
             if options:
                 output_of(host, *_KARGS, *options, *(f"--append={word}" for word in "".join(deleted).split()))
         return super().clear(keep)

@@ -30,7 +30,7 @@ class Proxmox(Loader):
     def default_entry(self) -> Entry:
         """The firmware can start any of the ESPs, so all must agree."""
         if not self.host.is_root():
-            raise Unknown("only root can mount the EFI system partitions", "Run epyc-verify as root.")
+            raise PermissionError("only root can mount the EFI system partitions")
         entries = [self._entry(device) for device in self._devices()]
         for entry in entries:
             if entry.arguments != entries[0].arguments:
@@ -70,45 +70,60 @@ class Proxmox(Loader):
 
     def install(self, arguments: List[str]) -> None:
         host = self.host
-        if self.has_grub:
-            tuned_variable.save(host, [word for word in arguments if word not in self._in_grub_defaults()])
-            if arguments:
-                tuned_variable.use_in_new_entries(host)
-        else:
-            tuned_variable.save(host, arguments)
-            if arguments and not host.exists(additions.SOURCE):
-                additions.provide_source(host, self.default_entry().theirs())
-            additions.update(host, {additions.SOURCE: additions.FIRST_LINE}, arguments)
-        self._refresh()
+        tuned_variable.save(host, cmdline.lacking(arguments, self._in_grub_defaults()))
+        if arguments and self.has_grub:
+            tuned_variable.use_in_new_entries(host)
+        elif arguments and not host.exists(additions.SOURCE):
+            additions.provide_source(host, self.default_entry().theirs())
+        self._update(arguments)
+
+    def asked_for(self) -> List[str]:
+        return self._in_grub_defaults() + super().asked_for()
 
     def _in_grub_defaults(self) -> List[str]:
-        paths = [tuned_variable.DEFAULTS, *self.host.glob("/etc/default/grub.d/*.cfg")]
+        paths = [tuned_variable.DEFAULTS, *self.host.glob("/etc/default/grub.d/*.cfg")] if self.has_grub else []
         text = "\n".join(self.host.read_if_present(path) or "" for path in paths)
         values = re.findall(r"""^\s*GRUB_CMDLINE_LINUX(?:_DEFAULT)?=(["']?)(.*)\1""", text, re.MULTILINE)
         return [word for _, value in values for word in value.split()]
 
     def clear(self, keep: List[str]) -> bool:
         cleared = super().clear(keep)
-        cleared |= additions.update(self.host, {additions.SOURCE: additions.FIRST_LINE}, [])
-        cleared |= self._refresh()
+        cleared |= self._update([])
         additions.remove_source_if_spare(self.host)
         return cleared
 
-    def _refresh(self) -> bool:
-        """Goes by the ESPs themselves, because the tool exits 0 after it has skipped one."""
-        if all(map(self._is_fresh, self._devices())):
+    def _update(self, arguments: List[str]) -> bool:
+        files = {additions.SOURCE: additions.FIRST_LINE}
+        return additions.update(self.host, files, [] if self.has_grub else arguments, lambda: self._refresh(arguments))
+
+    def _refresh(self, arguments: List[str]) -> bool:
+        """A refresh also makes live whatever the administrator has edited, so it is run only for our own words."""
+        if not self._stale(arguments):
             return False
         output_of(self.host, *_REFRESH.split())
-        stale = [device for device in self._devices() if not self._is_fresh(device)]
+        stale = self._stale(arguments)  # The tool exits 0 after it has skipped an ESP.
         if stale:
             raise OSError(f"`{_REFRESH}` did not bring {stale[0]} up to date; run it to see why")
         return True
 
-    def _is_fresh(self, device: str) -> bool:
-        if self.has_grub:
-            words, text = tuned_variable.arguments(self.host), self._read(device, _CONFIG) or ""
-            return tuned_variable.in_config(words, text) == text and (not words or "$tuned_params" in text)
-        source = self.host.read_if_present(additions.SOURCE)
-        lines = self._on_esp(device, "grep", "-rh", "--include=proxmox-*.conf", "^options", _MOUNT + "/loader/entries")
-        found = {tuple(cmdline.split(line)) for line in additions.OPTIONS.findall(lines.out)}
-        return source is None or found == {tuple(additions.arguments_in(source, additions.FIRST_LINE))}
+    def _stale(self, arguments: List[str]) -> List[str]:
+        is_fresh, found = self._has_variable if self.has_grub else self._has_options, []
+        for device in self._devices():
+            try:
+                found += [] if is_fresh(device, arguments) else [device]
+            except Unknown:  # One ESP that cannot be mounted must not keep the others from a refresh that is due.
+                is_due = arguments or self.host.exists(additions.PATH)
+                found += [device] if is_due else []
+        return found
+
+    def _has_variable(self, device: str, arguments: List[str]) -> bool:
+        text = self._read(device, _CONFIG) or ""
+        value, saved = tuned_variable.value_in_config(text), tuned_variable.arguments(self.host)
+        return value == saved and (not saved or "$tuned_params" in text) if arguments else value in ([], saved)
+
+    def _has_options(self, device: str, arguments: List[str]) -> bool:
+        source = additions.arguments_in(self.host.read_if_present(additions.SOURCE) or "", additions.FIRST_LINE)
+        gone = set(additions.words_in(additions.read(self.host), additions.SOURCE)) - set(source)
+        found = self._on_esp(device, "grep", "-rh", "--include=proxmox-*.conf", "^options", _MOUNT + "/loader/entries")
+        lines = [cmdline.split(line) for line in additions.OPTIONS.findall(found.out)] or [[]]
+        return not any(cmdline.lacking(arguments, words) or gone & set(words) for words in lines)

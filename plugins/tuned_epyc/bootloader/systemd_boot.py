@@ -29,6 +29,10 @@ class Listed(NamedTuple):
         return self.path.lower().endswith(".efi")
 
     @property
+    def token(self) -> str:
+        return os.path.basename(self.path).partition("-")[0]
+
+    @property
     def partition(self) -> str:
         """Both kinds of file lie two folders down, in loader/entries or in EFI/Linux."""
         return self.path.rsplit("/", 3)[0]
@@ -113,8 +117,7 @@ class SystemdBoot(Loader):
         addon.install(self.host, default.partition, self._for_addon(default, arguments))
 
     def _for_addon(self, default: Listed, arguments: List[str]) -> List[str]:
-        theirs = cmdline.for_kernel(self._entry(default).theirs())
-        return [word for word in arguments if word not in theirs] if default.is_image else []
+        return cmdline.lacking(arguments, self._entry(default).theirs()) if default.is_image else []
 
     def how_to_add(self, arguments: List[str]) -> str:
         lacking = self._for_addon(self._default(self._entries()), arguments)
@@ -123,7 +126,10 @@ class SystemdBoot(Loader):
     def _update(self, entries: List[Listed], arguments: List[str]) -> bool:
         """Adds nothing to a rescue entry, and never touches the entries of other systems on the same partition."""
         root, recorded = _root(cmdline.split(self.host.get("/proc/cmdline") or "")), additions.read(self.host)
-        own = (each.path for each in entries if _root(each.arguments) == root or each.path in recorded)
+        # With no root=, only the start of an entry's name, which is the machine id as a rule, tells systems apart.
+        tokens = [each.token for each in entries if each.is_default]
+        alike = [each for each in entries if _root(each.arguments) == root and (root or each.token in tokens)]
+        own = (each.path for each in entries if each in alike or each.path in recorded)
         paths = [path for path in own if path.endswith(".conf") and not (arguments and "rescue" in path)]
         files = dict.fromkeys(paths, additions.OPTIONS)
         return additions.update(self.host, {**files, additions.SOURCE: additions.ALL_LINES}, arguments)

@@ -29,6 +29,10 @@ def arguments(host: Host) -> List[str]:
     return _value(_IN_TUNED_FILE, host.read_if_present(TUNED_FILE) or "")
 
 
+def value_in_config(text: str) -> List[str]:
+    return _value(IN_CONFIG, text)
+
+
 def _value(line: Pattern[str], text: str) -> List[str]:
     values = (re.sub(r'["\\]', "", value).split() for _, value in line.findall(text))
     return next(filter(None, values), [])

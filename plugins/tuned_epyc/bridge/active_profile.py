@@ -15,7 +15,8 @@ from tuned_epyc.planning.plan import Plan
 ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
 
-_NEVER = "(?!)"
+NEVER = "(?!)"  # The uname_regex with which epyc-common turns off TuneD's boot loader plugin.
+_NOT_OPTIONS = ("priority", "uname_regex")  # TuneD 2.10 leaves these among a section's options.
 
 Options = Dict[str, str]
 
@@ -98,8 +99,9 @@ def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
     if not any(unit.type == "epyc" for unit in units):
         problem = f"TuneD could not write {ACTIVE}, so the boot entry stays as it is"
         raise UserError(problem, "Make room on that file system, and choose the profile again with tuned-adm")
-    sections = _sections((unit for unit in units if unit.type == "bootloader"), variables)
-    return Active(active, sections=sections).options("bootloader")
+    units = [unit for unit in units if unit.type == "bootloader"]
+    conditions = {"uname_regex": getattr(unit, "uname_regex", None) or "" for unit in units}
+    return {**Active(active, sections=_sections(units, variables)).options("bootloader"), **conditions}
 
 
 def boot_arguments(options: Options, planned: Sequence[str], instead: Sequence[str]) -> List[str]:
@@ -145,7 +147,7 @@ def _sections(units: Iterable[Any], variables: Any) -> Tuple[Tuple[str, str, Opt
         return int(getattr(unit, "priority", None) or unit.options.get("priority", 0))
 
     return tuple(
-        (unit.type, unit.devices, {k: variables.expand(v) for k, v in unit.options.items() if k != "priority"})
+        (unit.type, unit.devices, {k: variables.expand(v) for k, v in unit.options.items() if k not in _NOT_OPTIONS})
         for unit in sorted(filter(_applies, units), key=priority)
     )
 
@@ -153,7 +155,7 @@ def _sections(units: Iterable[Any], variables: Any) -> Tuple[Tuple[str, str, Opt
 def _applies(unit: Any) -> bool:
     """Whether TuneD would use this section of the profile. The two conditions came with TuneD 2.13."""
     uname, cpuinfo = getattr(unit, "uname_regex", None), getattr(unit, "cpuinfo_regex", None)
-    if unit.type == "bootloader" and uname == _NEVER:  # We apply this section in TuneD's place.
+    if unit.type == "bootloader" and uname == NEVER:  # We apply this section in TuneD's place.
         uname = None
     if not unit.enabled or (uname and not re.search(uname, " ".join(os.uname()), re.MULTILINE)):
         return False

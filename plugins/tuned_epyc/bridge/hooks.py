@@ -86,11 +86,17 @@ def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
     finally:
         # The unit comes after the record, which it reads, and does not wait for a boot loader's slow tools.
         messages += _queue_unit(host)
-    if options.get("skip_grub_config", "").lower() in ("1", "y", "yes", "t", "true"):
-        return messages
-    if options.get("grub2_cfg_file") == os.devnull and any(key.startswith("initrd_add") for key in options):
-        messages.append("The profile's initrd_add options are not applied. See 'Child profiles' in operating.md.")
-    return messages + loaders.install(host, arguments)
+    is_skipped = options.get("skip_grub_config", "").lower() in ("1", "y", "yes", "t", "true")
+    return messages + _unapplied(options) + loaders.install(host, [] if is_skipped else arguments)
+
+
+def _unapplied(options: Dict[str, str]) -> List[str]:
+    """Names a child profile's options that only TuneD's own boot loader plugin could apply."""
+    has_file = options.get("grub2_cfg_file", os.devnull) != os.devnull
+    if has_file and options.get("uname_regex") != active_profile.NEVER:
+        return []
+    names = [key for key in options if key.startswith("initrd_add") or (has_file and key == "grub2_cfg_file")]
+    return [f"[bootloader] {name} is not applied. See 'Child profiles' in operating.md." for name in names]
 
 
 def deactivate() -> List[str]:
@@ -98,14 +104,16 @@ def deactivate() -> List[str]:
     messages = _attempt("withdraw the plan", lambda: published.withdraw(host))
     # A restart keeps the profile, so it leaves the boot configuration alone.
     if not systemd.is_restarting(host, systemd.TUNED):
-        is_ours_to_clear = not loaders.find(host).is_left_to_tuned
-        failure = _attempt(
-            "take the arguments out of the boot entry", lambda: is_ours_to_clear and loaders.clear(host, False)
-        )
-        messages += failure or _attempt(
-            "record that the boot arguments are gone", lambda: boot_record.note_withdrawn(host)
-        )
+        messages += _withdraw_arguments(host)
     return messages + _queue_unit(host)
+
+
+def _withdraw_arguments(host: Host) -> List[str]:
+    """After a failure the record stays as it is, so that the unit tries again."""
+    failure = []
+    if not loaders.find(host).is_left_to_tuned:
+        failure = _attempt("take the arguments out of the boot entry", lambda: loaders.clear(host, False))
+    return failure or _attempt("record that the boot arguments are gone", lambda: boot_record.note_withdrawn(host))
 
 
 def _attempt(step: str, action: Callable[[], object]) -> List[str]:

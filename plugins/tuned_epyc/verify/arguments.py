@@ -53,11 +53,21 @@ def faults(plan: Plan, words: Sequence[str]) -> List[str]:
         winner = _winner(word, heard)
         found += [f"{winner} overrides {word}"] if not _has(planned, winner) else []
     found += filter(None, (_conflict(conflict, planned, heard) for conflict in _CONFLICTS))
+    found += _page_counts(planned, heard)
     for word in heard:
         if boot_args.breaks_snp(plan.settings, word):
             found.append(f"{word} disables SEV-SNP")
         elif kernel_args.name(word) in kernel_args.ISOLATING and not _has(planned, word):
             found.append(f"{word} is not in the plan")
+    return found
+
+
+def _page_counts(planned: Sequence[str], heard: Sequence[str]) -> List[str]:
+    """The kernel takes only the first hugepagesz of each size, with the count that follows it."""
+    found = []
+    for pair in (group for group in cmdline.groups(planned) if len(group) == 2 and all(w in heard for w in group)):
+        first = next(group for group in cmdline.groups(heard) if _has(group[:1], pair[0]))
+        found += [f"{' '.join(first)} overrides {' '.join(pair)}"] if first[1:] != pair[1:] else []
     return found
 
 
@@ -70,7 +80,7 @@ def _heard(words: Sequence[str]) -> List[str]:
 def _spelling(word: str) -> str:
     """One spelling for all the words that the kernel takes to mean the same."""
     name, (_, sign, value) = kernel_args.name(word), word.partition("=")
-    if name == _DEFAULT_PAGE_SIZE:
+    if name in (_DEFAULT_PAGE_SIZE, "hugepagesz"):
         value = value.upper().rstrip("B")
     elif "." in name:  # The parameter of a module.
         value = {"y": "1", "on": "1", "n": "0", "off": "0"}.get(value.lower(), value)

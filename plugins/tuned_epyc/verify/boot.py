@@ -26,7 +26,7 @@ def check(host: Host, plan: Plan) -> Boot:
         entry = loader.default_entry()
         in_entry, entry_arguments = _entry_check(plan, loader, entry), entry.arguments
     except FAULTS as error:
-        in_entry = _unread_entry_check(host, plan, error)
+        in_entry = _unread_entry_check(loader, plan, error)
     running = _running_check(host, plan, in_entry.status != FAILED, entry_arguments)
     return Boot([in_entry, running, *_defaults_advice(host, plan)], running.status == PENDING)
 
@@ -57,14 +57,16 @@ def _entry_check(plan: Plan, loader: Loader, entry: Entry) -> Check:
     return Check(_ENTRY, FAILED, _expected(plan), f"in {entry.path}, {'; '.join(faults)}", fix)
 
 
-def _unread_entry_check(host: Host, plan: Plan, error: Exception) -> Check:
+def _unread_entry_check(loader: Loader, plan: Plan, error: Exception) -> Check:
     """An entry that was not read never passes. It fails if anything else shows that a reboot would not tune."""
-    expected = _expected(plan)
+    host, expected = loader.host, _expected(plan)
     if isinstance(error, Damaged):
         return _damaged(error)
     if isinstance(error, (Hidden, PermissionError)):
-        installed = tuned_variable.arguments(host) if host.get(tuned_variable.TUNED_FILE) is not None else None
-        faults = [] if installed is None else faults_of(plan, installed)
+        try:
+            faults = faults_of(plan, loader.asked_for())
+        except PermissionError:
+            faults = []
         if faults:
             actual = f"in {tuned_variable.TUNED_FILE}, {'; '.join(faults)}"
             return Check(_ENTRY, FAILED, expected, actual, "Run `systemctl restart tuned`.")
@@ -87,7 +89,7 @@ def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[
     if not entry_is_right:
         return Check(_RUNNING, FAILED, _expected(plan), actual, f"Mend {_ENTRY}, then reboot.")
     if record.changed_in != host.boot_id():
-        fix = "The machine has rebooted since the arguments changed, but lacks them. Boot the default entry."
+        fix = "The machine has rebooted since the arguments changed, but lacks them. Reboot into the default entry."
         damage = [f"Reboot, unless you already have: {message}" for message in boot_record.damage(host)]
         return Check(_RUNNING, FAILED, _expected(plan), actual, damage[0] if damage else fix)
     change = f" The machine went from {record.earlier_machine} to {record.machine}, which takes two boots to tune."

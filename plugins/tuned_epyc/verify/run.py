@@ -2,6 +2,7 @@
 
 from typing import List, NamedTuple, Optional, Sequence
 
+from tuned_epyc import cmdline
 from tuned_epyc.bridge import active_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
@@ -50,7 +51,7 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
     arguments = active_profile.boot_arguments(
         active.options("bootloader"), active.plan.boot_args, published_plan.boot_args
     )
-    plan = published_plan._replace(boot_args=tuple(arguments))
+    plan = published_plan._replace(boot_args=tuple(cmdline.split(" ".join(arguments))))
     checks, pending = boot.check(host, plan)
     # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
     context = concerns.context(host, published_plan, Journal(host))
