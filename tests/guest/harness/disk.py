@@ -16,7 +16,8 @@ PACKAGES = (
 )
 UEFI_PACKAGES = (
     *(package for package in PACKAGES if package != "grub-pc"),
-    *("systemd-boot", "systemd-ukify", "sbsigntool", "dosfstools"),
+    # Left to itself apt takes only the signed loader, without the stubs that ukify needs from systemd-boot-efi.
+    *("systemd-boot", "systemd-boot-efi", "systemd-ukify", "sbsigntool", "dosfstools"),
 )
 SIZE = 12 << 30
 ESP_SIZE = 512 << 20
