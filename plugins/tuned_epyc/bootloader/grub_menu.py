@@ -56,20 +56,25 @@ class Menu:
                 self.items.append(Item(_names(words), command, path, is_sure, is_sure))
             elif name == "function" and "'default=" in str(command.blocks):
                 self.setting_default.update(words)
-            elif name in self.setting_default or self._is_beyond_sight(name, words):
-                self.variables["default"] = _UNKNOWN
-            elif name in ("source", ".") and words:
-                self.run(grub_script.parse(self._read(words[0]) or ""), words[0], is_sure)
-            elif name == "blscfg":
-                paths, is_ordered = self.files.bls_entries()
-                self.items += [self._bls_item(each, is_sure, is_sure and is_ordered) for each in paths]
-            elif re.fullmatch("linux(16|efi)?", name):
-                self.kernel = words[1:] if is_sure else [_UNKNOWN]
-            elif name == "export":
-                self.exported.update(words)
             else:
-                for key, value in self._assignments(name, words):
-                    self.variables[key] = value if is_sure or value == self.variables.get(key, "") else _UNKNOWN
+                self._run_simple(name, words, is_sure)
+
+    def _run_simple(self, name: str, words: List[str], is_sure: bool) -> None:
+        """Runs a command that has no block."""
+        if name in self.setting_default or self._is_beyond_sight(name, words):
+            self.variables["default"] = _UNKNOWN
+        elif name in ("source", ".") and words:
+            self.run(grub_script.parse(self._read(words[0]) or ""), words[0], is_sure)
+        elif name == "blscfg":
+            paths, is_ordered = self.files.bls_entries()
+            self.items += [self._bls_item(each, is_sure, is_sure and is_ordered) for each in paths]
+        elif re.fullmatch("linux(16|efi)?", name):
+            self.kernel = words[1:] if is_sure else [_UNKNOWN]
+        elif name == "export":
+            self.exported.update(words)
+        else:
+            for key, value in self._assignments(name, words):
+                self.variables[key] = value if is_sure or value == self.variables.get(key, "") else _UNKNOWN
 
     def _is_beyond_sight(self, name: str, words: List[str]) -> bool:
         """Whether the command runs a file that we do not follow. SUSE's list of snapshots only adds a submenu."""

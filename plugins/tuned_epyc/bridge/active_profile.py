@@ -100,8 +100,10 @@ def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
         problem = f"TuneD could not write {ACTIVE}, so the boot entry stays as it is"
         raise UserError(problem, "Make room on that file system, and choose the profile again with tuned-adm")
     units = [unit for unit in units if unit.type == "bootloader"]
-    conditions = {"uname_regex": getattr(unit, "uname_regex", None) or "" for unit in units}
-    return {**Active(active, sections=_sections(units, variables)).options("bootloader"), **conditions}
+    options = Active(active, sections=_sections(units, variables)).options("bootloader")
+    if units:
+        options["uname_regex"] = getattr(units[-1], "uname_regex", None) or ""
+    return options
 
 
 def boot_arguments(options: Options, planned: Sequence[str], instead: Sequence[str]) -> List[str]:
