@@ -173,7 +173,8 @@ def test_with_nohz_off_no_cpu_is_tickless_although_the_kernel_lists_them(guest, 
 
 
 def test_the_legacy_interrupt_of_a_nic_is_found(guest, nic, ticking):
-    guest.run(f"! test -e /sys/bus/pci/devices/{nic[1]}/msi_irqs")
+    # Linux 6.1 leaves an empty msi_irqs folder after a driver has tried MSI in vain.
+    assert out(guest, f"find /sys/bus/pci/devices/{nic[1]}/ -path '*/msi_irqs/*'") == ""
     assert ticking["irq.nic"]["status"] == "passed"
     assert " has 1 IRQ on CPUs " in ticking["irq.nic"]["details"][0]
 
