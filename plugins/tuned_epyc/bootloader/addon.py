@@ -7,9 +7,8 @@ import struct
 from typing import List, NamedTuple
 
 from tuned_epyc import cmdline
-from tuned_epyc.bootloader.interface import output_of
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import Host, output_of
 
 FOLDER = "/loader/addons"  # On the partition that holds the image.
 OURS = FOLDER + "/tuned-epyc.addon.efi"

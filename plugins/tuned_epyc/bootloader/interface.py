@@ -65,10 +65,3 @@ class Loader:
     def clear(self, keep: List[str]) -> bool:
         """Takes our arguments out, and returns whether there were any. `keep` is what another profile has installed."""
         return tuned_variable.clear(self.host, keep)
-
-
-def output_of(host: Host, *command: str) -> str:
-    result = host.run(*command)
-    if result.status:
-        raise OSError(f"`{' '.join(command)}` failed: {' '.join(result.err.split())}")
-    return result.out

@@ -6,7 +6,8 @@ from typing import List
 
 from tuned_epyc import cmdline, process
 from tuned_epyc.bootloader import additions, tuned_variable
-from tuned_epyc.bootloader.interface import Damaged, Entry, Hidden, Loader, Unknown, output_of
+from tuned_epyc.bootloader.interface import Damaged, Entry, Hidden, Loader, Unknown
+from tuned_epyc.host.system import output_of
 
 BOOTED = "/run/ostree-booted"
 

@@ -5,8 +5,8 @@ from typing import List, Optional
 
 from tuned_epyc import cmdline
 from tuned_epyc.bootloader import additions, grub, grub_menu, systemd_boot, tuned_variable
-from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown, output_of
-from tuned_epyc.host.system import Host
+from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown
+from tuned_epyc.host.system import Host, output_of
 from tuned_epyc.process import Result
 
 ESP_LIST = "/etc/kernel/proxmox-boot-uuids"

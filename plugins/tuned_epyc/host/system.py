@@ -130,3 +130,10 @@ class Host:
 
     def set_scheduler(self, tid: int, policy: int, priority: int) -> None:
         os.sched_setscheduler(tid, policy, os.sched_param(priority))
+
+
+def output_of(host: Host, *command: str) -> str:
+    result = host.run(*command)
+    if result.status:
+        raise OSError(f"`{' '.join(command)}` failed: {' '.join(result.err.split())}")
+    return result.out

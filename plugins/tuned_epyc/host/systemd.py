@@ -2,7 +2,7 @@
 
 from typing import Dict, List, Sequence
 
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import Host, output_of
 
 UNIT = "epyc-tune.service"
 LINK_WATCH = "epyc-tune-link.path"
@@ -12,10 +12,7 @@ Properties = Dict[str, str]
 
 
 def control(host: Host, *arguments: str) -> str:
-    result = host.run("systemctl", *arguments)
-    if result.status:
-        raise OSError(f"`systemctl {' '.join(arguments)}` failed: {result.err}")
-    return result.out
+    return output_of(host, "systemctl", *arguments)
 
 
 def show(host: Host, units: Sequence[str], *names: str) -> List[Properties]:
