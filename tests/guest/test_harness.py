@@ -1,6 +1,7 @@
 """The guest is the machine that the other tests assume, and the harness can drive it."""
 
 import re
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -98,21 +99,36 @@ def test_only_an_idle_cpu_puts_the_blame_on_the_emulator(flags, halted, in_servi
     assert emulator_faults.find(f"{emulator_faults.LATE_TIMER}{late} timer-softirq=8", qemu) == fault
 
 
+def pause_while_idle(qemu, cpu):
+    """The real fault leaves a CPU idle for good. A sound guest keeps all CPUs busy at times, as when modules load."""
+    deadline = time.monotonic() + 120
+    while True:
+        qemu.qmp("stop")
+        if emulator_faults.is_idle(qemu.ask("info registers", cpu)):
+            return
+        qemu.qmp("cont")
+        assert time.monotonic() < deadline, f"CPU {cpu} was never idle"
+        time.sleep(0.1)
+
+
 def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, monkeypatch):
     wait = guest._wait_for_boot
 
-    # The real fault is a race, so the kernel is made to print its words, of enough CPUs that one is idle.
+    # The real fault is a race, so the kernel is made to print its words.
     def spoil_once(start, timeout):
         monkeypatch.undo()
         wait(start, timeout)
         assert emulator_faults.find("", guest._qemu) is None
         guest.run("touch /root/spoilt; sync")
-        guest.run(f'for cpu in $(seq 8 15); do echo "<3>{emulator_faults.LATE_TIMER}$cpu " >/dev/kmsg; done')
+        words = f"{emulator_faults.LATE_TIMER}12 "
+        guest.run(f"echo '<3>{words}' >/dev/kmsg")
+        guest._qemu.wait_for_console(words, start, timeout)
+        pause_while_idle(guest._qemu, 12)
         guest._qemu.wait_for_console("never shown", start, 1)
 
     monkeypatch.setattr(guest, "_wait_for_boot", spoil_once)
     guest.run("touch /root/before")
-    with pytest.warns(UserWarning, match="(?s)idle with a timer overdue.*Possible timer"):
+    with pytest.warns(UserWarning, match="(?s)CPU 12 idle with a timer overdue.*Possible timer"):
         guest.reboot()
     guest.run("test -e /root/before && test ! -e /root/spoilt")
 

@@ -17,7 +17,7 @@ def find(console, qemu):
         return None
     qemu.qmp("stop")
     cpus = [cpu["cpu-index"] for cpu in qemu.qmp("query-cpus-fast")]
-    apics = {cpu: qemu.ask("info lapic", cpu) for cpu in cpus if _is_idle(qemu.ask("info registers", cpu))}
+    apics = {cpu: qemu.ask("info lapic", cpu) for cpu in cpus if is_idle(qemu.ask("info registers", cpu))}
     qemu.qmp("cont")
     for cpu, apic in apics.items():
         # Linux never idles inside an interrupt, so the write that ends one was lost.
@@ -28,7 +28,7 @@ def find(console, qemu):
     return None
 
 
-def _is_idle(registers):
+def is_idle(registers):
     """A panic halts its CPUs too, but with interrupts off."""
     flags, halted = re.search(r"FL=(\w+) .* HLT=(\d)", registers).groups()
     return halted == "1" and bool(int(flags, 16) & INTERRUPTS_ON)
