@@ -1,13 +1,14 @@
 """Verify against a fake tree, with its expectations from TuneD's real loader."""
 
 import errno
+import functools
 import itertools
 import os
 import shutil
 
 import pytest
 
-from fake_host import DEFAULT_IRQ, KERNEL, UNBOUND, FakeHost, busy_host
+from fake_host import DEFAULT_IRQ, KERNEL, UNBOUND
 from machines import EPYC_7F32, M32, machine, without
 from tuned_epyc.bridge import hooks, published
 from tuned_epyc.errors import UserError
@@ -21,8 +22,8 @@ from tuned_host import (
     SITE_PROFILES,
     THP,
     activate,
+    boot,
     hold_latency,
-    install,
     load,
     reboot,
     verdict,
@@ -35,14 +36,7 @@ TUNED_FILE = "/etc/tuned/bootcmdline"
 
 @pytest.fixture
 def booted(tmp_path, monkeypatch):
-    def boot(profile=LOWLATENCY, settings=None, topology=None):
-        host = install(FakeHost(tmp_path, topology) if topology else busy_host(tmp_path))
-        monkeypatch.setattr(hooks, "Host", lambda: host)
-        activate(host, profile, settings)
-        reboot(host)
-        return host
-
-    return boot
+    return functools.partial(boot, tmp_path, monkeypatch)
 
 
 def failure(host, check_id):

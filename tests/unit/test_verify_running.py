@@ -1,13 +1,14 @@
 """Verify judges what really runs: the kernel's own arguments, their effect, and only what it has seen."""
 
 import builtins
+import functools
 
 import pytest
 
-from fake_host import TIMER_LIST, FakeHost, busy_host
+from fake_host import TIMER_LIST, FakeHost
 from machines import M32, machine
 from tuned_epyc import cmdline
-from tuned_epyc.bridge import hooks, published
+from tuned_epyc.bridge import published
 from tuned_epyc.host import ppd
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
@@ -15,7 +16,7 @@ from tuned_epyc.process import Result
 from tuned_epyc.verify import arguments, output, run
 from tuned_epyc.verify.firmware import layout, processor, security
 from tuned_epyc.verify.firmware.rule import Unseen
-from tuned_host import CLOCK, SITE_PROFILES, THP, activate, install, load, reboot, verdict
+from tuned_host import CLOCK, SITE_PROFILES, THP, activate, boot, load, verdict
 
 LOWLATENCY = "epyc-lowlatency"
 CLOCKS = CLOCK.replace("current", "available")
@@ -26,14 +27,7 @@ PPD = "tuned-ppd.service"
 
 @pytest.fixture
 def booted(tmp_path, monkeypatch):
-    def boot(profile=LOWLATENCY, settings=None, topology=None):
-        host = install(FakeHost(tmp_path, topology) if topology else busy_host(tmp_path))
-        monkeypatch.setattr(hooks, "Host", lambda: host)
-        activate(host, profile, settings)
-        reboot(host)
-        return host
-
-    return boot
+    return functools.partial(boot, tmp_path, monkeypatch)
 
 
 def check(host, check_id):

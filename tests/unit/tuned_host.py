@@ -5,7 +5,7 @@ import shutil
 import struct
 import sys
 
-from fake_host import KERNEL, FakeHost
+from fake_host import KERNEL, FakeHost, busy_host
 from machines import ROOT
 from tuned_epyc import cpulist
 from tuned_epyc.bootloader import loaders
@@ -100,6 +100,15 @@ def reboot(host, command_line=None):
     for cpu in plan.boot_cpus("nohz_full"):
         host.add_task(1000 + cpu, f"rcuop/{cpu}", KERNEL, cpulist.to_text(plan.housekeeping))
     activate(host, host.read(active_profile.ACTIVE))
+
+
+def boot(root, monkeypatch, profile="epyc-lowlatency", settings=None, topology=None):
+    """A new host that has been rebooted into the profile."""
+    host = install(FakeHost(root, topology) if topology else busy_host(root))
+    monkeypatch.setattr(hooks, "Host", lambda: host)
+    activate(host, profile, settings)
+    reboot(host)
+    return host
 
 
 def verdict(host, *waive):
