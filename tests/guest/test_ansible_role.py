@@ -18,6 +18,7 @@ from steps import ISOLATED, out
 FIRST, SECOND, THIRD = "node-a", "node-b", "node-c"
 # ServerAliveInterval ends a connection that a reboot has dropped silently.
 SSH_OPTIONS = (*ssh.OPTIONS, "ControlMaster=auto", "ControlPersist=120", "ServerAliveInterval=20")
+WORKLOADS = "/etc/tuned/epyc-workloads.conf"
 STATE = "find /etc/tuned /boot/grub/grub.cfg /var/lib/dpkg/status -printf '%p %s %T@\\n' | sort; ls /var/cache"
 
 
@@ -128,6 +129,36 @@ def test_a_misspelt_setting_on_one_host_stops_all_and_the_old_file_stays(guest, 
     assert re.findall(r"fatal: \[(.*?)\].*Did you mean 'housekeeping'", output) == [FIRST]
     assert (SECOND in output, THIRD in output) == (True, False)
     assert out(guest, f"cat {SETTINGS}") == before
+
+
+@pytest.fixture
+def sleeper(guest):
+    """A running service. Afterwards the guest has neither the service nor a workload."""
+    unit = "sleeper.service"
+    guest.write(f"/etc/systemd/system/{unit}", "[Service]\nType=exec\nExecStart=/bin/sleep infinity\n")
+    guest.run(f"systemctl daemon-reload && systemctl start {unit}")
+    yield unit
+    guest.run(f"systemctl stop {unit} && rm -f /etc/systemd/system/{unit} {WORKLOADS} && systemctl daemon-reload")
+    guest.run("epyc-tune apply")
+
+
+def test_a_workload_is_placed_and_one_that_does_not_fit_is_refused(guest, play, sleeper, without_a_reboot):
+    def give(ccxs, status=0):
+        workloads = {"nap": {"units": [sleeper], "ccxs": ccxs, "share_l3": False}}
+        return play(status=status, epyc_workloads=workloads, epyc_restart_workloads=True)
+
+    def state():
+        return out(guest, f"systemctl show --value -p MainPID {sleeper}"), out(guest, f"cat {WORKLOADS}")
+
+    give(ccxs=1)
+    pid, text = state()
+    assert steps.affinity(guest, pid) == out(guest, "epyc-tune cpus nap")
+    steps.verify(guest, 0)
+    assert changes(give(ccxs=1)) == 0
+    refusal = give(ccxs=3, status=2)
+    assert re.search(rf"fatal: \[{FIRST}\].*epyc_workloads", refusal)
+    assert changes(refusal) == 0
+    assert state() == (pid, text)
 
 
 def test_new_settings_and_a_child_profile_need_no_reboot(guest, play, without_a_reboot):

@@ -1,8 +1,9 @@
-"""The Ansible role's lint, variables and templates. Nothing here runs the role itself: tests/guest does."""
+"""The Ansible role's lint, variables and templates, and its tasks for workloads. tests/guest runs the whole role."""
 
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -37,6 +38,30 @@ epyc_settings:
 epyc_waivers:
   sysctl.vm.swappiness: "the installer\nirq.affinity = sets it"
   tasks.strays:
+epyc_workloads:
+  feed:
+    units: [a.service, 'b@x\x2dy.service']
+    near: "0000:41:00.0"
+    threads: rx[01]:fifo50 pub
+    share_l3: yes
+    irqs: []
+  batch: {node: 0, share_l3: off, cores: , irqs: !unsafe "$HOME `id` {{ 1 }} it's"}
+  spare:
+"""
+WORKLOADS = r"""# Ansible writes this file from epyc_workloads.
+
+[feed]
+units = a.service b@x\x2dy.service
+near = 0000:41:00.0
+threads = rx[01]:fifo50 pub
+share_l3 = true
+
+[batch]
+node = 0
+share_l3 = false
+irqs = $HOME `id` {{ 1 }} it's
+
+[spare]
 """
 REFUSED = {
     "address": ("epyc_settings: {nic: 0000:41:00.0}", "Put it in quotes"),
@@ -44,10 +69,61 @@ REFUSED = {
     "mask": ("epyc_settings: {housekeeping: 0xf}", "Put it in quotes"),
     "comment": ('epyc_settings: {isolated_cores: "8-15 # one\\n24-31"}', "would start a comment"),
     "key": ('epyc_settings: {"idle = poll\\nboost": "on"}', "write a plain name"),
+    "workload_bracket": ('epyc_workloads: {"a]b": {}}', "write a plain name"),
+    "workload_newline": ('epyc_workloads: {"a\\n": {}}', "write a plain name"),
+    "workload_octal": ("epyc_workloads: {010: {}}", "quoted if it is a number"),
+    "workload_text": ("epyc_workloads: {a: cores}", "a mapping with plain keys"),
+    "workload_key": ('epyc_workloads: {a: {"node = 0\\ncores": 1}}', "a mapping with plain keys"),
+    "workload_lines": ('epyc_workloads: {a: {units: [a, "b\\n[c]"]}}', "as one line or a list"),
+    "workload_return": ('epyc_workloads: {a: {units: "b\\rcores = 2"}}', "as one line or a list"),
+    "workload_mapping": ("epyc_workloads: {a: {threads: [rx: fifo50]}}", "as one line or a list"),
+    "workload_comment": ('epyc_workloads: {a: {threads: "GC#0"}}', "would start a comment"),
+    "workload_semicolon": ('epyc_workloads: {a: {threads: [rx, ";tx"]}}', "would start a comment"),
+    "workload_address": ("epyc_workloads: {a: {near: 0000:41:00.0}}", "Put a PCI address in quotes"),
     "unwaivable": ("epyc_waivers: {profile.active: why}", "not a check that can be waived"),
     "no_id": ("epyc_waivers: {swappiness: why}", "not a check that can be waived"),
 }
 LINES = 'epyc_settings: {ccx_map: "0-7;\\n\\n8-15\\n", housekeeping: "0-1,\\r\\n8"}'
+
+# Stands in for every command that tune.yml runs. It logs its calls, and keeps the host's state in files.
+STUB = r"""#!/bin/sh
+cd "$FAKE_HOST" || exit 2
+echo "${0##*/} $*" >>calls
+check() { printf '{"id": "%s", "status": "failed", "waiver": "", "expected": 0, "actual": 1, "fix": 2}\n' "$1"; }
+case "${0##*/} $1" in
+"epyc-tune plan")
+    cat >/dev/null  # Ansible fails a command that exits before its input is written.
+    [ "$8" != --workloads ] || cat "$9" >planned
+    if [ -e full ]; then echo "$9, line 3: no room" >&2; exit 2; fi
+    echo '{"profile": "epyc-lowlatency"}' ;;
+"epyc-tune apply")
+    echo 'Nothing to change.'
+    if [ -e workloads.restart ]; then printf '%s\n' "note: to finish, run: systemctl restart a 'b\\x2d'" >&2; fi
+    if [ -e removed ]; then rm removed; echo "note: to finish, run: systemctl restart gone" >&2; fi ;;
+"tuned-adm profile") rm -f removed plan.settings ;;
+"systemctl restart") rm -f workloads.restart; shift 2; printf '%s\n' "$@" >restarted ;;
+"epyc-verify --format")
+    checks=$(for id in *.*; do [ ! -e "$id" ] || check "$id"; done | paste -sd,)
+    status=$((${#checks} > 0))
+    echo "{\"active_profiles\": [\"epyc-lowlatency\"], \"result\": \"failed\", \"exit_status\": $status,"
+    echo "\"checks\": [$checks]}" ;;
+esac
+"""
+INSTALLED = "etc/tuned/epyc-workloads.conf"
+ONE = "epyc_workloads: {a: {cores: 1}}\n"
+ONE_FILE = "# Ansible writes this file from epyc_workloads.\n\n[a]\ncores = 1\n"
+RESTART = "epyc_restart_workloads: true\n"
+# A fake host's variables, its installed workloads, and its state. A name with a dot is a check that fails.
+HOSTS = {
+    "unmanaged": ("{}", "by hand", []),
+    "emptied": ("epyc_workloads: {}\n" + RESTART, ONE_FILE, ["removed"]),
+    "reloaded": (ONE + RESTART, "old", ["removed", "plan.settings", "workloads.restart"]),
+    "named": (ACCEPTED, "old", ["workloads.restart"]),
+    "later": (ONE + RESTART, ONE_FILE, ["workloads.restart"]),
+    "drifted": (ONE, ONE_FILE, ["workloads.restart", "irq.affinity"]),
+    "full": (ONE, "old", ["full"]),
+    "checked": (ONE + RESTART, "old", ["workloads.restart"]),
+}
 
 
 def run(folder, *command, cwd=ANSIBLE):
@@ -71,11 +147,44 @@ def rendered(tmp_path_factory):
     }
     tasks = [
         {"import_role": {"name": "epyc", "tasks_from": "variables"}},
-        {"template": template, "loop": ["settings", "waivers"]},
+        {"template": template, "loop": ["settings", "waivers", "workloads"]},
     ]
     (folder / "play.yml").write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": tasks}]))
     options = ["-c", "local", "-i", ",".join(cases), "-e", "ansible_python_interpreter=/usr/bin/python3"]
     return folder, run(folder, "ansible-playbook", *options, "play.yml", cwd=folder)[1]
+
+
+def copy_role_for_fake_hosts(folder):
+    """The copy has each host's folder in place of /etc/tuned and /run/tuned-epyc, and manages no service."""
+    for path in Path(shutil.copytree(ROLE, folder / "roles/fake"), "tasks").iterdir():
+        text = re.sub(r"(/etc/tuned|/run/tuned-epyc)\b", rf"{folder}/{{{{ inventory_hostname }}}}\1", path.read_text())
+        path.write_text(re.sub(r"ansible.builtin.systemd:\n(    .*\n)+", "ansible.builtin.debug:\n", text))
+    (folder / "bin").mkdir()
+    for command in ("epyc-tune", "epyc-verify", "tuned-adm", "systemctl"):
+        (folder / "bin" / command).write_text(STUB)
+        (folder / "bin" / command).chmod(0o755)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """Runs tune.yml on each of HOSTS. Returns a reader of the hosts' files, and the log."""
+    folder = tmp_path_factory.mktemp("hosts")
+    copy_role_for_fake_hosts(folder)
+    (folder / "host_vars").mkdir()
+    for name, (variables, installed, state) in HOSTS.items():
+        (folder / "host_vars" / f"{name}.yml").write_text(variables)
+        for path, text in {INSTALLED: installed, "run/tuned-epyc/plan.json": "", **dict.fromkeys(state, "")}.items():
+            (folder / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name / path).write_text(text)
+            (folder / name / path).chmod(0o644)
+    environment = {"PATH": f"{folder}/bin:/usr/bin:/bin", "FAKE_HOST": f"{folder}/{{{{ inventory_hostname }}}}"}
+    tasks = [{"import_role": {"name": "fake", "tasks_from": "tune"}}]
+    play = {"hosts": "all", "gather_facts": False, "environment": environment, "tasks": tasks}
+    (folder / "play.yml").write_text(json.dumps([play]))
+    command = ["ansible-playbook", "-c", "local", "-i", ",".join(HOSTS), "play.yml"]
+    command += ["-e", "ansible_python_interpreter=/usr/bin/python3", "-e", "ansible_pipelining=true"]
+    log = "".join(run(folder, *command, *more, cwd=folder)[1] for more in (["-l!checked"], ["-lchecked", "--check"]))
+    return lambda name, path: (folder / name / path).read_text() if (folder / name / path).exists() else None, log
 
 
 def read_settings(path):
@@ -115,6 +224,10 @@ def test_the_lines_of_a_value_are_its_items(rendered):
     assert (texts["ccx_map"], texts["housekeeping"]) == ("0-7; 8-15", "0-1,8")
 
 
+def test_workloads_are_written_as_a_user_would_type_them(rendered):
+    assert (rendered[0] / "accepted.workloads").read_text() == WORKLOADS
+
+
 def test_each_waiver_stays_on_its_line(rendered, tmp_path):
     path = tmp_path / waivers.PATH.lstrip("/")
     path.parent.mkdir(parents=True)
@@ -130,3 +243,56 @@ def test_a_value_that_would_be_misread_is_refused(rendered, name):
     folder, log = rendered
     assert re.search(rf"^failed: \[{name}\].*{REFUSED[name][1]}", log, re.MULTILINE), log
     assert not list(folder.glob(f"{name}.*"))
+
+
+def test_only_a_refusal_or_drift_stops_a_host(tuned):
+    failures = dict(re.findall(r"^(\w+) +: ok=.* failed=(\d+)", tuned[1], re.MULTILINE))
+    assert failures == {name: str(int(name in ("full", "drifted"))) for name in HOSTS}, tuned[1]
+
+
+def test_unset_workloads_leave_the_file_alone(tuned):
+    read, _ = tuned
+    assert read("unmanaged", INSTALLED) == "by hand"
+    assert not re.search("--workloads|apply", read("unmanaged", "calls"))
+
+
+def test_no_workloads_remove_the_file(tuned):
+    read, _ = tuned
+    assert "[" not in read("emptied", "planned")
+    assert (read("emptied", INSTALLED), read("emptied", "restarted")) == (None, "gone\n")
+
+
+def test_the_workloads_that_were_planned_are_written(tuned):
+    read, _ = tuned
+    assert read("named", "planned").strip() == read("named", INSTALLED).strip() == WORKLOADS.strip()
+
+
+def test_workloads_that_do_not_fit_change_nothing(tuned):
+    read, log = tuned
+    assert re.search(r"fatal: \[full\].*epyc_workloads: no room", log)
+    assert (read("full", INSTALLED), read("full", "etc/tuned/epyc-lowlatency-variables.conf")) == ("old", None)
+
+
+def test_units_are_named_and_not_restarted_by_default(tuned):
+    read, log = tuned
+    assert re.search(r"\[named\] => {\s+.*To finish, run: systemctl restart a 'b", log)
+    assert read("named", "restarted") is None
+
+
+def test_a_later_run_restarts_the_units(tuned):
+    assert tuned[0]("later", "restarted").split() == ["a", r"b\x2d"]
+
+
+def test_an_activation_does_not_lose_the_units_of_a_removed_workload(tuned):
+    assert tuned[0]("reloaded", "restarted").split() == ["a", r"b\x2d", "gone"]
+
+
+def test_unchanged_workloads_do_not_repair_drift(tuned):
+    assert "apply" not in tuned[0]("drifted", "calls")
+
+
+def test_check_mode_plans_the_workloads_and_enacts_nothing(tuned):
+    read, log = tuned
+    assert (read("checked", "planned").strip(), read("checked", INSTALLED)) == (ONE_FILE.strip(), "old")
+    assert not re.search("apply|restart", read("checked", "calls"))
+    assert "Would enact the workloads, and restart" in log

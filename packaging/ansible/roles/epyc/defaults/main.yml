@@ -3,6 +3,8 @@
 epyc_state: present
 epyc_profile: epyc-lowlatency
 epyc_settings: {}
+epyc_workloads: null
+epyc_restart_workloads: false
 epyc_child_profile: ""
 epyc_waivers: {}
 epyc_package_files: []

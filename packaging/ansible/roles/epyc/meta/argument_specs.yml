@@ -17,6 +17,14 @@ argument_specs:
         description: The whole of the profile's settings file. See epyc-variables.conf(5).
         type: dict
         default: {}
+      epyc_workloads:
+        description: The whole of the workloads file, as names with their keys. Null leaves the file alone, and {} removes it.
+        type: dict
+        default: null
+      epyc_restart_workloads:
+        description: Whether to restart the running units whose workload has changed.
+        type: bool
+        default: false
       epyc_child_profile:
         description: Sections of a tuned.conf, other than [main], to lay over the profile.
         type: str

@@ -1,9 +1,15 @@
 ---
 # This comes before the reboot, so that no host of the batch reboots if one host fails.
-- name: Require a clean result or a pending reboot
+- name: Require a clean result, a pending reboot, or a restart that is left to you
   ansible.builtin.import_tasks: judge.yml
   vars:
-    _epyc_accepted: [0, 3]
+    _epyc_faults: "{{ _epyc_failed | rejectattr('waiver') | map(attribute='id') | list }}"
+    _epyc_accepted: "{{ [0, 1, 3] if _epyc_faults == ['workloads.restart'] and not epyc_restart_workloads | bool else [0, 3] }}"
+
+- name: Report a restart that is still left to you
+  ansible.builtin.debug:
+    msg: "A restart is pending, and epyc_restart_workloads is off: {{ _epyc_restart_checks[0].actual }}. {{ _epyc_restart_checks[0].fix }}"
+  when: _epyc_restart_checks | length > 0 and not epyc_restart_workloads | bool
 
 - name: Report a reboot that is left to you
   ansible.builtin.debug:

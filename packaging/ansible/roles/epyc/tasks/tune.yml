@@ -1,5 +1,5 @@
 ---
-- name: Write the settings and waivers
+- name: Write the settings, workloads and waivers
   ansible.builtin.import_tasks: configure.yml
 
 - name: Run TuneD, now and at boot
@@ -19,6 +19,15 @@
       {{ _epyc_name not in _epyc_verdict.active_profiles
       or _epyc_failed | selectattr('id', 'in', ['profile.active', 'profile.published', 'plan.settings']) | list | length > 0 }}
 
+# A removed workload's units are named only once, and an activation would name them in the journal, out of our sight.
+- name: Enact the workloads before the activation does
+  ansible.builtin.command: epyc-tune apply
+  register: _epyc_early_apply
+  changed_when: true
+  # The new workloads may fit only the new plan.
+  failed_when: false
+  when: _epyc_stale and _epyc_workloads_changed and not ansible_check_mode
+
 - name: Activate the profile
   ansible.builtin.include_tasks: activate.yml
   when: _epyc_stale and not ansible_check_mode
@@ -29,11 +38,21 @@
   changed_when: true
   when: ansible_check_mode and (_epyc_stale or _epyc_settings_file is changed)
 
+- name: Put the workloads in place
+  ansible.builtin.include_tasks: workloads.yml
+  when: _epyc_must_apply and not ansible_check_mode
+
+- name: Report the change of workloads that check mode leaves out
+  ansible.builtin.debug:
+    msg: Would enact the workloads, and {{ 'restart' if epyc_restart_workloads | bool else 'name' }} the units that need a restart.
+  changed_when: true
+  when: ansible_check_mode and _epyc_must_apply
+
 - name: Act on verify's result, unless check mode skipped a change that would alter it # noqa: no-handler
   ansible.builtin.include_tasks: finish.yml
   when: >-
     not ansible_check_mode
-    or not (_epyc_stale or _epyc_settings_file is changed or _epyc_waivers_file is changed or _epyc_tuned is changed)
+    or not (_epyc_stale or _epyc_must_apply or _epyc_settings_file is changed or _epyc_waivers_file is changed or _epyc_tuned is changed)
 
 - name: Turn the metrics timer on or off
   ansible.builtin.systemd:

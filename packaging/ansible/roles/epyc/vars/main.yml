@@ -34,3 +34,9 @@ _epyc_name: "{{ _epyc_child_name if epyc_child_profile else epyc_profile }}"
 # Ansible evaluates these on each use, so they always reflect the latest run of verify.yml.
 _epyc_verdict: "{{ _epyc_verify.stdout | from_json }}"
 _epyc_failed: "{{ _epyc_verdict.checks | selectattr('status', '==', 'failed') | list }}"
+_epyc_restart_checks: >-
+  {{ _epyc_verdict.checks | selectattr('id', '==', 'workloads.restart') | selectattr('status', 'in', ['failed', 'pending']) | list }}
+
+# `epyc-tune apply` also repairs drift, which must stop the rollout. So the role runs it only for a change of workloads.
+_epyc_workloads_changed: "{{ _epyc_workloads_file is changed or _epyc_workloads_deletion is changed }}"
+_epyc_must_apply: "{{ _epyc_workloads_changed or (epyc_restart_workloads | bool and _epyc_restart_checks | length > 0) }}"
