@@ -43,6 +43,7 @@ def programs() -> List[Tuple[argparse.ArgumentParser, str]]:
 def documents() -> Dict[str, Tuple[Path, str]]:
     """Maps each man page's file name to its source and summary. The names follow those of TuneD's own profile pages."""
     pages = {"epyc-variables.conf.5": (DOCS / "settings.md", "settings of the TuneD profiles for AMD EPYC")}
+    pages["epyc-workloads.conf.5"] = (DOCS / "workloads.md", "named workloads, which own their CCXs")
     for path in sorted(DOCS.glob("profiles/*.md")):
         name = re.sub("^epyc-", "", path.stem)
         pages[f"{PROJECT}-{name}.7"] = (path, f"TuneD profiles for AMD EPYC: {name}")

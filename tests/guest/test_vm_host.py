@@ -169,6 +169,31 @@ def test_a_qemu_script_starts_beside_it(host, running):
     assert [threads[name] for name in ("CPU 0/KVM", "CPU 1/KVM", "qemu-system-x86")] == ["2", "3", "0-1"]
 
 
+def test_status_names_the_idle_guest_and_run_leaves_its_cores_alone(host, running):
+    (owner,) = json.loads(host.run("epyc-tune status --format json").stdout)["owners"]
+    assert (owner["name"], owner["kind"], owner["cpus"]) == ("nested", "guest", "4-7,12-15")
+    assert (owner["vcpus"], owner["memory_bytes"]) == (8, 256 << 20)
+    assert (
+        host.run("epyc-tune run --cores 2 -- grep Cpus_allowed_list /proc/self/status").stdout.split()[1] == "2-3,10-11"
+    )
+    refused = host.run("epyc-tune run --cores 3 -- true", check=False)
+    assert (refused.returncode, "the guest nested" in refused.stderr) == (2, True), refused.stderr
+
+
+def test_a_workload_runs_beside_the_guest_and_no_new_guest_gets_its_core(host, running):
+    host.write("/etc/systemd/system/switch.service", "[Service]\nExecStart=/bin/sleep infinity\n")
+    host.write("/etc/tuned/epyc-workloads.conf", "[switch]\nunits = switch\ncores = 1\n")
+    host.run("epyc-tune apply && systemctl start switch")
+    pid = host.run("systemctl show --value -p MainPID switch").stdout.strip()
+    cpus = threads_of(host, pid)[0][1], host.run("epyc-tune cpus switch").stdout.strip()
+    guest = json.loads(host.run("epyc-tune vm --vcpus 2 --memory 64M --format json").stdout)["guests"][0]
+    checks = json.loads(host.run("epyc-verify --format json", check=False).stdout)["checks"]
+    host.run("systemctl stop switch; rm /etc/tuned/epyc-workloads.conf; epyc-tune apply")
+    assert (cpus, guest["cpus"]) == (("2", "2"), "10-11")
+    statuses = {check["id"]: check["status"] for check in checks}
+    assert [statuses["workloads." + name] for name in ("placement", "intruders")] == ["passed", "passed"], checks
+
+
 def test_the_audit_passes_and_then_sees_a_bad_pin(host, running):
     assert "1 guest, 0 faults" in host.run("epyc-tune vm --audit").stdout
     host.run("virsh vcpupin nested 1 0")

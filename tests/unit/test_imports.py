@@ -13,8 +13,11 @@ LAYERS = [
     {"planning", "host"},
     {"render", "bootloader"},
     {"bridge"},
+    {"workloads"},
+    {"owners"},
     {"reconciler"},
     {"verify", "vm", "jobs", "jitter"},
+    {"status"},
     {"cli"},
 ]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS, 1) for part in layer}

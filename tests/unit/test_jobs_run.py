@@ -14,7 +14,8 @@ from machines import EPYC_7702, GUEST, M32, ROOT, SCRIPT, epyc_tune, machine
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, claims, load, memory, start
+from tuned_epyc.jobs import choice, load, memory, start
+from tuned_epyc.owners import claims
 
 NPS2 = machine(sockets=2, nodes=2, ccxs=2, cores=4, threads=1)
 
@@ -100,7 +101,8 @@ JOB = """
 import os, sys
 from machines import M32
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import claims, start
+from tuned_epyc.jobs import start
+from tuned_epyc.owners import claims
 claims.LOCK_SECONDS = 600
 print(flush=True)
 input()
@@ -181,7 +183,7 @@ def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
 LAUNCHER = """
 import runpy, sys
 sys.path.insert(0, {library!r})
-from tuned_epyc.jobs import claims
+from tuned_epyc.owners import claims
 claims.FOLDER = {folder!r}
 runpy.run_path({script!r}, run_name="__main__")
 """

@@ -1,5 +1,6 @@
 """Make the running machine match the plan that TuneD published: IRQs, kernel threads, workqueues,
-huge pages and services. With no plan, put back what was changed. epyc-tune.service runs this."""
+huge pages and services. Enact the workloads file, and name the units that must restart. With no
+plan, put back what was changed. epyc-tune.service runs this."""
 
 import argparse
 
@@ -7,7 +8,7 @@ from tuned_epyc.bridge import waiting
 from tuned_epyc.cli import outcomes
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.reconciler import life_cycle
+from tuned_epyc.reconciler import life_cycle, threads_unit
 
 EXAMPLE = "epyc-tune apply --dry-run"
 
@@ -18,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
     mode.add_argument("--after-tuned", action="store_true", help="if TuneD is starting or stopping, wait for it first")
+    mode.add_argument(
+        "--threads-of", metavar="UNIT", help="only pin this service's named threads, waiting 30 s for them"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         return outcomes.show(life_cycle.dry_run(host))
     outcomes.require_root(host, "apply")
+    if args.threads_of is not None:
+        return outcomes.show(threads_unit.pin(host, args.threads_of))
     if args.after_tuned:
         waiting.for_jobs(host, [systemd.TUNED], _TUNED_SECONDS)
     return outcomes.show(life_cycle.apply(host))

@@ -15,14 +15,16 @@ from tuned_epyc.errors import EXIT_USAGE, UserError
 COMMANDS = {
     "topology": "show sockets, NUMA nodes, CCXs, cores and devices",
     "plan": "show which CPUs a profile isolates, why, and its boot arguments",
-    "apply": "make the running machine match the published plan",
+    "status": "show who owns each CCX, and what is free",
+    "cpus": "print the CPUs of a workload, or the housekeeping, isolated or free ones",
+    "apply": "make the running machine match the published plan and the workloads file",
     "reset": "take out all tuning, boot arguments included",
     "verify": "compare the running machine with what the profile asks for",
     "report": "save the topology, settings, plan and verify's result in one archive",
     "jitter": "measure interruptions on isolated CPUs, and name their causes",
     "vm": "place virtual machines on CCXs",
     "pin": "print CPU bindings for MPI, OpenMP and Slurm",
-    "run": "start a job in the least busy CCX",
+    "run": "start a job in the least busy CCX, or a program as a workload",
     "sweep": "find the best count of cores per L3 for a program",
 }
 

@@ -5,7 +5,8 @@ import json
 import sys
 from typing import Iterable, List, Optional, Tuple
 
-from tuned_epyc.bridge import published
+from tuned_epyc.bridge import active_profile, published
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
@@ -25,9 +26,11 @@ def add_topology(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
-    """Adds --topology, --profile, --config and --set. `default` is the help's text for the default profile."""
+    """Adds --topology, --profile, --config, --set and --workloads. `default` names the default profile."""
     add_topology(parser)
-    parser.add_argument("--profile", metavar="P", help=f"lowlatency, hpc, kvm-host or eda (default: {default})")
+    parser.add_argument(
+        "--profile", metavar="P", help=f"lowlatency, hpc, kvm-host, eda or a child (default: {default})"
+    )
     parser.add_argument(
         "--config",
         metavar="FILE",
@@ -35,6 +38,11 @@ def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
     )
     parser.add_argument(
         "--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting; repeatable"
+    )
+    parser.add_argument(
+        "--workloads",
+        metavar="FILE",
+        help="the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)",
     )
 
 
@@ -63,13 +71,26 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`.
     """
     topology, report = _load(args.topology)
+    about_child: Tuple[str, ...] = ()
     if args.profile is not None:
-        profile = profiles.full_name(args.profile)
+        profile, about_child = _named_profile(args.profile)
     else:
         active = (report or published.read_plan(Host())) if follow_active else None
         profile = active.profile if active and active.profile else default
     chosen = settings.build(profile, settings_file.overridden(_entries(args, profile, report), args.set))
-    return plan.make(topology, profile, chosen)
+    made = plan.make(topology, profile, chosen)
+    return made._replace(reasons=made.reasons + about_child)
+
+
+def _named_profile(name: str) -> Tuple[str, Tuple[str, ...]]:
+    """Our own profile for the name, and a reason to add to the plan if the name is that of a child."""
+    try:
+        return profiles.full_name(name), ()
+    except UserError:
+        base = active_profile.base_of(Host(), name)
+        if base is None:
+            raise
+    return base, (f"{name} includes {base}. What its own sections add, such as boot arguments, is not shown.",)
 
 
 def plan_in_force(args: argparse.Namespace, default: str) -> Plan:

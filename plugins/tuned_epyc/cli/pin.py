@@ -7,7 +7,7 @@ import sys
 from typing import List
 
 from tuned_epyc import cpulist
-from tuned_epyc.cli import described, options
+from tuned_epyc.cli import described, options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
@@ -103,7 +103,11 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
     pool = pools.of_caller(Host(), plan) if args.topology is None else pools.whole(plan)
     if args.cpus is not None:
         pool = pools.only(pool, plan, cpulist.parse(args.cpus))
-    return pool if args.near is None else pools.near(pool, plan, args.near)
+    pool = pool if args.near is None else pools.near(pool, plan, args.near)
+    owners = ownership.owners(args, plan, ownership.in_force(args, plan))
+    if args.topology is not None:
+        return pools.without(pool, owners)
+    return pools.without(pools.for_now(Host(), pool, plan), pools.not_callers(owners))
 
 
 def _visible(pool: Pool, layout: Layout) -> CpuSet:
@@ -113,6 +117,7 @@ def _visible(pool: Pool, layout: Layout) -> CpuSet:
 
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> List[str]:
     found = pools.warnings(pool, plan, layout.cpus, several_threads=layout.request.threads_per_rank > 1)
+    found += pools.about_owners(pool)
     if not layout.cpus <= pool.cpuset.cpus:
         found.append(
             f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. "

@@ -1,13 +1,15 @@
-"""Show which CPUs a profile keeps for the system and which it isolates, why, and the boot
-arguments that follow. Nothing is changed."""
+"""Show which CPUs a profile keeps for the system and which it isolates, why, the boot
+arguments that follow, and where each workload goes. Nothing is changed."""
 
 import argparse
 import sys
 
-from tuned_epyc.cli import options
+from tuned_epyc.cli import options, ownership
 from tuned_epyc.errors import EXIT_OK
 from tuned_epyc.planning import profiles, stored
 from tuned_epyc.render import layout, svg, terminal, text
+from tuned_epyc.workloads import record, report
+from tuned_epyc.workloads.model import Placement
 
 EXAMPLE = "epyc-tune plan --topology 'pack:2 l3:4 core:8 pu:2' --profile lowlatency --set idle=poll"
 
@@ -19,13 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plan = options.plan_from(args, profiles.LOWLATENCY)
+    if args.format == "cmdline" and args.workloads is None:  # No workload has a part in the boot arguments.
+        placement = Placement([], [])
+    else:
+        placement = ownership.next_placement(args, plan)
+    plan = plan._replace(
+        warnings=plan.warnings + tuple(placement.warnings),
+        reasons=plan.reasons + tuple(report.about_balancing(plan, placement)),
+    )
+    owned = report.groups(placement)
     if args.format == "json":
-        options.print_json(stored.to_json(plan))
+        options.print_json({**stored.to_json(plan), "workloads": [record.to_json(w) for w in placement.workloads]})
     elif args.format == "svg":
-        print(svg.cpu_map(plan.topology, layout.plan_groups(plan), plan.profile, plan.reasons + plan.warnings))
+        print(svg.cpu_map(plan.topology, layout.plan_groups(plan, owned), plan.profile, plan.reasons + plan.warnings))
     elif args.format == "cmdline":
         print(" ".join(plan.boot_args))
     else:
-        print(text.plan_report(plan, terminal.wants_colour(sys.stdout)))
+        print(text.plan_report(plan, terminal.wants_colour(sys.stdout), owned))
     options.warn(plan.warnings)
     return EXIT_OK

@@ -6,16 +6,18 @@ import sys
 from typing import List, Optional, Sequence
 
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import described, options, vm_output
+from tuned_epyc.cli import defined_guests, described, options, ownership, vm_output
 from tuned_epyc.cli.vm_output import Result
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import audit, cautions, domain, guest, hypervisor, packing, report, request, supply
+from tuned_epyc.vm import audit, cautions, domain, guest, packing, report, request, supply
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.request import Order, Request
+from tuned_epyc.vm.supply import Others
+from tuned_epyc.workloads.room import pages_by_node
 
 EXAMPLE = """epyc-tune vm --topology 'pack:2 l3:4 core:8 pu:2' --vcpus 16 --memory 32G --count 4
 epyc-tune vm --guest name=db,vcpus=32,memory=128G --guest vcpus=4,memory=8G,count=6
@@ -44,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--domain", metavar="FILE", help="retune this libvirt domain, and print it")
     add("--diff", action="store_true", help="with --domain, print only the changes")
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
-    add("--existing", metavar="FILE", nargs="+", action="append", help="domain XML of guests unknown to libvirt")
-    add("--connect", metavar="URI", help=f"libvirt's address (default: {hypervisor.DEFAULT_URI}; none with --topology)")
+    defined_guests.add_arguments(parser)
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
     add("--format", choices=vm_output.FORMATS, help="the output (default: text; libvirt with --domain)")
     add("--output", metavar="DIR", help="write a file for each guest into this folder")
@@ -57,11 +58,14 @@ def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     plan = _plan(args)
     warnings = list(plan.warnings)
-    defined = _defined(args, warnings)
+    defined, others = _defined(args, warnings), _others(args, plan, warnings)
     if args.audit:
-        return _audit(args, plan, defined, warnings)
+        return _audit(args, plan, defined, others, warnings)
     live = Host() if args.topology is None else None
-    result = _place(args, plan, defined, live) if args.domain is None else _retune(args, plan, defined, live, warnings)
+    if args.domain is None:
+        result = _place(args, plan, defined, others, live)
+    else:
+        result = _retune(args, plan, defined, others, live, warnings)
     warnings += _cautions(args, result, live)
     vm_output.show(args, result, warnings)
     options.warn(warnings)
@@ -97,30 +101,26 @@ def _plan(args: argparse.Namespace) -> Plan:
 
 
 def _defined(args: argparse.Namespace, warnings: List[str]) -> List[Domain]:
-    """The guests from --existing and from libvirt. A file replaces libvirt's domain of the same name."""
-    paths = [path for group in args.existing or [] for path in group]
-    paths += [args.domain] if args.audit and args.domain is not None else []
-    saved = [known for _, known in map(domain.read, paths)]
+    saved = defined_guests.saved(args, [args.domain] if args.audit and args.domain is not None else [])
     if args.connect is None and (args.topology is not None or args.format in _WITHOUT_LIBVIRT):
         if args.audit and not saved:
             raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
         return saved
-    try:
-        listed = hypervisor.domains(args.connect or hypervisor.DEFAULT_URI)
-    except UserError as error:
-        if args.connect is not None or (args.audit and not saved):
-            raise
-        warnings.append(f"Guests that are already defined were not taken into account: {error.problem}")
-        return saved
-    return saved + [known for known in listed if all(known.name != other.name for other in saved)]
+    return defined_guests.with_libvirts(args, saved, args.audit and not saved, warnings)
 
 
-def _audit(args: argparse.Namespace, plan: Plan, defined: List[Domain], warnings: List[str]) -> int:
-    faults = audit.faults(plan, defined)
+def _others(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Others:
+    """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
+    workloads = ownership.next_placement(args, plan, warnings).workloads
+    return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads))
+
+
+def _audit(args: argparse.Namespace, plan: Plan, defined: List[Domain], others: Others, warnings: List[str]) -> int:
+    faults = audit.faults(plan, defined, others)
     if args.format == "json":
         options.print_json(report.audit_json(defined, faults))
     elif args.format == "svg":
-        print(report.as_svg(plan, [], defined, [f"{fault.guest}: {fault.message}" for fault in faults]))
+        print(report.as_svg(plan, [], defined, [f"{fault.guest}: {fault.message}" for fault in faults], others.owners))
     else:
         print(report.audit_text(defined, faults, terminal.wants_colour(sys.stdout)))
     options.warn(warnings)
@@ -135,24 +135,30 @@ def _orders(args: argparse.Namespace) -> List[Order]:
     return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()))]
 
 
-def _place(args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Optional[Host]) -> Result:
+def _place(args: argparse.Namespace, plan: Plan, defined: List[Domain], others: Others, live: Optional[Host]) -> Result:
     requests = request.expand(_orders(args), plan.topology, (known.name for known in defined))
-    pool = supply.pool_for(plan, defined, live)
+    pool = supply.pool_for(plan, defined, live, None, others)
     guests = guest.from_claims(pool, packing.pack(pool, requests), args.mode == "floating")
-    return Result(plan, requests, guests, defined, None)
+    return Result(plan, requests, guests, defined, None, others.owners)
 
 
 def _retune(
-    args: argparse.Namespace, plan: Plan, defined: List[Domain], live: Optional[Host], warnings: List[str]
+    args: argparse.Namespace,
+    plan: Plan,
+    defined: List[Domain],
+    others: Others,
+    live: Optional[Host],
+    warnings: List[str],
 ) -> Result:
     text, old = domain.read(args.domain)
     warnings += [] if live else cautions.about_assumed_pages(plan, old)
     vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
     memory = old.memory if args.memory is None else request.memory(args.memory)
     wanted = Request(old.name, vcpus, memory, tuple(filter(None, map(plan.topology.device, old.devices))))
-    pool = supply.pool_for(plan, defined, live, old)
+    pool = supply.pool_for(plan, defined, live, old, others)
     guests = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)], args.mode == "floating")
-    return Result(plan, [wanted], guests, [other for other in defined if other.name != old.name], text)
+    rest = [owner for owner in supply.with_defined(plan, others.owners, defined) if owner.name != old.name]
+    return Result(plan, [wanted], guests, [other for other in defined if other.name != old.name], text, rest)
 
 
 def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) -> Sequence[str]:

@@ -4,12 +4,13 @@ import argparse
 import difflib
 import os
 import sys
-from typing import Dict, List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import files
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine import generations
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import domain, hypervisor, report, sev
@@ -28,17 +29,18 @@ class Result(NamedTuple):
     guests: List[Guest]
     others: List[Domain]  # The guests that are already defined.
     original: Optional[str]  # The XML that is being retuned.
+    owners: Sequence[Owner]
 
 
 def show(args: argparse.Namespace, result: Result, warnings: List[str]) -> None:
     """Prints or saves the result in the chosen format, and may append to `warnings`."""
     plan, guests = result.plan, result.guests
     if args.format == "text":
-        print(report.as_text(plan, guests, result.others, terminal.wants_colour(sys.stdout)))
+        print(report.as_text(plan, guests, result.others, terminal.wants_colour(sys.stdout), result.owners))
     elif args.format == "json":
         options.print_json(report.as_json(plan, guests, warnings))
     elif args.format == "svg":
-        print(report.as_svg(plan, guests, result.others, warnings))
+        print(report.as_svg(plan, guests, result.others, warnings, result.owners))
     elif args.format == "nova":
         print(nova.host_config(plan), *(nova.flavor(guest, plan) for guest in guests), sep="", end="")
     else:

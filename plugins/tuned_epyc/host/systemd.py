@@ -6,6 +6,7 @@ from tuned_epyc.host.system import Host, output_of
 
 UNIT = "epyc-tune.service"
 LINK_WATCH = "epyc-tune-link.path"
+THREADS = "epyc-threads@{}.service"  # Its instance is the whole name of a workload's service.
 TUNED = "tuned.service"
 
 Properties = Dict[str, str]

@@ -17,6 +17,8 @@ _ALLOWED = re.compile(r"\nCpus_allowed_list:\s*(\S+)")
 
 _cpus = functools.lru_cache(maxsize=None)(cpulist.parse)
 
+Mask = Tuple[int, int, CpuSet]  # A thread's pid and tid, and the CPUs on which it may run.
+
 
 class Task(NamedTuple):
     pid: int
@@ -29,6 +31,7 @@ class Task(NamedTuple):
     cpu: int  # The CPU on which it last ran.
     priority: int  # The real-time priority, which is 0 for a normal task.
     policy: int
+    parent: int
 
     @property
     def is_kernel(self) -> bool:
@@ -49,7 +52,8 @@ def parse(stat: str, pid: int, tid: int) -> Optional[Task]:
     if not bracket:
         return None
     name, field = head.partition("(")[2], tail.split()
-    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *map(int, field[36:39]))
+    numbers = map(int, (*field[36:39], field[1]))
+    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *numbers)
 
 
 def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:
@@ -78,7 +82,7 @@ def user_threads(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int]]:
     return ((pid, int(tid)) for pid in pids for tid in host.names(f"/proc/{pid}/task"))
 
 
-def user_masks(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int, CpuSet]]:
+def user_masks(host: Host, leaders: List[Task]) -> Iterator[Mask]:
     """Like `user_threads`, with the CPUs on which each thread may run."""
     for pid, tid in user_threads(host, leaders):
         mask = allowed(host, pid, tid)

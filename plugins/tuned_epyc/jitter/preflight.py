@@ -10,7 +10,10 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.summary import cpu_names
+from tuned_epyc.owners import table
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.render import terminal
+from tuned_epyc.workloads import record
 
 _IDLE_LOAD = 0.5
 _MOST_NAMED = 5
@@ -63,7 +66,12 @@ def _controller(allowed: CpuSet, isolated: CpuSet, measured: CpuSet, cores: CpuS
 
 def check(host: Host, places: Places, force: bool) -> List[str]:
     """Returns warnings. Refuses to measure beside a workload, unless `force` is set."""
-    workload = _workload(host, places)
+    plan = published.read_plan(host)
+    owners = table.live(host, plan, record.read(host)) if plan else []
+    workload = _workload(host, places, owners)
+    stopped = [
+        owner for owner in owners if owner.kind == table.WORKLOAD and owner.held & places.cores and not owner.threads
+    ]
     if workload and not force:
         raise UserError(
             f"the measurement would disturb {workload}",
@@ -73,6 +81,7 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
     load = float((host.get("/proc/loadavg") or "0").split()[0])
     findings = [
         (workload, f"The measurement shares its cores with {workload}."),
+        (stopped, f"Do not start {table.holding(stopped, places.cores)} during the measurement."),
         (not places.profile, "No epyc profile is active."),
         (ticking, f"The tick runs on {cpu_names(ticking)}: the kernel was not booted with nohz_full there."),
         (load > _IDLE_LOAD, f"The machine is not idle: its load average is {load:.2f}."),
@@ -81,10 +90,13 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
     return [message for found, message in findings if found]
 
 
-def _workload(host: Host, places: Places) -> str:
+def _workload(host: Host, places: Places, owners: List[Owner]) -> str:
     """Names the user processes that occupy the measured cores. Returns an empty string if there are none."""
     system = host.cpus("online") - places.isolated
     found = {}
+    for owner in owners:
+        if owner.kind in (table.WORKLOAD, table.GUEST) and owner.held & places.cores:
+            found.update({t.task.pid: terminal.printable(f"{owner} (pid {t.task.pid})") for t in owner.threads})
     others = [leader for leader in tasks.processes(host) if leader.pid != os.getpid()]
     for pid, tid, mask in tasks.user_masks(host, others):
         task = tasks.read(host, pid, tid) if mask & places.cores and pid not in found else None

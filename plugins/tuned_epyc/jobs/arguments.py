@@ -9,7 +9,7 @@ from typing import List
 from tuned_epyc.errors import UserError, quoted
 
 # Defaults for the options that options.plan_in_force reads, in a command that works only on this machine.
-THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": ()}
+THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": (), "workloads": None}
 
 
 def positive(text: str) -> int:

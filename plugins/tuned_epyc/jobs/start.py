@@ -8,10 +8,11 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, claims, load
+from tuned_epyc.jobs import choice, load
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.owners import claims
 
 
 def claim(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:

@@ -6,6 +6,7 @@ A core, CCX, die or socket is identified by its set of online CPUs, because the 
 from typing import Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.errors import UserError, quoted, suggest
 
 CpuSets = Tuple[CpuSet, ...]
 
@@ -88,6 +89,16 @@ class Topology(NamedTuple):
         """Finds a device by interface name, or by PCI address with or without the PCI domain."""
         addresses = (name.lower(), "0000:" + name.lower())
         return next((d for d in self.devices if name in d.names or d.address in addresses), None)
+
+    def require_device(self, name: str) -> Device:
+        device = self.device(name)
+        if device is None:
+            names = [known for other in self.devices for known in other.names or (other.address,)]
+            fix = (
+                suggest(name, names) if names else "This topology has no devices; capture it with `lstopo --whole-io`."
+            )
+            raise UserError(f"there is no device {quoted(name)}", fix)
+        return device
 
     def distance(self, one: Node, other: Node) -> int:
         """The NUMA distance from the firmware's table or, without a table, the usual distance on EPYC."""

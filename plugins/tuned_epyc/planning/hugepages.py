@@ -5,7 +5,7 @@ from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.machine.model import Topology
+from tuned_epyc.machine.model import Node, Topology
 
 SIZES = {"2M": 2 * units.MIB, "1G": units.GIB}
 
@@ -112,10 +112,24 @@ def _count(amount: str, page: int, memory: Optional[int]) -> int:
     return count
 
 
+def more(amount: str, size: str, node: Node, taken: int) -> int:
+    """The count of pages for an amount that a node must hold beside the `taken` pages."""
+    count = _count(amount, SIZES[size], node.memory)
+    left = count if node.memory is None else max(_most(node.memory, size) - taken, 0)
+    if count > left:
+        problem = f"hugepages: {amount} more would leave {node.name} less than {100 - _MOST_PERCENT}% of its memory"
+        raise UserError(problem, f"What would fit: hugepages = {units.exact_size(left * SIZES[size]) if left else 0}.")
+    return count
+
+
+def _most(memory: int, size: str) -> int:
+    return memory * _MOST_PERCENT // 100 // SIZES[size]
+
+
 def _check_room(node: int, count: int, size: str, memory: Optional[int]) -> None:
     if memory is None:
         return
-    most = memory * _MOST_PERCENT // 100 // SIZES[size]
+    most = _most(memory, size)
     if count > most:
         raise UserError(
             f"hugepages: {units.count(count, size + ' page')} would leave node {node} less than "

@@ -5,6 +5,7 @@ from typing import Dict
 from tuned_epyc.errors import UserError, quoted, suggest
 
 LOWLATENCY, HPC, KVM_HOST, EDA = "epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda"
+CONFINING = (LOWLATENCY, KVM_HOST)  # These keep the system's own tasks off the isolated CPUs.
 
 # Each profile's differences from the defaults in settings.Settings, spelled as in a settings file.
 DEFAULTS: Dict[str, Dict[str, str]] = {

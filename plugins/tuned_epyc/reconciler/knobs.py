@@ -9,7 +9,9 @@ from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.owners.this_host import Decision
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads.model import Placed
 
 Key = Tuple[str, ...]
 Item = TypeVar("Item")
@@ -24,6 +26,7 @@ class Knob:
     kind = ""
     refusals: Tuple[int, ...] = ()  # The error numbers by which the kernel says that it manages this value itself.
     is_atomic = True  # False if a write takes several steps, so that reading the knob cannot show that all were done.
+    outlasts_boot = False  # True for a file of our own on disk. The journal ends with the boot, so it cannot undo one.
 
     def __init_subclass__(cls) -> None:
         _KINDS.setdefault(cls.kind, cls)
@@ -115,6 +118,7 @@ class Context(NamedTuple):
     irqs: List[Irq]
     entries: Dict[Key, Entry]
     kernel_managed: FrozenSet[Key]
+    workloads: Decision
     errors: List[Exception]  # What the present concern has failed to read.
 
     def each(self, make: Callable[[Item], Optional[Made]], items: Iterable[Item]) -> List[Made]:
@@ -138,6 +142,10 @@ class Context(NamedTuple):
     def is_placed(self, knob: Knob, actual: str, mask: CpuSet, target: CpuSet) -> bool:
         """A mask that we wrote must equal the target, so that it grows with housekeeping. Others may be narrower."""
         return mask & self.online == target if self.is_ours(knob, actual) else self.is_housekeeping(mask)
+
+    def workload_of(self, irq: Irq) -> Optional[Placed]:
+        """The first workload whose `irqs` match the IRQ."""
+        return next((placed for placed in self.workloads.ready if irq.matches(placed.workload.irqs)), None)
 
     @property
     def on_housekeeping(self) -> str:

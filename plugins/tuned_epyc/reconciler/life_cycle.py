@@ -7,32 +7,43 @@ from tuned_epyc.errors import one_line
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.reconciler import journal
+from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
-from tuned_epyc.reconciler.reconcile import reconcile
+from tuned_epyc.reconciler.reconcile import reconcile, remove_workloads
+from tuned_epyc.workloads import record
 
 GRACE_SECONDS = 15
 
 
 def dry_run(host: Host) -> Outcome:
     outcome = Outcome([], [], [])
-    reconcile(host, published.read_plan(host), journal.Journal(host), outcome, dry_run=True)
+    plan = published.read_plan(host)
+    reconcile(host, plan, journal.Journal(host), outcome, dry_run=True)
+    if plan is None and _has_workloads(host) and not _is_ours(host, active_profile.load(host)):
+        remove_workloads(host, journal.Journal(host), outcome, dry_run=True)
     return outcome
 
 
 def apply(host: Host) -> Outcome:
     # A restart of TuneD withdraws the plan and publishes it again. Waiting for the new plan means that nothing moves.
-    waiting.until(host, lambda: host.exists(published.PLAN) or not host.exists(journal.PATH), GRACE_SECONDS)
+    # At a boot, the wait keeps the workloads' services from starting before a TuneD that is slow to publish.
+    if host.exists(journal.PATH) or _has_workloads(host):
+        waiting.until(host, lambda: host.exists(published.PLAN), GRACE_SECONDS)
     outcome = Outcome([], [], [])
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
         reconcile(host, plan, locked, outcome)
         if plan is None:
             with outcome.attempt("record why there is no plan"):
-                _explain_absence(host, outcome)
+                _explain_absence(host, locked, outcome)
     return outcome
 
 
-def _explain_absence(host: Host, outcome: Outcome) -> None:
+def _has_workloads(host: Host) -> bool:
+    return host.exists(record.PATH) or bool(drop_ins.installed(host))
+
+
+def _explain_absence(host: Host, locked: journal.Journal, outcome: Outcome) -> None:
     """TuneD stays up when a profile fails to load, and only logs the reason. So the unit loads the profile to see."""
     active = active_profile.load(host)
     if active.error and _is_ours(host, active):
@@ -43,6 +54,8 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
     outcome.notes.append("no plan is published, so nothing of ours is applied")
     if outcome.changes and active.names and not active.is_ours:
         outcome.notes.append(f"if {' '.join(active.names)} sets any of these too, run `systemctl restart tuned`")
+    if not active.is_ours:  # While TuneD is only stopped, the placement stays for its next start.
+        remove_workloads(host, locked, outcome)
     if not active.is_ours and (boot_record.is_installed(host) or host.exists(additions.PATH)):
         _clear_boot_entry(host, False, outcome)
 
@@ -69,6 +82,8 @@ def reset(host: Host) -> Outcome:
         host.remove(published.REFUSED)
     with outcome.attempt("restore the original values"), journal.locked(host) as locked:
         reconcile(host, None, locked, outcome)
+    with outcome.attempt("remove the workloads' drop-ins and record"), journal.locked(host) as locked:
+        remove_workloads(host, locked, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if boot_record.still_running(host):

@@ -7,8 +7,10 @@ from typing import Dict, Iterable, Iterator, List, Optional, Set
 from tuned_epyc import units
 from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
+from tuned_epyc.owners import this_host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns, knobs, stalls
+from tuned_epyc.reconciler.concerns import NAMED_THREADS, drop_ins, workloads
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Want
 from tuned_epyc.reconciler.outcome import Outcome
@@ -19,12 +21,30 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outco
     statements: List[Statement] = []
     if plan:
         context = concerns.context(host, plan, journal)
+        if context.workloads.refusal:
+            outcome.failures.append(this_host.about_refusal(context.workloads.refusal))
         for concern in concerns.FIRST:
             run.enforce(run.read(context, concern))
         context = context._replace(kernel_managed=frozenset(journal.kernel_managed))
         statements = [statement for concern in concerns.REST for statement in run.read(context, concern)]
     run.restore_unwanted()
     run.enforce(statements)
+
+
+def pin_named_threads(host: Host, plan: Plan, journal: Journal, outcome: Outcome) -> None:
+    """Does only this part of `reconcile`. It goes by the recorded placement, so that no edit of the file takes effect
+    just because a service has started."""
+    run = _Run(host, journal, outcome, dry_run=False)
+    run.unread_kinds = {key[0] for key in [*journal.entries, *journal.kernel_managed]} - set(NAMED_THREADS.kinds)
+    context = concerns.context(host, plan, journal, this_host.recorded(host, plan))
+    statements = run.read(context, NAMED_THREADS)
+    run.restore_unwanted()
+    run.enforce(statements)
+
+
+def remove_workloads(host: Host, journal: Journal, outcome: Outcome, dry_run: bool = False) -> None:
+    """Removes the drop-ins and the record by their names, since they may come from an earlier boot."""
+    _Run(host, journal, outcome, dry_run).enforce([drop_ins.removal(host), workloads.recording(host, [])])
 
 
 class _Run:
@@ -128,7 +148,7 @@ class _Run:
             return
         if not error and knob.normalise(self.host, now) != knob.normalise(self.host, value):
             error = OSError(f"it reads back as {knob.show(now)}, and not as {knob.show(value)}")
-        if restoring and not error:
+        if (restoring or knob.outlasts_boot) and not error:
             del entries[knob.key]
         elif knob.is_atomic or not error:
             entries[knob.key] = entries[knob.key]._replace(written=now)

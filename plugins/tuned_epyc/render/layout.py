@@ -1,12 +1,17 @@
 """What the text map and the SVG map share: the nesting of a machine, its captions, and groups of CPUs to mark."""
 
-from typing import List, NamedTuple, Sequence, Tuple
+import itertools
+import string
+from typing import Iterable, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Device, Node, Topology
 from tuned_epyc.planning.plan import Plan
+
+# H and i stand for housekeeping and isolated cores.
+_GLYPHS = [glyph for glyph in string.ascii_lowercase + string.digits + string.ascii_uppercase if glyph not in "Hi"]
 
 
 class Group(NamedTuple):
@@ -15,6 +20,7 @@ class Group(NamedTuple):
     label: str
     glyph: str  # The ASCII character that the text map shows for each core of the group.
     cpus: CpuSet
+    detail: str = ""  # What the legend says of the group, in place of its CPU list.
 
 
 class Area(NamedTuple):
@@ -25,8 +31,18 @@ class Area(NamedTuple):
     ccxs: List[Tuple[int, CpuSet]]  # Pairs of an index into Topology.ccxs and that CCX's CPUs in this area.
 
 
-def plan_groups(plan: Plan) -> List[Group]:
-    return [Group("housekeeping", "H", plan.housekeeping), Group("isolated", "i", plan.isolated)]
+def plan_groups(plan: Plan, owned: Sequence[Group] = ()) -> List[Group]:
+    """`owned` are groups of isolated CPUs, which are then marked as theirs."""
+    rest = plan.isolated.difference(*(group.cpus for group in owned))
+    return [Group("housekeeping", "H", plan.housekeeping), Group("free" if owned else "isolated", "i", rest), *owned]
+
+
+def lettered(owners: Iterable[Tuple[str, CpuSet]]) -> List[Group]:
+    return [Group(label, glyph, cpus) for (label, cpus), glyph in zip(owners, itertools.cycle(_GLYPHS))]
+
+
+def kept_empty(cpus: CpuSet) -> List[Group]:
+    return [Group("kept empty", "-", cpus)] if cpus else []
 
 
 def groups_on(cpus: CpuSet, groups: Sequence[Group]) -> List[int]:

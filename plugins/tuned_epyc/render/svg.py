@@ -1,8 +1,9 @@
 """The map of a machine as SVG: a box for each node and CCX, a column for each core, a cell for each CPU."""
 
+import colorsys
 import textwrap
 from itertools import groupby
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Sequence, Tuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from tuned_epyc import cpulist
@@ -13,9 +14,14 @@ from tuned_epyc.render.layout import Area, Group
 from tuned_epyc.render.terminal import printable
 
 _WIDTH, _GAP, _LINE, _CELL_WIDTH, _CELL_HEIGHT, _CORES_PER_ROW = 1120, 10, 20, 30, 18, 32
-_CHARACTERS_PER_LINE, _CAPTION_WIDTH = 130, 255
+_CHARACTERS_PER_LINE, _CAPTION_WIDTH, _TAG_HEIGHT = 130, 255, 12
 _FILLS = ("#f2b45a", "#8fd0a8", "#8fbce6", "#d5a6dc", "#f09c94", "#c9cf6e", "#7fd0d0", "#c4ad94")
 _UNMARKED = "#e2e5e9"
+
+
+class Mark(NamedTuple):
+    fill: str
+    tag: str
 
 
 def cpu_map(topology: Topology, groups: Sequence[Group], heading: str = "", notes: Sequence[str] = ()) -> str:
@@ -24,17 +30,34 @@ def cpu_map(topology: Topology, groups: Sequence[Group], heading: str = "", note
     title = ": ".join(filter(None, [heading, layout.title(topology)]))
     _text(root, _GAP, 24, title, {"font-size": "17", "font-weight": "bold"})
     _text(root, _GAP, 44, layout.shape(topology), {})
-    fills = {cpu: _FILLS[index % len(_FILLS)] for index, group in enumerate(groups) for cpu in group.cpus}
+    # Nobody can tell dozens of colours apart. So beyond a plan's two groups, each core also shows its group's number.
+    marks = [Mark(_fill(index), f"#{index}" if len(groups) > 2 else "") for index in range(len(groups))]
+    by_cpu = {cpu: mark for mark, group in zip(marks, groups) for cpu in group.cpus}
     y = 56
     for _, areas in groupby(layout.areas(topology), lambda area: area.socket):
-        y = _socket(root, y, list(areas), topology, fills) + _GAP
-    for index, group in enumerate(groups):
-        _box(root, _GAP, y + 2, 14, 14, _FILLS[index % len(_FILLS)])
-        y = _paragraph(root, _GAP + 20, y, f"{group.label}: {cpulist.to_text(group.cpus) or 'none'}")
+        y = _socket(root, y, list(areas), topology, by_cpu) + _GAP
+    for mark, group in zip(marks, groups):
+        _box(root, _GAP, y + 2, _CELL_WIDTH - 2, 14, mark.fill)
+        _tag(root, _GAP, y + 13, mark)
+        entry = f"{group.label}: {group.detail or cpulist.to_text(group.cpus) or 'none'}"
+        y = _paragraph(root, _GAP + _CELL_WIDTH + 4, y, entry)
     for note in notes:
         y = _paragraph(root, _GAP, y, note)
     root.attrib.update(width=str(_WIDTH), height=str(y + _GAP), viewBox=f"0 0 {_WIDTH} {y + _GAP}")
     return tostring(root).decode("ascii")
+
+
+def _fill(index: int) -> str:
+    """Steps round the colour wheel by the golden angle, which never repeats and keeps neighbours far apart."""
+    if index < len(_FILLS):
+        return _FILLS[index]
+    parts = colorsys.hls_to_rgb(index * 0.381966 % 1, (0.6, 0.72, 0.84)[index % 3], 0.7)
+    return "#" + "".join(f"{round(part * 255):02x}" for part in parts)
+
+
+def _tag(root: Element, x: int, y: int, mark: Mark) -> None:
+    if mark.tag:
+        _text(root, x + 2, y, mark.tag, {"font-size": "9", "font-weight": "bold"})
 
 
 def _paragraph(root: Element, x: int, top: int, text: str) -> int:
@@ -45,12 +68,12 @@ def _paragraph(root: Element, x: int, top: int, text: str) -> int:
     return top + len(lines) * _LINE
 
 
-def _socket(root: Element, top: int, areas: List[Area], topology: Topology, fills: Dict[int, str]) -> int:
+def _socket(root: Element, top: int, areas: List[Area], topology: Topology, marks: Dict[int, Mark]) -> int:
     """Draws a socket's nodes side by side while they fit, and returns the lower edge."""
     left, bottom = _GAP, top
     for area in areas:
         node = Element("g")
-        width, height = _area(node, area, topology, fills)
+        width, height = _area(node, area, topology, marks)
         if left + width > _WIDTH - _GAP:
             left, top = _GAP, bottom + _GAP
         for element in node:
@@ -60,11 +83,11 @@ def _socket(root: Element, top: int, areas: List[Area], topology: Topology, fill
     return bottom
 
 
-def _area(root: Element, area: Area, topology: Topology, fills: Dict[int, str]) -> Tuple[int, int]:
+def _area(root: Element, area: Area, topology: Topology, marks: Dict[int, Mark]) -> Tuple[int, int]:
     """Draws the CCXs in rows from the origin, and returns the width and height."""
     cores = [topology.cores_in(cpus) for _, cpus in area.ccxs]
     most = max(map(len, cores))
-    core_height = topology.threads_per_core * _CELL_HEIGHT + 3
+    core_height = topology.threads_per_core * _CELL_HEIGHT + 3 + _TAG_HEIGHT * any(mark.tag for mark in marks.values())
     width = max(min(most, _CORES_PER_ROW), 2) * _CELL_WIDTH + 6
     height = _LINE + -(-most // _CORES_PER_ROW) * core_height + 2
     per_row = min(max((_WIDTH - 3 * _GAP) // (width + _GAP), 1), len(cores))
@@ -78,16 +101,18 @@ def _area(root: Element, area: Area, topology: Topology, fills: Dict[int, str]) 
         _text(root, x + 4, y + 14, f"CCX {number}", {"font-size": "11"})
         for place, core in enumerate(cores[index]):
             row, column = divmod(place, _CORES_PER_ROW)
-            _core(root, x + 4 + column * _CELL_WIDTH, y + _LINE + row * core_height, core, fills)
+            _core(root, x + 4 + column * _CELL_WIDTH, y + _LINE + row * core_height, core, marks)
     return size
 
 
-def _core(root: Element, x: int, y: int, core: CpuSet, fills: Dict[int, str]) -> None:
+def _core(root: Element, x: int, y: int, core: CpuSet, marks: Dict[int, Mark]) -> None:
     threads: List[int] = sorted(core)
     for row, cpu in enumerate(threads):
         top = y + row * _CELL_HEIGHT
-        _box(root, x, top, _CELL_WIDTH - 2, _CELL_HEIGHT, fills.get(cpu, _UNMARKED))
+        _box(root, x, top, _CELL_WIDTH - 2, _CELL_HEIGHT, marks[cpu].fill if cpu in marks else _UNMARKED)
         _text(root, x + _CELL_WIDTH // 2 - 1, top + 13, str(cpu), {"font-size": "10", "text-anchor": "middle"})
+    for mark in [marks[cpu] for cpu in threads if cpu in marks][:1]:
+        _tag(root, x, y + len(threads) * _CELL_HEIGHT + _TAG_HEIGHT - 2, mark)
 
 
 def _box(root: Element, x: int, y: int, width: int, height: int, fill: str) -> None:

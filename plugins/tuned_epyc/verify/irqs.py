@@ -24,7 +24,7 @@ def _isolated_cpus(context: Context) -> List[Check]:
     if not any(interrupts.effective(context.host, irq.number) for irq in context.irqs):
         reason = "the kernel shows no IRQ's effective CPU"
         return [unavailable("irq.effective", _NONE_FIRES, reason), unavailable("irq.managed", _LEFT, reason)]
-    outside = [irq for irq in context.irqs if _on_isolated(context, irq)]
+    outside = [irq for irq in context.irqs if _on_isolated(context, irq) and not _is_at_home(context, irq)]
     kept = [irq for irq in outside if irq.matches(context.plan.settings.irq_keep)]
     managed = [irq for irq in outside if irq not in kept and is_managed(context, irq)]
     left = [f"{_place(context, irq)}: managed by the kernel" for irq in managed]
@@ -33,6 +33,11 @@ def _isolated_cpus(context: Context) -> List[Check]:
     listing = Check("irq.managed", PASSED, _LEFT, actual, details=tuple(left))
     others = sorted(set(outside) - set(kept) - set(managed))
     return [_firing(context, others), listing]
+
+
+def _is_at_home(context: Context, irq: Irq) -> bool:
+    placed = context.workload_of(irq)
+    return placed is not None and _on_isolated(context, irq) <= placed.irq_core
 
 
 def _on_isolated(context: Context, irq: Irq) -> CpuSet:

@@ -13,6 +13,7 @@ from tuned_epyc.reconciler.concerns.kthreads import HIDDEN
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, judged, unavailable
 from tuned_epyc.verify.firmware import features
+from tuned_epyc.workloads.room import pages_by_node
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _USABLE_CLOCKS = "/sys/devices/system/clocksource/clocksource0/available_clocksource"
@@ -108,7 +109,11 @@ def _rcu(context: Context, late: str) -> Check:
 def _boot_pages(context: Context, late: str) -> Check:
     pages = context.plan.hugepages
     assert pages is not None
-    found = [(node, int(context.host.get(hugepages.path_of(node, pages.page_bytes)) or 0)) for node, _ in pages.pages]
+    added = pages_by_node(None, context.workloads.placement.workloads)  # workloads.hugepages checks these.
+    found = []
+    for node, planned in pages.pages:
+        count = int(context.host.get(hugepages.path_of(node, pages.page_bytes)) or 0)
+        found.append((node, max(count - added.get(node, 0), min(count, planned))))
     expected, actual = (", ".join(f"{count} on node {node}" for node, count in each) for each in (pages.pages, found))
     # When the pages do not divide evenly, the kernel chooses which nodes get an extra page.
     good = sorted(count for _, count in found) == sorted(count for _, count in pages.pages)

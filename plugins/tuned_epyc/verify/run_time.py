@@ -12,6 +12,9 @@ _WHY_NOTHING = {
     "irq.affinity": "no IRQ was found outside irq_keep",
     "kthread.affinity": "no movable kernel thread was found",
     "kthread.priority": "no isolated CPU's ksoftirqd was found",
+    "workloads.irqs": "no IRQ matches a workload's irqs",
+    "workloads.units": "no unit can have a drop-in",
+    "workloads.threads": "no named thread is running",
 }
 
 

@@ -27,9 +27,9 @@ _DAEMONS = re.compile(
 _SERVICE = re.compile(r"/system\.slice/[^/]+\.service(/udev)?")
 
 
-def checks(context: Context, pending: bool) -> List[Check]:
+def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[Check]:
     plan = context.plan
-    if not plan.isolated or plan.profile not in (profiles.LOWLATENCY, profiles.KVM_HOST):
+    if not plan.isolated or plan.profile not in profiles.CONFINING:
         return []
     expected = f"user tasks {context.on_housekeeping}, or pinned to isolated CPUs alone"
     if not any(task.pid == 1 for task in context.processes):
@@ -41,7 +41,7 @@ def checks(context: Context, pending: bool) -> List[Check]:
         f"Confine the task with `taskset -apc {cpus} PID`, a unit with AllowedCPUs={cpus}, or a container with "
         f"--cpuset-cpus={cpus}. Pin a workload to isolated CPUs alone."
     )
-    strays, misplaced = _strays(context), _misplaced_slices(context) + _misplaced_daemons(context)
+    strays, misplaced = _strays(context, reaching), _misplaced_slices(context) + _misplaced_daemons(context)
     if misplaced:  # No boot argument of ours causes this, so a pending reboot does not excuse it.
         expected = f"the operating system's own tasks {context.on_housekeeping}"
         fix = (
@@ -75,10 +75,10 @@ def _misplaced_daemons(context: Context) -> List[str]:
     return list(found.values())
 
 
-def _strays(context: Context) -> List[str]:
+def _strays(context: Context, reaching: List[tasks.Mask]) -> List[str]:
     spans: Dict[CpuSet, bool] = {}
     suspects: Dict[int, List[int]] = {}
-    for pid, tid, mask in tasks.user_masks(context.host, context.processes):
+    for pid, tid, mask in reaching:
         if mask not in spans:
             spans[mask] = _spans(context, mask)
         if spans[mask]:

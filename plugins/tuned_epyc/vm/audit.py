@@ -8,6 +8,8 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.owners import table
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import audit_topology, choices, supply
 from tuned_epyc.vm.domain import Domain
@@ -22,18 +24,18 @@ class Fault(NamedTuple):
     message: str
 
 
-def faults(plan: Plan, domains: Sequence[Domain]) -> List[Fault]:
+def faults(plan: Plan, domains: Sequence[Domain], beside: supply.Others = supply.NOBODY) -> List[Fault]:
     found: List[Fault] = []
     for domain in domains:
         # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
         is_first = domain is next(other for other in domains if other.name == domain.name)
-        for kind, message in _of_domain(plan, domain, domains):
+        for kind, message in _of_domain(plan, domain, domains, beside):
             if Fault(domain.name, kind, message) not in found:
                 found.append(Fault(domain.name, kind, message if is_first else f"at the guest's next start, {message}"))
     return list(dict.fromkeys(found))
 
 
-def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults:
+def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
     topology = plan.topology
     if not supply.is_pinned(topology, domain):
         unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
@@ -44,8 +46,9 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults
         others = [other for other in domains if other.name != domain.name and supply.is_pinned(topology, other)]
         yield from _against_host(plan, domain)
         yield from _against_others(topology, domain, others)
+        yield from _against_workloads(domain, beside.owners)
         yield from _within(domain)
-        yield from _split_ccxs(plan, domain, domains)
+        yield from _split_ccxs(plan, domain, domains, beside)
         yield from _memory(topology, domain)
         yield from (("topology", message) for message in audit_topology.mismatches(topology, domain))
 
@@ -85,6 +88,13 @@ def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]
             yield "emulator", f"the emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
 
 
+def _against_workloads(domain: Domain, owners: Sequence[Owner]) -> _Faults:
+    for owner in owners:
+        shared = (domain.cpus | domain.emulator) & owner.held
+        if owner.kind == table.WORKLOAD and shared:
+            yield "overlap", f"the guest is pinned to {_cpus(shared)} of {owner}"
+
+
 def _within(domain: Domain) -> _Faults:
     for cpus, members in itertools.groupby(sorted(map(sorted, domain.allowed))):
         if len(list(members)) > len(cpus):
@@ -94,7 +104,7 @@ def _within(domain: Domain) -> _Faults:
         yield "emulator", f"the emulator or I/O threads run beside the vCPUs, on {_cpus(domain.emulator & domain.cpus)}"
 
 
-def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Faults:
+def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
     """Reports a guest only if it would fit in fewer CCXs now, on the same nodes and with no other guest moved."""
     topology = plan.topology
     used = len(topology.ccxs_in(domain.cpus))
@@ -103,7 +113,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain]) -> _Fault
     nodes = union(zone.cpus for zone in zones_of(topology) if zone.cpus & domain.cpus)
     cores = min(len(topology.cores_in(domain.cpus)), len(domain.allowed))
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory)
-    free = supply.pool_for(plan, domains, None, domain).only(nodes)
+    free = supply.pool_for(plan, domains, None, domain, beside).only(nodes)
     for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
         least = len(topology.ccxs_in(claim.cpus))
         if least < used:

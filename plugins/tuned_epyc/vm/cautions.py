@@ -59,6 +59,10 @@ def _uneven_ccxs(vcpus: int, ccx_cpus: int) -> str:
 def about_host(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
     if any(node.memory is None for node in topology.nodes):
         yield "The topology gives no memory sizes, so the guests' memory was not checked against the host's."
+    yield from about_unpinned(topology, others)
+
+
+def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
     unpinned = sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)})
     if unpinned:
         yield f"{_names(unpinned)}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."

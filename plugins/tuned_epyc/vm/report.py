@@ -1,14 +1,14 @@
 """Renders placed guests and audit results as text, SVG and JSON."""
 
 import itertools
-import string
 from typing import Dict, List, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.machine import dies
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.render import svg, terminal, text
+from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
 from tuned_epyc.vm import supply
 from tuned_epyc.vm.audit import Fault
@@ -17,7 +17,6 @@ from tuned_epyc.vm.guest import Guest
 
 SCHEMA_VERSION = 1
 
-_GLYPHS = string.ascii_lowercase + string.digits
 _GUESSED = "The host does not report its dies, so the pairing of neighbouring CCXs is a guess."
 
 
@@ -26,14 +25,15 @@ def _names(domains: Sequence[Domain]) -> List[str]:
     return list(dict.fromkeys(domain.name for domain in domains))
 
 
-def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain]) -> List[Group]:
-    """The map's groups: the host, then the new guests in order, then the defined guests that are pinned."""
+def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], owners: Sequence[Owner]) -> List[Group]:
+    """The map's groups: the host, the new guests in order, the defined guests that are pinned, and other owners."""
     pinned = [domain for domain in defined if supply.is_pinned(plan.topology, domain)]
     names = _names(pinned)
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + " (defined)" * bool(guests), union(d.cpus for d in pinned if d.name == name)) for name in names]
-    marked = (Group(label, glyph, cpus) for (label, cpus), glyph in zip(users, itertools.cycle(_GLYPHS)))
-    return [Group("host", "H", plan.reserved), *marked]
+    others = (owner for owner in supply.with_defined(plan, owners, defined) if not owner.is_defined)
+    users += [(f"{owner.name} ({owner.kind})", owner.held) for owner in others if owner.name not in dict(users)]
+    return [Group("host", "H", plan.reserved), *layout.lettered(users)]
 
 
 def _notes(plan: Plan) -> List[str]:
@@ -51,8 +51,10 @@ def _details(guest: Guest) -> List[str]:
     ]
 
 
-def as_text(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], colour: bool) -> str:
-    groups = _groups(plan, guests, defined)
+def as_text(
+    plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], colour: bool, owners: Sequence[Owner] = ()
+) -> str:
+    groups = _groups(plan, guests, defined, owners)
     lines = [*text.cpu_map(plan.topology, groups, colour), "", terminal.paint("Guests", terminal.BOLD, colour)]
     for group, guest in itertools.zip_longest(groups[1:], guests):
         lines.append(f"  {group.glyph}  {terminal.printable(group.label)}")
@@ -63,8 +65,10 @@ def as_text(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], colo
     return "\n".join(lines)
 
 
-def as_svg(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], notes: Sequence[str]) -> str:
-    return svg.cpu_map(plan.topology, _groups(plan, guests, defined), "Guests", [*_notes(plan), *notes])
+def as_svg(
+    plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], notes: Sequence[str], owners: Sequence[Owner] = ()
+) -> str:
+    return svg.cpu_map(plan.topology, _groups(plan, guests, defined, owners), "Guests", [*_notes(plan), *notes])
 
 
 def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dict[str, object]:

@@ -1,22 +1,26 @@
 """What the unit does that boot arguments cannot. Each module's `state` reads the machine and says what it wants."""
 
 from types import ModuleType
-from typing import List, NamedTuple, Tuple
+from typing import List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.host import interrupts, tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.owners import this_host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import (
     boost,
+    drop_ins,
     hugepages,
     irqbalance,
     irqs,
     kthreads,
+    named_threads,
     priorities,
     scheduler,
     services,
     slices,
+    workloads,
     workqueues,
 )
 from tuned_epyc.reconciler.journal import Journal
@@ -41,7 +45,9 @@ class Concern(NamedTuple):
 # Each of these is enforced before the next concern is read. irqbalance keeps moving IRQs until it is banned.
 # Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
+NAMED_THREADS = Concern(named_threads, ["named-affinity", "named-priority"])
 REST = [
+    Concern(workloads, ["workloads"]),
     Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.
     Concern(workqueues, ["mask", "file"]),
     Concern(kthreads, ["thread-affinity"]),
@@ -50,14 +56,17 @@ REST = [
     Concern(boost, ["file"]),
     Concern(slices, ["allowed-cpus"]),
     Concern(services, ["unit"]),
+    Concern(drop_ins, ["drop-in"]),
+    NAMED_THREADS,  # A thread can have its CPU only once the cpusets allow it.
 ]
 
 
-def context(host: Host, plan: Plan, journal: Journal) -> Context:
+def context(host: Host, plan: Plan, journal: Journal, decision: Optional[this_host.Decision] = None) -> Context:
     online = cpulist.parse(host.read(CPU_FOLDER + "/online"))  # Unlike host.cpus, this names the file if it fails.
     usable = online - host.cpus("isolated") - host.cpus("nohz_full")
     targets = plan.housekeeping & usable or frozenset([min(usable)])
     processes = tasks.processes(host) if plan.isolated else []
     active = interrupts.active(host) if plan.isolated else []
     managed = frozenset(journal.kernel_managed)
-    return Context(host, plan, online, targets, processes, active, dict(journal.entries), managed, [])
+    decision = decision or this_host.decide(host, plan)
+    return Context(host, plan, online, targets, processes, active, dict(journal.entries), managed, decision, [])

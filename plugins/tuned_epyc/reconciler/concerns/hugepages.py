@@ -5,7 +5,9 @@ from typing import List
 
 from tuned_epyc import units
 from tuned_epyc.host.system import Host
+from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
+from tuned_epyc.workloads.room import pages_by_node
 
 _NODES = "/sys/devices/system/node"
 
@@ -51,13 +53,17 @@ def path_of(node: int, page_bytes: int, name: str = "nr_hugepages") -> str:
 
 
 def state(context: Context) -> List[Statement]:
-    pages = context.plan.hugepages
-    if pages is None or pages.at_boot:
+    plan, workloads = context.plan, context.workloads.placement.workloads
+    by_node, check_id = pages_by_node(plan, workloads), "memory.hugepages"
+    if plan.hugepages and plan.hugepages.at_boot:  # Only the nodes on which a workload adds pages need a write.
+        by_node, check_id = {node: by_node[node] for node in pages_by_node(None, workloads)}, "workloads.hugepages"
+    if not by_node:
         return []
-    counts = {path_of(node, pages.page_bytes): count for node, count in pages.pages}
+    size = SIZES[plan.settings.hugepage_size]
+    counts = {path_of(node, size): count for node, count in by_node.items()}
     wants = context.each(lambda path: _want(context, path, counts[path]), counts)
-    listed = ", ".join(f"{count} on node {node}" for node, count in pages.pages)
-    return [Statement("memory.hugepages", f"pages of {units.human_size(pages.page_bytes)}: {listed}", wants)]
+    listed = ", ".join(f"{count} on node {node}" for node, count in sorted(by_node.items()))
+    return [Statement(check_id, f"pages of {units.human_size(size)}: {listed}", wants)]
 
 
 def _want(context: Context, path: str, count: int) -> Want:

@@ -82,7 +82,7 @@ def _environment(context: Context, theirs: Dict[str, Dict[str, str]]) -> str:
 
 def _kept_irqs(context: Context) -> List[str]:
     """--banmod takes part of an IRQ's name, and so also covers IRQs that do not exist yet, such as a new guest's."""
-    keep = context.plan.settings.irq_keep
+    keep = [*context.plan.settings.irq_keep, *(p for placed in context.workloads.ready for p in placed.workload.irqs)]
     parts = [part for part in (pattern.strip("*") for pattern in keep) if re.fullmatch(r"[\w.:@/-]+", part)]
     others = (irq for irq in context.irqs if irq.matches(keep) and not any(part in irq.name for part in parts))
     return [f"--banmod={part}" for part in parts] + [f"--banirq={irq.number}" for irq in others]

@@ -1,4 +1,4 @@
-"""Device interrupts go to housekeeping CPUs near their device."""
+"""Device interrupts go to housekeeping CPUs near their device, or to the core that a workload has for them."""
 
 import errno
 import functools
@@ -56,11 +56,25 @@ def state(context: Context) -> List[Statement]:
     written = {key[1]: entry.written for key, entry in context.entries.items() if key[0] == MaskKnob.kind}
     ours = [mask for path, mask in written.items() if mask and mask == context.host.get(path)]
     has_grown = any(context.targets - cpulist.from_mask(mask) for mask in ours)
-    return [*found, Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context, has_grown))]
+    found.append(Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context, has_grown)))
+    if any(placed.irq_core for placed in context.workloads.ready):
+        wants = context.each(lambda irq: _workload_want(context, irq), context.irqs)
+        found.append(Statement("workloads.irqs", "each workload's IRQs on its core for them", wants))
+    return found
+
+
+def _workload_want(context: Context, irq: Irq) -> Optional[Want]:
+    placed = context.workload_of(irq)
+    mask = context.host.read_if_present(interrupts.affinity_path(irq.number)) if placed else None
+    if placed is None or mask is None:
+        return None
+    cpu = str(min(placed.irq_core))
+    return Want(knob(irq), mask, mask == cpu or is_managed(context, irq), [cpu])
 
 
 def _wants(context: Context, spread_again: bool) -> List[Want]:
-    irqs = {knob(irq).key: irq for irq in context.irqs if not irq.matches(context.plan.settings.irq_keep)}
+    keep = context.plan.settings.irq_keep
+    irqs = {knob(irq).key: irq for irq in context.irqs if not irq.matches(keep) and not context.workload_of(irq)}
     wants = context.each(lambda irq: _want(context, irq, spread_again), irqs.values())
     spreader = _Spreader(context, [_cpus(want.actual) for want in wants if want.complies])
     return [want if want.complies else want._replace(values=spreader.choices(irqs[want.knob.key])) for want in wants]

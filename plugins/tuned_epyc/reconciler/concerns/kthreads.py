@@ -68,11 +68,11 @@ def _irq_of(task: Task) -> Optional[int]:
 
 
 def _irqs_left_alone(context: Context, threads: List[Task]) -> Set[int]:
-    """The IRQs that we do not move. The kernel makes an IRQ's thread follow the IRQ, so those threads stay too."""
+    """The IRQs that may be on isolated CPUs. The kernel makes an IRQ's thread follow it, so those threads stay."""
     threaded = set(map(_irq_of, threads))
     candidates = (irq for irq in context.irqs if irq.number in threaded)
     keep = context.plan.settings.irq_keep
-    return {irq.number for irq in candidates if irq.matches(keep) or irqs.is_managed(context, irq)}
+    return {i.number for i in candidates if i.matches(keep) or context.workload_of(i) or irqs.is_managed(context, i)}
 
 
 def _want(context: Context, task: Task) -> Optional[Want]:

@@ -1,0 +1,65 @@
+"""Show who owns each CCX: workloads, guests, jobs and pinned tasks. Show what is free on each node and,
+on this machine, the threads and IRQs of each isolated CPU. It changes nothing and interrupts no CPU."""
+
+import argparse
+import sys
+from typing import List
+
+from tuned_epyc import cpulist
+from tuned_epyc.bridge import published
+from tuned_epyc.cli import defined_guests, described, options, ownership
+from tuned_epyc.errors import EXIT_OK
+from tuned_epyc.host.system import Host
+from tuned_epyc.owners import this_host
+from tuned_epyc.planning import profiles
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.render import terminal
+from tuned_epyc.status import report, survey
+from tuned_epyc.workloads import record
+
+EXAMPLE = """epyc-tune status
+epyc-tune status --topology machine.xml --workloads workloads.conf --format svg > map.svg"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_format(parser, "text", "json", "svg")
+    defined_guests.add_arguments(parser)
+    options.add_plan(parser, "the active one; with --topology lowlatency, or kvm-host for guests")
+
+
+def run(args: argparse.Namespace) -> int:
+    live = Host() if args.topology is None else None
+    plan = options.plan_in_force(args, _default_profile(args))
+    plan = plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
+    workloads = ownership.in_force(args, plan)
+    warnings = _about_host(live, plan) if live and args.workloads is None else []
+    defined = defined_guests.saved(args)
+    if args.connect is not None or (live and live.exists("/run/libvirt")):
+        defined = defined_guests.with_libvirts(args, defined, False, warnings)
+    found = survey.take(plan, workloads, ownership.owners(args, plan, workloads), defined, live, warnings)
+    if args.format == "json":
+        options.print_json(report.as_json(found))
+    else:
+        print(
+            report.as_svg(found) if args.format == "svg" else report.as_text(found, terminal.wants_colour(sys.stdout))
+        )
+    options.warn(found.warnings)
+    return EXIT_OK
+
+
+def _default_profile(args: argparse.Namespace) -> str:
+    """With no profile active, nothing is isolated on this machine, as under epyc-hpc."""
+    if args.topology is None and args.workloads is None:
+        return profiles.HPC
+    return profiles.KVM_HOST if args.existing or args.connect else profiles.LOWLATENCY
+
+
+def _about_host(host: Host, plan: Plan) -> List[str]:
+    if not host.exists(published.PLAN):
+        return ["No epyc profile is active."]
+    decision, unready = this_host.decide(host, plan), this_host.not_isolated_yet(host, plan)
+    found = [this_host.about_refusal(decision.refusal)] if decision.refusal else []
+    if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):
+        found.append("The workloads file has changes that are not applied. Run `epyc-tune apply`.")
+    found += [f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."] if unready else []
+    return [*found, *this_host.first_boot_warning(host, plan)]

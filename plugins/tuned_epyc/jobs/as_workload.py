@@ -1,0 +1,49 @@
+"""Makes this process part of a workload, as a drop-in does for a service."""
+
+import os
+from typing import List, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.bridge import published
+from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.host import scope, tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.jobs import memory
+from tuned_epyc.owners import claims, members, this_host
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads import file, report
+from tuned_epyc.workloads.model import Placed, Placement
+
+
+def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
+    """Returns the workload and any warnings. It may start the command again, as scope.enter does."""
+    placed = _find(host, plan, name)
+    start_cpus = placed.start_cpus(plan.housekeeping - this_host.isolated_now(host) or plan.housekeeping)
+    scope.enter(host, placed.cpus | start_cpus)
+    warnings = [*this_host.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed], []))]
+    others = [pid for pid in members.processes(host, [placed], tasks.processes(host)) if pid != os.getpid()]
+    warnings += [f"{name} is already running, as pid {min(others)}, so the two share its CPUs."] if others else []
+    warnings += ["When its threads have started, run `sudo epyc-tune apply` to pin them."] if placed.threads else []
+    try:
+        claims.join(host, name)
+    except OSError as error:
+        warnings.append(f"Cannot record the claim in {claims.FOLDER} ({error.strerror}), so verify will not know it.")
+    try:
+        memory.apply(memory.Policy(memory.PREFERRED, frozenset([placed.node])))
+    except OSError as error:
+        warnings.append(f"Cannot prefer the memory of node {placed.node}: {error.strerror}.")
+    host.set_affinity(0, start_cpus)
+    return placed, warnings
+
+
+def _find(host: Host, plan: Plan, name: str) -> Placed:
+    if not host.exists(published.PLAN):
+        raise UserError("no epyc profile is active, so no workload is placed", "Run `epyc-verify` to see what to do.")
+    decision = this_host.recorded(host, plan)
+    placed = {each.name: each for each in decision.placement.workloads}
+    if name not in placed:
+        fix = f"Add it to {file.PATH}, and run `sudo epyc-tune apply`."
+        raise UserError(f"no workload {quoted(name)} is placed", f"{suggest(name, placed)} {fix}" if placed else fix)
+    if placed[name] not in decision.ready:
+        raise UserError(f"{name} has CPUs {cpulist.to_text(placed[name].cpus)}, which are not isolated yet", "Reboot.")
+    return placed[name]

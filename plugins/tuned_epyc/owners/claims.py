@@ -1,0 +1,124 @@
+"""Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon and no set-up.
+
+A claim is a symbolic link, which anyone can read whatever the umask is. Its name identifies a process, and its target
+is a CPU list, or the name of a workload. The claim counts while the process lives. A file lock could not serve, since
+csh closes every descriptor.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+from typing import Dict, Iterator, List, Optional, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import UserError
+from tuned_epyc.host import tasks
+from tuned_epyc.host.system import Host
+
+FOLDER = "/dev/shm"
+LOCK_SECONDS = 20
+
+_JOB, _WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
+# After the prefix, a claim's name holds the pid namespace, the pid, and the process's start time.
+_NAME = re.compile(r"([a-z-]+)\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
+
+
+@contextlib.contextmanager
+def locked(host: Host) -> Iterator[bool]:
+    """Lets one job choose at a time. Yields False if the wait ran out, as when the job with the lock is stopped."""
+    descriptor = os.open(host.path(FOLDER), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield _lock(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int) -> bool:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(0.01)
+    return False
+
+
+def held(host: Host) -> List[CpuSet]:
+    return list(jobs(host).values())
+
+
+def jobs(host: Host) -> Dict[int, CpuSet]:
+    """The CPUs of each other process's job, by pid."""
+    found = {}
+    for pid, path in _of_others(host, _JOB).items():
+        with contextlib.suppress(OSError, UserError):
+            found[pid] = cpulist.parse(os.readlink(path))
+    return found
+
+
+def workloads(host: Host) -> Dict[int, str]:
+    """The workload that each process was started as. Root moves such threads, so nobody may claim for another user."""
+    found = {}
+    for pid, path in _of_others(host, _WORKLOAD).items():
+        with contextlib.suppress(OSError):
+            if os.lstat(path).st_uid in (0, os.stat(host.path(f"/proc/{pid}")).st_uid):
+                found[pid] = os.readlink(path)
+    return found
+
+
+def _of_others(host: Host, prefix: str) -> Dict[int, str]:
+    """A claim with our own pid is from an outer `run` that became this process, so it does not count."""
+    claims = _claims(host, prefix)
+    return {pid: path for path, pid, started in claims if pid != os.getpid() and _lives(host, pid, started)}
+
+
+def _claims(host: Host, prefix: str) -> List[Tuple[str, int, str]]:
+    """The path, pid and start time of each claim from this pid namespace."""
+    matches = [match for match in map(_NAME.fullmatch, host.names(FOLDER)) if match and match.group(1) == prefix]
+    ours = [match for match in matches if match.group(2) == _namespace(host)]
+    return [(host.path(f"{FOLDER}/{match.group(0)}"), int(match.group(3)), match.group(4)) for match in ours]
+
+
+def take(host: Host, cpus: CpuSet) -> None:
+    _link(host, _JOB, cpulist.to_text(cpus))
+
+
+def join(host: Host, workload: str) -> None:
+    _link(host, _WORKLOAD, workload)
+
+
+def _link(host: Host, prefix: str, target: str) -> None:
+    """Makes this process's one claim, which outlasts exec, since that keeps the pid and the start time. It first
+    deletes those claims of dead processes that this user may delete."""
+    for path, pid, started in _claims(host, _JOB) + _claims(host, _WORKLOAD):
+        if pid == os.getpid() or not _lives(host, pid, started):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    name = f"{prefix}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'), os.getpid())}"
+    os.symlink(target, host.path(f"{FOLDER}/{name}"))
+
+
+def _namespace(host: Host) -> str:
+    return str(os.stat(host.path("/proc/self/ns/pid")).st_ino)
+
+
+def _start_time(stat: str, pid: int) -> Optional[str]:
+    """Returns None for a process that has ended, and only waits for its parent to collect it."""
+    task = tasks.parse(stat, pid, pid)
+    return task.started if task and (task.state not in "ZX" or task.threads > 1) else None
+
+
+def _lives(host: Host, pid: int, started: str) -> bool:
+    stat = host.get(f"/proc/{pid}/stat")
+    if stat:
+        return _start_time(stat, pid) == started
+    # With hidepid, /proc does not show other users' processes, so ask the kernel whether the pid exists.
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

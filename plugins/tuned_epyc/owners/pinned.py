@@ -1,0 +1,53 @@
+"""Finds the user threads that may run on isolated CPUs, and the guest or unit that each belongs to."""
+
+import re
+from typing import List, NamedTuple, Optional
+
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.host import tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.tasks import Task
+
+# libvirt's scope holds the domain's id and name, and Proxmox's the guest's number.
+_GUEST = re.compile(r"/machine-qemu\\x2d[0-9]+\\x2d([^/]*)\.scope|^/qemu\.slice/([0-9]+)\.scope")
+
+
+class Thread(NamedTuple):
+    task: Task
+    mask: CpuSet
+    cgroup: str
+
+    @property
+    def unit(self) -> str:
+        return unit_of(self.cgroup)
+
+    @property
+    def cpu(self) -> int:
+        """A thread that was pinned while it slept still shows the CPU that it ran on before."""
+        return self.task.cpu if self.task.cpu in self.mask else min(self.mask)
+
+    @property
+    def guest(self) -> Optional[str]:
+        match = _GUEST.search(self.cgroup)
+        return (match.group(1) or match.group(2) or "guest").replace("\\x2d", "-") if match else None
+
+    def __str__(self) -> str:
+        return f"{self.task.name} (pid {self.task.tid}{', ' + self.unit if self.unit else ''})"
+
+
+def unit_of(cgroup: str) -> str:
+    """The system's own unit. A user's or a container's units lie deeper, and may have any name."""
+    # systemd puts _ before a name that could be taken for one of the kernel's files.
+    return next((part.lstrip("_") for part in cgroup.split("/") if part and not part.endswith(".slice")), "")
+
+
+def reaching(host: Host, processes: List[Task], cpus: CpuSet) -> List[tasks.Mask]:
+    """The user threads whose affinity includes any of the CPUs."""
+    return [found for found in tasks.user_masks(host, processes) if not found[2].isdisjoint(cpus)] if cpus else []
+
+
+def describe(host: Host, masks: List[tasks.Mask]) -> List[Thread]:
+    """Leaves out the threads that have ended."""
+    cgroups = {pid: tasks.cgroup(host, pid, tid) for pid, tid in {pid: tid for pid, tid, _ in masks}.items()}
+    found = ((tasks.read(host, pid, tid), mask) for pid, tid, mask in masks)
+    return [Thread(task, mask, cgroups[task.pid]) for task, mask in found if task and task.state not in "ZX"]

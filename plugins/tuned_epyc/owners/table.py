@@ -1,0 +1,87 @@
+"""The owners of cores: workloads, guests, the jobs of `run`, and any other task that is pinned to isolated CPUs."""
+
+from typing import Dict, Iterable, List, NamedTuple, Sequence, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.host import tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.owners import claims, members, pinned
+from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads.model import Placed
+
+WORKLOAD, GUEST, JOB, TASK = "workload", "guest", "job", "task"
+
+_MOST_NAMED = 5
+
+
+class Owner(NamedTuple):
+    name: str
+    kind: str
+    cpus: CpuSet = NO_CPUS  # The CPUs that it runs on.
+    held: CpuSet = NO_CPUS  # What nobody else is given: its whole cores and, for a workload, the rest of its CCXs.
+    threads: Tuple[Thread, ...] = ()  # Its live threads that are pinned to isolated CPUs alone.
+    is_defined: bool = False  # A guest that the hypervisor's configuration has shown, and not only /proc.
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {self.name}"
+
+
+def of_workloads(workloads: Sequence[Placed]) -> List[Owner]:
+    return [Owner(placed.name, WORKLOAD, placed.cpus, placed.held) for placed in workloads]
+
+
+def on_cpus(plan: Plan, name: str, kind: str, cpus: CpuSet) -> Owner:
+    return Owner(name, kind, cpus, cpus | union(core for core in plan.topology.cores if not core.isdisjoint(cpus)))
+
+
+def live(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
+    """Reads only /proc and the claims, so it interrupts no CPU and asks no hypervisor."""
+    leaders = tasks.processes(host) if plan.isolated else []
+    masks = [found for found in pinned.reaching(host, leaders, plan.isolated) if found[2].isdisjoint(plan.housekeeping)]
+    # A job claims its CPUs before it moves to them. So with the claims read second, every job that was seen has one.
+    jobs = {pid: on_cpus(plan, _job_name(host, pid), JOB, cpus) for pid, cpus in claims.jobs(host).items()}
+    owners = {(owner.kind, owner.name): owner for owner in [*of_workloads(workloads), *jobs.values()]}
+    workload_of = members.processes(host, workloads, leaders) if masks else {}
+    job_of = {mask: next((j for j in jobs.values() if mask <= j.cpus), None) for mask in {mask for _, _, mask in masks}}
+    names = {task.pid: task.name for task in leaders}
+    groups: Dict[Tuple[str, str], List[Thread]] = {key: [] for key in owners}
+    for thread in pinned.describe(host, masks):
+        pid, job = thread.task.pid, job_of[thread.mask]
+        if pid in workload_of:
+            key = WORKLOAD, workload_of[pid]
+        elif thread.guest:
+            key = GUEST, thread.guest
+        elif job:
+            key = JOB, jobs.get(pid, job).name
+        else:
+            key = TASK, f"{names[pid]} (pid {pid})"
+        groups.setdefault(key, []).append(thread)
+    return [_with_threads(plan, owners.get(key) or Owner(key[1], key[0]), threads) for key, threads in groups.items()]
+
+
+def _job_name(host: Host, pid: int) -> str:
+    task = tasks.read(host, pid, pid)
+    return f"{task.name if task else 'job'} (pid {pid})"
+
+
+def _with_threads(plan: Plan, owner: Owner, threads: List[Thread]) -> Owner:
+    """A workload that has been moved also holds the cores that its threads are still on."""
+    seen = on_cpus(plan, owner.name, owner.kind, union({thread.mask for thread in threads}) & plan.isolated)
+    return owner._replace(cpus=owner.cpus or seen.cpus, held=owner.held | seen.held, threads=tuple(threads))
+
+
+def held(owners: Iterable[Owner]) -> CpuSet:
+    return union(owner.held for owner in owners)
+
+
+def free(plan: Plan, owners: Iterable[Owner]) -> CpuSet:
+    """Where the plan isolates nothing, work may go on any CPU."""
+    return (plan.isolated or plan.topology.online) - held(owners)
+
+
+def holding(owners: Iterable[Owner], cpus: CpuSet) -> str:
+    """Names, for a message, the owners that hold any of the CPUs."""
+    found = [f"{owner} on CPUs {cpulist.to_text(owner.held & cpus)}" for owner in owners if owner.held & cpus]
+    return ", ".join(found[:_MOST_NAMED]) + (f" and {len(found) - _MOST_NAMED} more" if found[_MOST_NAMED:] else "")

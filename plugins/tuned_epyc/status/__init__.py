@@ -1,0 +1,1 @@
+"""What `epyc-tune status` gathers and prints."""

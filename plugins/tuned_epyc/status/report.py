@@ -1,0 +1,122 @@
+"""Renders a survey as text, SVG and JSON."""
+
+from typing import Any, Dict, List, Sequence
+
+from tuned_epyc import cpulist, units
+from tuned_epyc.cpulist import union
+from tuned_epyc.owners import table
+from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.table import Owner
+from tuned_epyc.render import layout, svg, text
+from tuned_epyc.render.layout import Group
+from tuned_epyc.render.terminal import BOLD, paint, printable, wrap
+from tuned_epyc.status.survey import Survey, Vacancy
+from tuned_epyc.workloads import report as workload_report
+
+SCHEMA_VERSION = 1
+
+_MOST_LISTED = 8
+
+
+def _groups(survey: Survey) -> List[Group]:
+    """The host, then each owner with its whole cores, then the rest of the workloads' CCXs."""
+    used = [survey.workloads[o.name].occupied if o.kind == table.WORKLOAD else o.held for o in survey.owners]
+    groups = layout.lettered((owner.name, cpus) for owner, cpus in zip(survey.owners, used))
+    empty = table.held(survey.owners) - union(used)
+    return [Group("housekeeping", "H", survey.plan.reserved), *groups, *layout.kept_empty(empty)]
+
+
+def _description(survey: Survey, owner: Owner) -> str:
+    if owner.kind == table.WORKLOAD:
+        state = "" if survey.cpus is None or owner.threads else "; no thread is there now"
+        return f"workload on {workload_report.describe(survey.workloads[owner.name])}{state}"
+    guest = survey.guests.get(owner.name) if owner.kind == table.GUEST else None
+    size = f" of {units.count(len(guest.allowed), 'vCPU')} and {units.human_size(guest.memory)}" if guest else ""
+    return f"{owner.kind}{size} on CPUs {cpulist.to_text(owner.cpus)}"
+
+
+def _vacancy(vacancy: Vacancy) -> str:
+    parts = [units.count(vacancy.ccxs, "whole CCX"), units.count(vacancy.cores, "core")]
+    parts += [] if vacancy.memory is None else [f"{units.human_size(vacancy.memory)} of memory"]
+    parts += [f"{units.count(n, 'huge page')} of {units.human_size(size)}" for size, n in vacancy.hugepages.items()]
+    return f"{vacancy.node.name}: {', '.join(parts)}"
+
+
+def _thread(thread: Thread) -> str:
+    return f"{thread} at real-time priority {thread.task.priority}" if thread.task.priority else str(thread)
+
+
+def _listed(items: Sequence[str]) -> List[str]:
+    return [*items[:_MOST_LISTED], *([f"and {len(items) - _MOST_LISTED} more"] if items[_MOST_LISTED:] else [])]
+
+
+def as_text(survey: Survey, colour: bool) -> str:
+    groups = _groups(survey)
+    lines = [*text.cpu_map(survey.plan.topology, groups, colour), "", paint("Owners", BOLD, colour)]
+    lines += [f"  H  housekeeping: {cpulist.to_text(survey.plan.reserved) or 'none'}"]
+    for group, owner in zip(groups[1:], survey.owners):
+        lines += wrap(printable(f"{owner.name}: {_description(survey, owner)}"), f"  {group.glyph}  ", " " * 7)
+    lines += [f"  {g.glyph}  {g.label}: {cpulist.to_text(g.cpus)}" for g in groups[1 + len(survey.owners) :]]
+    lines += [f"  .  free: {cpulist.to_text(survey.free) or 'none'}", "", paint("Free", BOLD, colour)]
+    lines += ["  " + _vacancy(vacancy) for vacancy in survey.vacancies]
+    if survey.cpus:
+        lines += ["", paint("Isolated CPUs", BOLD, colour)]
+        for cpu, (threads, irqs) in survey.cpus.items():
+            rows = _listed([_thread(thread) for thread in threads]) + _listed([str(irq) for irq in irqs])
+            lines += [f"  {'' if row else cpu:<5} {printable(item)}" for row, item in enumerate(rows)]
+        unused = [cpu for cpu, found in survey.cpus.items() if not any(found)]
+        lines += [f"  No pinned thread or IRQ: {cpulist.to_text(unused)}"] if unused else []
+    return "\n".join(lines)
+
+
+def as_svg(survey: Survey) -> str:
+    groups = _groups(survey)
+    for index, owner in enumerate(survey.owners, 1):
+        groups[index] = groups[index]._replace(detail=_description(survey, owner))
+    notes = [f"Free on {_vacancy(vacancy)}" for vacancy in survey.vacancies]
+    return svg.cpu_map(survey.plan.topology, groups, "Owners", notes + survey.warnings)
+
+
+def as_json(survey: Survey) -> Dict[str, Any]:
+    cpus = [
+        {"cpu": cpu, "threads": [_thread_json(thread) for thread in threads], "irqs": [irq._asdict() for irq in irqs]}
+        for cpu, (threads, irqs) in (survey.cpus or {}).items()
+    ]
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "profile": survey.plan.profile,
+        "housekeeping": cpulist.to_text(survey.plan.housekeeping),
+        "isolated": cpulist.to_text(survey.plan.isolated),
+        "owners": [_owner_json(survey, owner) for owner in survey.owners],
+        "free": cpulist.to_text(survey.free),
+        "nodes": [_vacancy_json(vacancy) for vacancy in survey.vacancies],
+        "isolated_cpus": None if survey.cpus is None else cpus,
+        "warnings": survey.warnings,
+    }
+
+
+def _owner_json(survey: Survey, owner: Owner) -> Dict[str, Any]:
+    guest = survey.guests.get(owner.name) if owner.kind == table.GUEST else None
+    return {
+        "name": owner.name,
+        "kind": owner.kind,
+        "cpus": cpulist.to_text(owner.cpus),
+        "held": cpulist.to_text(owner.held),
+        "vcpus": len(guest.allowed) if guest else None,
+        "memory_bytes": guest.memory if guest else None,
+    }
+
+
+def _vacancy_json(vacancy: Vacancy) -> Dict[str, Any]:
+    return {
+        "id": vacancy.node.id,
+        "free_ccxs": vacancy.ccxs,
+        "free_cores": vacancy.cores,
+        "free_memory_bytes": vacancy.memory,
+        "free_hugepages": [{"page_bytes": size, "pages": count} for size, count in vacancy.hugepages.items()],
+    }
+
+
+def _thread_json(thread: Thread) -> Dict[str, Any]:
+    task = thread.task
+    return {"name": task.name, "pid": task.pid, "tid": task.tid, "unit": thread.unit, "priority": task.priority}

@@ -1,0 +1,102 @@
+"""Gathers the owners, what is free on each node, and what is on each isolated CPU."""
+
+import re
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from tuned_epyc import units
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.host import interrupts
+from tuned_epyc.host.interrupts import Irq
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import Node
+from tuned_epyc.owners import table
+from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.table import Owner
+from tuned_epyc.planning.hugepages import SIZES
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.concerns.hugepages import path_of
+from tuned_epyc.vm import cautions, supply
+from tuned_epyc.vm.domain import Domain
+from tuned_epyc.workloads.model import Placed
+from tuned_epyc.workloads.room import pages_by_node
+
+
+class Vacancy(NamedTuple):
+    node: Node
+    ccxs: int
+    cores: int
+    memory: Optional[int]  # Bytes outside huge pages, or None if the topology does not give the node's size.
+    hugepages: Dict[int, int]  # From the size of a page to the count of free pages.
+
+
+class Survey(NamedTuple):
+    plan: Plan
+    owners: List[Owner]
+    workloads: Dict[str, Placed]
+    guests: Dict[str, Domain]
+    free: CpuSet
+    vacancies: List[Vacancy]
+    cpus: Optional[Dict[int, Tuple[List[Thread], List[Irq]]]]  # For each isolated CPU. None for another machine.
+    warnings: List[str]
+
+
+def take(
+    plan: Plan,
+    workloads: Sequence[Placed],
+    owners: List[Owner],
+    defined: Sequence[Domain],
+    live: Optional[Host],
+    warnings: List[str],
+) -> Survey:
+    owners = supply.with_defined(plan, owners, defined)
+    free = table.free(plan, owners)
+    return Survey(
+        plan=plan,
+        owners=owners,
+        workloads={placed.name: placed for placed in workloads},
+        guests={domain.name: domain for domain in reversed(defined)},
+        free=free,
+        vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
+        cpus=_cpus(live, plan, owners) if live else None,
+        warnings=[*warnings, *cautions.about_unpinned(plan.topology, defined)],
+    )
+
+
+def _nodes(plan: Plan) -> List[Node]:
+    return [node for node in plan.topology.nodes if node.cpus]
+
+
+def _vacancy(plan: Plan, node: Node, free: CpuSet, memory: Optional[int], pages: Dict[int, int]) -> Vacancy:
+    here = free & node.cpus
+    ccxs, cores = (sum(part <= here for part in parts) for parts in (plan.topology.ccxs, plan.topology.cores))
+    return Vacancy(node, ccxs, cores, memory, pages)
+
+
+def _memory(
+    plan: Plan, node: Node, workloads: Sequence[Placed], defined: Sequence[Domain], live: Optional[Host]
+) -> Tuple[Optional[int], Dict[int, int]]:
+    """On this machine, what the kernel has free. On another, what the plan, the workloads and the guests leave."""
+    if node.id is None:
+        return 0, {}
+    if live:
+        free = re.search(r"MemFree: *([0-9]+)", live.get(f"/sys/devices/system/node/node{node.id}/meminfo") or "")
+        sizes = [size for size in SIZES.values() if int(live.get(path_of(node.id, size)) or 0)]
+        pages = {size: int(live.get(path_of(node.id, size, "free_hugepages")) or 0) for size in sizes}
+        return int(free.group(1)) * units.KIB if free else None, pages
+    size, reserved = SIZES[plan.settings.hugepage_size], pages_by_node(plan, []).get(node.id, 0)
+    guests = supply.distinct(defined)
+    in_pages = supply.memory_by_node(plan.topology, (each for each in guests if each.page_bytes))[node.id]
+    ordinary = supply.memory_by_node(plan.topology, (each for each in guests if not each.page_bytes))[node.id]
+    taken = ordinary + max(in_pages, reserved * size) + pages_by_node(None, workloads).get(node.id, 0) * size
+    pages = {size: max(reserved - in_pages // size, 0)} if reserved else {}
+    return None if node.memory is None else max(node.memory - taken, 0), pages
+
+
+def _cpus(host: Host, plan: Plan, owners: List[Owner]) -> Dict[int, Tuple[List[Thread], List[Irq]]]:
+    found: Dict[int, Tuple[List[Thread], List[Irq]]] = {cpu: ([], []) for cpu in sorted(plan.isolated)}
+    for thread in (thread for owner in owners for thread in owner.threads if thread.cpu in found):
+        found[thread.cpu][0].append(thread)
+    for irq in interrupts.active(host) if plan.isolated else []:
+        for cpu in (interrupts.effective(host, irq.number) or NO_CPUS) & plan.isolated:
+            found[cpu][1].append(irq)
+    return found

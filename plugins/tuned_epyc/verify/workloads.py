@@ -1,0 +1,155 @@
+"""Checks that each workload runs where it is placed, and that nothing else does."""
+
+from typing import Dict, Iterator, List, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.errors import FAULTS, one_line
+from tuned_epyc.host import tasks
+from tuned_epyc.owners import members, pinned
+from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.planning import profiles
+from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
+from tuned_epyc.reconciler.knobs import Context
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, none_of, summary, unavailable
+from tuned_epyc.workloads import file
+from tuned_epyc.workloads.model import Placed
+
+_SECOND_LOOK_SECONDS = 0.1
+
+Members = Dict[str, List[Thread]]
+
+
+def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[Check]:
+    """`reaching` holds the user threads that may run on an isolated CPU."""
+    placed, refusal = context.workloads.placement.workloads, context.workloads.refusal
+    if not placed and not refusal:
+        return []
+    found = [Check("workloads.file", PASSED, f"{file.PATH} is valid, and fits", "as expected")]
+    if refusal:
+        fix = f"{refusal.fix} Then run `epyc-tune apply`. Until then the last good placement stays."
+        found = [found[0]._replace(status=FAILED, actual=refusal.problem, fix=fix)]
+    if not placed:
+        return found
+    late = PENDING if pending else FAILED
+    if not any(task.pid == 1 for task in context.processes):
+        return [
+            *found,
+            unavailable("workloads.placement", "each workload on its CPUs", "/proc hides other users' tasks"),
+        ]
+    own = members.threads(context.host, placed, context.processes)
+    others = _others(context, reaching, own)
+    restart, stale = _restart(context, late)
+    return [
+        *found,
+        *restart,
+        _placement(context, own, stale, late),
+        *_missing(placed, own),
+        _intruders(context, others, late),
+        _advice(context, own, others),
+    ]
+
+
+def _placement(context: Context, own: Members, stale: List[str], late: str) -> Check:
+    """Leaves out the units that must restart, since workloads.restart fails for them and has the fix."""
+    own = {name: [thread for thread in threads if thread.unit not in stale] for name, threads in own.items()}
+    check_id, expected = "workloads.placement", "each workload's threads on its CPUs"
+    placed = context.workloads.placement.workloads
+    faults = [f"the CPUs of {each.name} are not isolated yet" for each in placed if each not in context.workloads.ready]
+    faults += [line for each in context.workloads.ready for line in _astray(context, each, own[each.name])]
+    stopped = tuple(f"{each.name} is not running, or must restart" for each in placed if not own[each.name])
+    if not faults and len(stopped) == len(placed):
+        return unavailable(check_id, expected, summary(stopped))
+    fix = (
+        "Restart its service. If it strays again, remove any other CPUAffinity= or AllowedCPUs= of the unit, and have "
+        "the program pin itself only within $EPYC_CPUS. A thread that a named thread starts needs a name in `threads`."
+    )
+    check = none_of(check_id, expected, faults, "Reboot." if late == PENDING else fix, late)
+    return check._replace(details=check.details + stopped)
+
+
+def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator[str]:
+    """The check workloads.threads covers the named threads. Any other thread may pin itself to a spare CPU."""
+    on_housekeeping = placed.workload.other_threads == "housekeeping"
+    for thread in threads:
+        mask = thread.mask & context.online
+        is_home = mask <= placed.spare or (on_housekeeping and mask <= context.plan.housekeeping)
+        if not is_home and not members.role(placed, thread):
+            home = cpulist.to_text(placed.start_cpus(context.plan.housekeeping))
+            yield f"{thread} of {placed.name} may use CPUs {cpulist.to_text(mask)}, and belongs on {home}"
+
+
+def _missing(placed: List[Placed], own: Members) -> List[Check]:
+    running = [each for each in placed if each.threads and own[each.name]]
+    faults = [
+        f"{each.name} has no thread named {name}" for each in running for name in members.missing(each, own[each.name])
+    ]
+    fix = "Compare `threads` with the names that `ps -eLo pid,comm` shows. Run `epyc-tune apply` for a late thread."
+    return [none_of("workloads.missing", "each named thread exists", faults, fix)] if running else []
+
+
+def _others(context: Context, reaching: List[tasks.Mask], own: Members) -> List[Thread]:
+    """Every thread that may run in a workload's CCX, apart from that of a workload that stays on its own cores."""
+    host, placement = context.host, context.workloads.placement
+    homes = {thread.task.pid: placed.occupied for placed in placement.workloads for thread in own[placed.name]}
+    held, is_confined = placement.held, context.plan.profile in profiles.CONFINING
+
+    def is_suspect(pid: int, mask: CpuSet) -> bool:
+        is_pinned = mask.isdisjoint(context.plan.housekeeping)
+        return (is_confined or is_pinned) and not mask & held <= homes.get(pid, frozenset())
+
+    suspects = [(pid, tid) for pid, tid, mask in reaching if is_suspect(pid, mask)]
+    if not suspects:
+        return []
+    host.sleep(_SECOND_LOOK_SECONDS)  # A new process may be about to pin itself or to exit, or be a workload's own.
+    owners = members.processes(host, placement.workloads, tasks.processes(host))
+    by_name = {placed.name: placed.occupied for placed in placement.workloads}
+    homes.update({pid: by_name[name] for pid, name in owners.items()})
+    again = ((pid, tid, tasks.allowed(host, pid, tid)) for pid, tid in suspects)
+    threads = pinned.describe(host, [(pid, tid, mask) for pid, tid, mask in again if mask and is_suspect(pid, mask)])
+    return [thread._replace(mask=thread.mask - homes.get(thread.task.pid, frozenset())) for thread in threads]
+
+
+def _intruders(context: Context, others: List[Thread], late: str) -> Check:
+    lines, is_pinned = {}, False
+    for placed in context.workloads.placement.workloads:
+        for thread in (thread for thread in others if thread.mask & placed.occupied):
+            cpus = cpulist.to_text(thread.mask & placed.occupied)
+            lines[placed.name, thread.task.pid] = f"{thread} may use CPUs {cpus} of {placed.name}"
+            is_pinned = is_pinned or thread.mask.isdisjoint(context.plan.housekeeping)
+    status = FAILED if is_pinned else late  # A reboot confines the system's tasks, but undoes nobody's pin.
+    fix = "Stop that task, or move it: `epyc-tune cpus free` and `epyc-tune cpus housekeeping` list the CPUs for it."
+    expected = "no other task on a workload's cores or their siblings"
+    return none_of(
+        "workloads.intruders", expected, list(lines.values()), fix if status == FAILED else "Reboot.", status
+    )
+
+
+def _restart(context: Context, late: str) -> Tuple[List[Check], List[str]]:
+    """Also returns the units that must restart."""
+    names, expected = context.workloads.placement.units, "each service started with its present drop-in"
+    try:
+        stale = drop_ins.must_restart(context.host, names)
+    except FAULTS as error:
+        return [unavailable("workloads.restart", expected, one_line(error))], []
+    fix = "Reboot." if late == PENDING else f"When it suits you, run `{drop_ins.restart_command(stale)}`."
+    faults = [f"{name} started before its drop-in changed" for name in stale]
+    return [none_of("workloads.restart", expected, faults, fix, late)] if names else [], stale
+
+
+def _advice(context: Context, own: Members, others: List[Thread]) -> Check:
+    placement = context.workloads.placement
+    lines = list(workloads.irq_advice(context))
+    try:
+        lines += unit_facts.doubts(context.host, placement.units).values()
+    except FAULTS as error:
+        lines.append(one_line(error))
+    for placed in placement.workloads:
+        for named in placed.workload.threads:
+            count = sum(members.role(placed, thread) == named for thread in own[placed.name])
+            lines += [f"{count} threads of {placed.name} match {named.pattern}, and share one core"] * (count > 1)
+    empty = placement.held - union(placed.occupied for placed in placement.workloads)
+    beside = {t.task.pid: t for t in others if t.mask & empty and t.mask.isdisjoint(context.plan.housekeeping)}
+    lines += [f"{thread} is pinned to the empty rest of a workload's CCX" for thread in beside.values()]
+    fix = f"Compare {file.PATH} with `epyc-tune status`."
+    return none_of("workloads.advice", "each workload has what its section asks for", lines, fix, ADVICE)

@@ -1,0 +1,180 @@
+"""Reads the workloads file: the settings file's syntax, with a section for each workload."""
+
+import os
+import re
+from typing import Any, Callable, Dict, List, Sequence, Tuple
+
+from tuned_epyc import files, units
+from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.host.system import Host
+from tuned_epyc.planning import hugepages, settings_file, trimming, values
+from tuned_epyc.planning.settings import Entry
+from tuned_epyc.workloads.model import NamedThread, Workload
+
+PATH = "/etc/tuned/epyc-workloads.conf"
+SETS = ("housekeeping", "isolated", "free")  # `epyc-tune cpus` takes these in place of a workload's name.
+
+_SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
+_THREAD_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,;\s])+""")
+_THREAD_NAME_BYTES = 15
+_NOT_SERVICES = (
+    ".socket",
+    ".timer",
+    ".path",
+    ".target",
+    ".mount",
+    ".automount",
+    ".swap",
+    ".slice",
+    ".scope",
+    ".device",
+)
+
+
+def installed(host: Host) -> List[Workload]:
+    """A missing file means no workloads. A broken symbolic link is an error."""
+    return read(host.path(PATH)) if os.path.lexists(host.path(PATH)) else []
+
+
+def read(path: str) -> List[Workload]:
+    return parse(settings_file.decode(files.read_limited(path, "workloads file", settings_file.LIMIT_MB), path), path)
+
+
+def parse(text: str, path: str) -> List[Workload]:
+    sections: List[Tuple[str, str, List[Entry]]] = []
+    for number, line in enumerate(settings_file.lines(text), 1):
+        place, section = f"{path}, line {number}", _SECTION.fullmatch(line)
+        if section:
+            sections.append((section.group(1).strip(), place, []))
+            continue
+        if line.lstrip().startswith("["):
+            raise UserError(f"{place}: {quoted(line.strip())} is not a section", "Write [name] on a line of its own.")
+        entry = settings_file.parse_line(line, place)
+        if entry and not sections:
+            raise UserError(f"{place}: this line belongs to no workload", "Put a line such as [feed] above it.")
+        if entry:
+            sections[-1][2].append(entry)
+    workloads = [build(*section) for section in sections]
+    _refuse_repeats([(f"[{w.name.lower()}]", w.place) for w in workloads], "Rename one, or join the two sections.")
+    for key in ("units", "irqs"):
+        named = [(name, workload.place_of(key)) for workload in workloads for name in getattr(workload, key)]
+        _refuse_repeats(named, "Give it to only one workload.")
+    return workloads
+
+
+def build(name: str, place: str, entries: Sequence[Entry]) -> Workload:
+    # The name goes into unit files and environment variables, so it has no character that needs quoting.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        fix = "Use up to 64 letters, digits, _, . and -, and start with a letter or a digit."
+        raise UserError(f"{place}: {quoted(name)} cannot name a workload", fix)
+    if name.lower() in (*SETS, "variables"):
+        raise UserError(f"{place}: the name {name} is reserved", "Give the workload another name.")
+    _refuse_repeats([(entry.key, entry.place) for entry in entries], "Keep one of the two lines.")
+    chosen = {entry.key: _value(name, entry) for entry in entries if entry.text or entry.key not in _READERS}
+    written = tuple(entry for entry in entries if entry.text)
+    workload = Workload(name, place, written, other_threads="housekeeping" if chosen.get("threads") else "workload")
+    workload = workload._replace(**chosen)
+    for one, other in (("cores", "ccxs"), ("near", "node")):
+        if one in chosen and other in chosen:
+            raise UserError(f"{workload.place_of(other)}: {name} has both {one} and {other}", "Keep one of the two.")
+    return _sized(workload)
+
+
+def _sized(workload: Workload) -> Workload:
+    fewest = workload.fewest_cores
+    if 0 < workload.cores < fewest:
+        problem = f"the threads of {workload.name} need {units.count(fewest, 'core')}, not {workload.cores}"
+        raise UserError(f"{workload.place_of('cores')}: {problem}", f"Write cores = {fewest}, or leave the line out.")
+    if workload.cores or workload.ccxs:
+        return workload
+    return workload._replace(cores=fewest) if workload.threads else workload._replace(ccxs=1)
+
+
+def _refuse_repeats(named: Sequence[Tuple[str, str]], fix: str) -> None:
+    seen: Dict[str, str] = {}
+    for name, place in named:
+        if name in seen:
+            raise UserError(f"{place}: {quoted(name)} is already on {seen[name].rpartition(', ')[2]}", fix)
+        seen[name] = place
+
+
+def _value(name: str, entry: Entry) -> Any:
+    if entry.key not in _READERS:
+        raise UserError(f"{entry.place}: unknown key {quoted(entry.key)} in {name}", suggest(entry.key, _READERS))
+    try:
+        if "${" in entry.text:
+            raise UserError("TuneD's ${...} is not expanded in this file", "Write the value itself.")
+        return _READERS[entry.key](entry.text)
+    except UserError as error:
+        raise error.at(f"{entry.place}: {entry.key} of {name}") from None
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not int(text):
+        raise UserError(f"{quoted(text)} is not a count", "Write how many, such as 2. This file has no CPU numbers.")
+    return int(text)
+
+
+def _node(text: str) -> int:
+    match = re.fullmatch(r"(?:node ?)?([0-9]{1,4})", text.lower())
+    if not match:
+        raise UserError(
+            f"{quoted(text)} is not a NUMA node", "Write one node's number, as `epyc-tune topology` has it."
+        )
+    return int(match.group(1))
+
+
+def _service(word: str) -> str:
+    name = word if word.endswith(".service") else word + ".service"
+    if word.endswith(_NOT_SERVICES) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@\\-]{0,200}", word):
+        raise UserError(f"{quoted(word)} is not the name of a service", "Write names such as feed-handler.service.")
+    if name.endswith("@.service"):
+        raise UserError(f"{name} is a template", f"Name each instance, as in {name.replace('@.', '@1.')}.")
+    # epyc-tune.service starts or restarts irqbalance and our own units, so they must never wait for it.
+    if trimming.is_protected(name) or re.match(r"irqbalance\.|epyc-(tune|threads|metrics)\b", name):
+        raise UserError(f"{name} is part of the system, and stays on housekeeping CPUs", "Take it out.")
+    return name
+
+
+def _threads(text: str) -> Tuple[NamedThread, ...]:
+    words = _THREAD_WORD.findall(re.sub(r"(?i) ?: ?fifo(?: (?=[0-9]))?", ":fifo", " ".join(text.split())))
+    threads: Dict[str, NamedThread] = {}
+    for thread in (_thread(re.sub("[\"']", "", word)) for word in words):
+        if thread.pattern in threads:
+            raise UserError(f"{quoted(thread.pattern)} is named twice", "Threads with one name share one core.")
+        threads[thread.pattern] = thread
+    return tuple(threads.values())
+
+
+def _thread(word: str) -> NamedThread:
+    match = re.fullmatch(r"(?i)(.*):((?:fifo|rr)(?![a-z]).*)", word)
+    pattern, policy = match.groups() if match else (word, "")
+    if not pattern or not re.fullmatch(r"|fifo[1-9][0-9]?", policy):
+        fix = "Write NAME, or NAME:fifoN with N from 1 to 99."
+        raise UserError(f"{quoted(word)} is not a thread's name and priority", fix)
+    if len(re.sub(r"\[[^]]*\]", "?", pattern.replace("*", "")).encode()) > _THREAD_NAME_BYTES:
+        fix = f"Write {quoted(pattern[:_THREAD_NAME_BYTES])}, as `ps -L` shows it."
+        raise UserError(f"the kernel cuts a thread's name to 15 characters, so {quoted(pattern)} never matches", fix)
+    return NamedThread(pattern, int(policy[4:] or 0))
+
+
+def _amount(text: str) -> str:
+    amounts = hugepages.parse(text).amounts
+    if any(node is not None for node, _ in amounts):
+        raise UserError("the pages go to the workload's own node", "Write only an amount, such as 8G.")
+    return amounts[0][1] if amounts else ""
+
+
+_READERS: Dict[str, Callable[[str], Any]] = {
+    "cores": _count,
+    "ccxs": _count,
+    "near": str,
+    "node": _node,
+    "share_l3": values.switch,
+    "siblings": values.choice("idle", "use"),
+    "units": lambda text: tuple(dict.fromkeys(map(_service, values.words(text)))),
+    "threads": _threads,
+    "other_threads": values.choice("housekeeping", "workload"),
+    "irqs": values.patterns,
+    "hugepages": _amount,
+}

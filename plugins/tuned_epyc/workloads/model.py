@@ -1,0 +1,96 @@
+"""What a workload asks for, and what it gets."""
+
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.machine.model import CpuSets
+from tuned_epyc.planning.settings import Entry
+
+NAME_VARIABLE = "EPYC_WORKLOAD"
+
+
+class NamedThread(NamedTuple):
+    pattern: str
+    priority: int  # The FIFO priority, or 0 to leave the thread's scheduling as the program set it.
+
+
+class Workload(NamedTuple):
+    name: str
+    place: str  # For messages: the file and line of its section.
+    entries: Tuple[Entry, ...]  # Its lines as they were written.
+    cores: int = 0  # Exactly one of cores and ccxs is not 0.
+    ccxs: int = 0
+    near: str = ""
+    node: Optional[int] = None
+    share_l3: bool = False
+    siblings: str = "idle"
+    units: Tuple[str, ...] = ()
+    threads: Tuple[NamedThread, ...] = ()
+    other_threads: str = "workload"
+    irqs: Tuple[str, ...] = ()
+    hugepages: str = ""
+
+    @property
+    def fewest_cores(self) -> int:
+        """Each named thread needs a core, and the other threads need one more if they run beside them."""
+        return max(len(self.threads) + (self.other_threads == "workload"), 1)
+
+    @property
+    def demand(self) -> object:
+        """Everything that decides which cores would do. While this is unchanged, the workload keeps its cores."""
+        return self.cores, self.ccxs, self.near, self.node, self.share_l3, bool(self.irqs), self.hugepages
+
+    def place_of(self, *keys: str) -> str:
+        """The line of the first of these keys that is set, or else the line of the section."""
+        return next((entry.place for key in keys for entry in self.entries if entry.key == key), self.place)
+
+
+class Placed(NamedTuple):
+    workload: Workload
+    node: int
+    cores: CpuSets
+    irq_core: CpuSet  # Empty without `irqs`.
+    held: CpuSet  # The isolated CPUs of every CCX that it has a core in. No job or guest is put on them.
+    threads: Dict[str, int]  # From the pattern of each named thread to its CPU.
+    pages: int  # The count of huge pages that it adds to its node.
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    @property
+    def cpus(self) -> CpuSet:
+        """The isolated CPUs that its threads may run on."""
+        return union(self.cores) if self.workload.siblings == "use" else frozenset(map(min, self.cores))
+
+    @property
+    def occupied(self) -> CpuSet:
+        """Its whole cores, with their idle siblings and the core for its IRQs."""
+        return union(self.cores) | self.irq_core
+
+    @property
+    def spare(self) -> CpuSet:
+        """Those of its CPUs that are not on the core of a named thread."""
+        return self.cpus - union(core for core in self.cores if min(core) in self.threads.values())
+
+    def start_cpus(self, housekeeping: CpuSet) -> CpuSet:
+        """The affinity that its processes start with."""
+        return self.spare if self.workload.other_threads == "workload" else housekeeping
+
+    def variables(self, housekeeping: CpuSet) -> Dict[str, str]:
+        cpus = {"EPYC_CPUS": cpulist.to_text(self.cpus), "EPYC_HOUSEKEEPING": cpulist.to_text(housekeeping)}
+        return {NAME_VARIABLE: self.name, **cpus}
+
+
+class Placement(NamedTuple):
+    workloads: List[Placed]
+    warnings: List[str]
+
+    @property
+    def held(self) -> CpuSet:
+        return union(placed.held for placed in self.workloads)
+
+    @property
+    def units(self) -> List[str]:
+        return [unit for placed in self.workloads for unit in placed.workload.units]

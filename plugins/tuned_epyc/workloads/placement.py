@@ -1,0 +1,127 @@
+"""Places workloads. A pure function of a plan, the workloads, and their earlier placement."""
+
+from typing import Dict, Iterator, List, Optional, Sequence, Tuple
+
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.errors import UserError
+from tuned_epyc.planning import profiles
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads import picking
+from tuned_epyc.workloads.model import Placed, Placement, Workload
+from tuned_epyc.workloads.picking import Pick
+from tuned_epyc.workloads.room import Room
+
+
+def place(
+    plan: Plan,
+    workloads: Sequence[Workload],
+    earlier: Sequence[Placed] = (),
+    guests: CpuSet = NO_CPUS,
+    unready: CpuSet = NO_CPUS,
+) -> Placement:
+    """Raises UserError if a workload does not fit.
+
+    A workload that needs new cores never gets a CCX that has CPUs of `guests`. It gets CPUs of `unready`, which are
+    not isolated until the next boot, only if the others will not do.
+    """
+    before = {placed.name: placed for placed in earlier}
+    room = Room(plan, guests)
+    moving = [workload for workload in workloads if not _stays(room, workload, before.get(workload.name))]
+    staying = list(room.placed)
+    try:
+        # In the file's order, a section that is added at the end changes nothing even where there is no record.
+        _place_all(room, moving, before, unready)
+    except UserError as in_order:
+        room.placed = staying
+        try:
+            _place_all(room, sorted(moving, key=_ease), before, unready)
+        except UserError:
+            raise in_order from None
+    found = {placed.name: placed for placed in room.placed}
+    result = [found[workload.name] for workload in workloads]
+    return Placement(result, [text for placed in result for text in _warnings(plan, placed, before.get(placed.name))])
+
+
+def salvage(plan: Plan, earlier: Sequence[Placed], guests: CpuSet = NO_CPUS, unready: CpuSet = NO_CPUS) -> Placement:
+    """Keeps the earlier placement as far as the plan still allows. A workload with no room is dropped, and named."""
+    room = Room(plan, guests)
+    moving = [placed for placed in earlier if not _stays(room, placed.workload, placed)]
+    before, dropped = {placed.name: placed for placed in earlier}, []
+    for placed in moving:
+        try:
+            _place_all(room, [placed.workload], before, unready)
+        except UserError:
+            dropped.append(f"{placed.name} has lost its CPUs, and no others are free.")
+    result = sorted(room.placed, key=lambda placed: list(before).index(placed.name))
+    return Placement(result, [text for each in result for text in _warnings(plan, each, before[each.name])] + dropped)
+
+
+def _ease(workload: Workload) -> Tuple[bool, int, int]:
+    """A sort key that puts first the workloads that have the fewest places to go."""
+    return not workload.near and workload.node is None, -workload.ccxs, -workload.cores
+
+
+def _stays(room: Room, workload: Workload, earlier: Optional[Placed]) -> bool:
+    """Gives an unchanged workload its earlier cores, if they are still there for it."""
+    if earlier is None or earlier.workload.demand != workload.demand:
+        return False
+    # A device can be missing for a while, as before its driver has loaded. That is no reason to move or refuse.
+    device = room.plan.topology.device(workload.near) if workload.near else None
+    for zone, openings in room.openings(workload, device.cpus if device else room.plan.isolated):
+        pick = picking.same_cores(workload, zone, openings, earlier)
+        if pick and (workload.node is None or zone.id == earlier.node):
+            try:
+                room.placed.append(_placed(room, workload, pick, earlier))
+            except UserError:
+                return False  # The node no longer has room for its huge pages.
+            return True
+    return False
+
+
+def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Placed], unready: CpuSet) -> None:
+    for workload in sorted(workloads, key=lambda workload: workload.name not in before):
+        # The service of a workload that was changed or removed runs on its old cores until it is restarted.
+        vacated = union(placed.occupied for name, placed in before.items() if name != workload.name)
+        room.placed.append(_best(room, workload, before.get(workload.name), [unready | vacated, unready, NO_CPUS]))
+
+
+def _best(room: Room, workload: Workload, earlier: Optional[Placed], to_avoid: List[CpuSet]) -> Placed:
+    """Avoids the first set of CPUs that it can, unless that takes more CCXs or leaves the workload's earlier cores."""
+    region, options = room.region(workload), []
+    for rank, avoided in enumerate(dict.fromkeys(to_avoid)):
+        their_ccxs = union(ccx for ccx in room.plan.topology.ccxs if ccx & avoided)
+        cpus = region - (avoided if workload.share_l3 and workload.cores else their_ccxs)
+        for zone, openings in room.openings(workload, cpus):
+            for pick in picking.picks(workload, zone, openings, earlier):
+                options.append(((*pick.cost[:2], rank, *pick.cost[2:]), pick))
+    refusals = []
+    for _, pick in sorted(options, key=lambda option: option[0]):
+        try:
+            return _placed(room, workload, pick, earlier)
+        except UserError as error:
+            refusals.append(error)
+    raise refusals[0] if refusals else room.shortage(workload)
+
+
+def _placed(room: Room, workload: Workload, pick: Pick, earlier: Optional[Placed]) -> Placed:
+    """Each named thread keeps its core if the workload still has that core."""
+    had = earlier.threads if earlier else {}
+    kept = {name: core for name, _ in workload.threads for core in pick.cores if had.get(name) == min(core)}
+    unused = (core for core in pick.cores if core not in kept.values())
+    threads = {name: min(kept.get(name) or next(unused)) for name, _ in workload.threads}
+    occupied = union(pick.cores) | pick.irq_core
+    held = union(ccx for ccx in room.plan.topology.ccxs if ccx & occupied) & room.plan.isolated
+    return Placed(workload, pick.zone.id, pick.cores, pick.irq_core, held, threads, room.pages(workload, pick.zone))
+
+
+def _warnings(plan: Plan, placed: Placed, earlier: Optional[Placed]) -> Iterator[str]:
+    if earlier and not all(core & placed.cpus for core in earlier.cores):
+        old, new = cpulist.to_text(earlier.cpus), cpulist.to_text(placed.cpus)
+        is_changed = earlier.workload.demand != placed.workload.demand
+        why = "its section has changed" if is_changed else "the machine or the isolated CPUs have changed"
+        yield f"{placed.name} moves from CPUs {old} to {new}, because {why}."
+    if any(ccx & placed.cpus and ccx & plan.housekeeping for ccx in plan.topology.ccxs):
+        yield f"{placed.name} shares an L3 cache with housekeeping CPUs."
+    if plan.profile not in profiles.CONFINING:
+        yield f"{plan.profile} does not keep other tasks off the CPUs of {placed.name}. Use epyc-lowlatency for that."

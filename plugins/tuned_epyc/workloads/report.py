@@ -1,0 +1,36 @@
+"""Placed workloads in words, and as groups on a map."""
+
+from typing import List
+
+from tuned_epyc import cpulist, units
+from tuned_epyc.cpulist import union
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.render import layout
+from tuned_epyc.render.layout import Group
+from tuned_epyc.workloads.model import Placed, Placement
+
+
+def describe(placed: Placed) -> str:
+    parts = [f"CPUs {cpulist.to_text(placed.cpus)}, node {placed.node}"]
+    for pattern, priority in placed.workload.threads:
+        parts.append(f"{pattern} on {placed.threads[pattern]}" + (f" at FIFO {priority}" if priority else ""))
+    if placed.workload.other_threads == "housekeeping":
+        parts.append("other threads on housekeeping CPUs")
+    elif placed.threads:
+        parts.append(f"other threads on {cpulist.to_text(placed.spare)}")
+    parts += [f"IRQs on {min(placed.irq_core)}"] if placed.irq_core else []
+    parts += [units.count(placed.pages, "huge page")] if placed.pages else []
+    return "; ".join(parts)
+
+
+def groups(placement: Placement) -> List[Group]:
+    found = layout.lettered((placed.name, placed.occupied) for placed in placement.workloads)
+    found = [group._replace(detail=describe(placed)) for group, placed in zip(found, placement.workloads)]
+    return found + layout.kept_empty(placement.held - union(group.cpus for group in found))
+
+
+def about_balancing(plan: Plan, placement: Placement) -> List[str]:
+    unbalanced = plan.boot_cpus("isolcpus", "domain")
+    names = [placed.name for placed in placement.workloads if len(placed.start_cpus(frozenset()) & unbalanced) > 1]
+    advice = "Name them in `threads`, have the program pin them within $EPYC_CPUS, or set load_balance = true."
+    return [f"The kernel does not spread the threads of {', '.join(names)} over their CPUs. {advice}"] if names else []
