@@ -33,6 +33,7 @@ RISK = "[risk]\nunits = risk\ncores = 1\nshare_l3 = true\n"
 @pytest.fixture(scope="module", autouse=True)
 def _installed(guest):
     guest.install_ours()
+    steps.configure_lowlatency(guest, "")
     guest.write("/usr/local/bin/vendor", SERVICE)
     guest.run("chmod 755 /usr/local/bin/vendor; useradd -m trader")
     feed = UNIT.format("/usr/local/bin/vendor fh-rx fh-decode fh-log", "User=trader")

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shutil
 
 from fake_systemd import FakeSystemd
 from machines import M32, ROOT
@@ -35,6 +36,7 @@ class FakeHost(Host):
         self.everywhere = cpulist.to_text(topology.online)
         self.systemd = FakeSystemd(self)
         self.tools = {}  # Stand-ins for other programs, by name.
+        self.leaders = {}  # From the id of a further thread to that of its process.
         self.changes = []
         self.die_after = None
         self.managed = {}  # IRQ number to errno.
@@ -75,9 +77,12 @@ class FakeHost(Host):
         with open(self.path(path), "w", encoding="utf-8") as stream:
             stream.write(text + "\n")
 
-    def add_task(self, pid, name, flags=0, mask=None, cpu=0, cgroup="/", tid=None, started=7, policy=0, priority=0):
+    def add_task(
+        self, pid, name, flags=0, mask=None, cpu=0, cgroup="/", tid=None, started=7, policy=0, priority=0, parent=0
+    ):
+        self.leaders.update({tid: pid} if tid and tid != pid else {})
         folder = f"/proc/{pid}/task/{tid or pid}"
-        fields = ["S", *["0"] * 49]
+        fields = ["S", str(parent), *["0"] * 48]
         fields[6], fields[19], fields[36:39] = str(flags), str(started), map(str, (cpu, priority, policy))
         self.put(folder + "/stat", f"{tid or pid} ({name}) {' '.join(fields)}")
         self.put(folder + "/status", f"Name:\t{name}\nCpus_allowed_list:\t{mask or self.everywhere}\nMems_allowed:\t1")
@@ -203,10 +208,20 @@ class FakeHost(Host):
             super().remove(path)
             self.changed(path)
 
+    def read_bytes(self, path):
+        """As in the real /proc, any thread can also be reached under its own id."""
+        own = re.fullmatch(r"/proc/(\d+)/task/\1/(\w+)", path) if self.leaders else None
+        pid = own and self.leaders.get(int(own.group(1)))
+        return super().read_bytes(f"/proc/{pid}/task/{own.group(1)}/{own.group(2)}" if pid else path)
+
+    def end_process(self, pid):
+        shutil.rmtree(self.path(f"/proc/{pid}"))
+
     def _change_task(self, tid, **changes):
-        task = tasks.read(self, tid, tid)
+        task, pid = tasks.read(self, tid, tid), self.leaders.get(tid, tid)
         now = {"mask": self.mask_of(tid), "policy": task.policy, "priority": task.priority, "started": task.started}
-        self.add_task(tid, task.name, task.flags, cgroup=tasks.cgroup(self, tid, tid), **{**now, **changes})
+        now.update(tid=tid, parent=task.parent, cgroup=tasks.cgroup(self, tid, tid))
+        self.add_task(pid, task.name, task.flags, **{**now, **changes})
         self.changed(f"task {tid}")
 
     def set_affinity(self, tid, cpus):

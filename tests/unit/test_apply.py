@@ -238,7 +238,7 @@ def test_rcu_boosters_get_a_priority_above_ksoftirqd(host):
     host.add_task(70, "rcub/1", KERNEL, policy=os.SCHED_FIFO, priority=1)
     host.add_task(71, "rcub/1")  # A user's task can have any name.
     host.apply(PLAN)
-    assert [tasks.read(host, pid, pid)[-2:] for pid in (70, 71)] == [(4, os.SCHED_FIFO), (0, os.SCHED_OTHER)]
+    assert [tasks.read(host, pid, pid)[-3:-1] for pid in (70, 71)] == [(4, os.SCHED_FIFO), (0, os.SCHED_OTHER)]
 
 
 @pytest.mark.parametrize("pid", [RCU, 61], ids=["affinity", "priority"])
@@ -264,7 +264,7 @@ def test_a_rollback_undoes_the_newest_change_first(host):
 @pytest.mark.parametrize("name", ["a) R 1 (b", "job (1)", "two\nlines"])
 def test_a_tasks_name_cannot_pass_for_its_other_fields(host, name):
     host.add_task(90, name, cpu=5)
-    assert tasks.read(host, 90, 90) == (90, 90, name, "S", 0, 0, "7", 5, 0, 0)
+    assert tasks.read(host, 90, 90) == (90, 90, name, "S", 0, 0, "7", 5, 0, 0, 0)
 
 
 def test_after_tuned_waits_until_tuned_has_started(host, monkeypatch):

@@ -11,6 +11,7 @@ from planner import PROFILES, refusal, refused
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import stored
 from tuned_epyc.render import layout, svg, text
+from workload_cases import check_random_edits
 
 CAPTURES = sorted(glob.glob(os.path.join(os.environ["EPYC_TOPOLOGIES"], "*.xml")))
 
@@ -76,3 +77,11 @@ def test_a_valid_plan_or_the_right_refusal(capture):
         assert stored.from_json(stored.to_json(plan)) == plan
         assert plan.profile in text.plan_report(plan, colour=False)
         assert svg.cpu_map(topology, layout.plan_groups(plan)).count('text-anchor="middle"') == len(online)
+
+
+@pytest.mark.parametrize("capture", list(filter(hwloc_reads, CAPTURES)), ids=os.path.basename)
+def test_random_edits_of_workloads_give_no_overlap_whole_cores_and_no_move(capture):
+    topology = hwloc.load(capture)
+    plan = plan_for(topology, "lowlatency" if len(topology.cores) > 1 else "hpc")
+    taken = sum(check_random_edits(plan, seed, 40) for seed in range(3))
+    assert bool(taken) == bool(plan.isolated)

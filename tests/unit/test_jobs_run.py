@@ -161,7 +161,11 @@ def test_a_reused_pid_and_stray_files_claim_nothing(host, jobs):
     os.mkfifo(f"{folder}/{name}")
     os.symlink("8", f"{folder}/epyc-tune-claim.1.1.1")
     assert claims.held(host) == []
-    assert host.names(claims.FOLDER) == ["epyc-tune-claim.1.1.1", name]
+    claims.take(host, frozenset([3]))
+    assert [found for found in host.names(claims.FOLDER) if f".{os.getpid()}." not in found] == [
+        "epyc-tune-claim.1.1.1",
+        name,
+    ]
 
 
 def test_a_second_claim_of_one_process_replaces_the_first(host):

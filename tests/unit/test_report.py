@@ -114,7 +114,7 @@ def test_the_parts_and_versions(site, xml):
 def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):
     there, here = json.loads(collect.collect(site, xml).members["plan.json"]), plan_from(saved())
     assert (here["profile"], here["housekeeping"], here["settings"]["nic"]) == ("epyc-kvm-host", "0-3", "enx-0")
-    assert here == {**there, "topology": {**there["topology"], "irqs": 0}}
+    assert here == {**there, "workloads": [], "topology": {**there["topology"], "irqs": 0}}
 
 
 def test_options_override_a_report(saved, tmp_path):

@@ -11,6 +11,7 @@ from tuned_epyc.host.scope import Cpuset
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import table, this_host
 from tuned_epyc.owners.table import Owner
+from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import NAME_VARIABLE
@@ -32,7 +33,10 @@ def whole(plan: Plan) -> Pool:
 
 def of_caller(host: Host, plan: Plan) -> Pool:
     cpuset = scope.cpuset(host)
-    cpus = usable(plan, cpuset, frozenset(os.sched_getaffinity(0)))
+    mask = frozenset(os.sched_getaffinity(0))
+    if plan.profile == profiles.LOWLATENCY and mask == cpuset.cpus - this_host.isolated_now(host) != cpuset.cpus:
+        mask = plan.housekeeping  # Until a reboot, systemd hands down the housekeeping CPUs of the earlier plan.
+    cpus = usable(plan, cpuset, mask)
     if not cpus:
         raise UserError("this process may use no CPU in the plan", "Run `systemctl restart tuned` to plan again.")
     return Pool(cpus, cpuset, host.cpus("isolated"))

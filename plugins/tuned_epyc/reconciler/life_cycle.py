@@ -9,7 +9,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.reconciler import journal
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
-from tuned_epyc.reconciler.reconcile import reconcile, remove_workloads
+from tuned_epyc.reconciler.reconcile import reconcile
 from tuned_epyc.workloads import record
 
 GRACE_SECONDS = 15
@@ -20,7 +20,7 @@ def dry_run(host: Host) -> Outcome:
     plan = published.read_plan(host)
     reconcile(host, plan, journal.Journal(host), outcome, dry_run=True)
     if plan is None and _has_workloads(host) and not _is_ours(host, active_profile.load(host)):
-        remove_workloads(host, journal.Journal(host), outcome, dry_run=True)
+        _remove_workloads(host, outcome, dry_run=True)
     return outcome
 
 
@@ -35,7 +35,7 @@ def apply(host: Host) -> Outcome:
         reconcile(host, plan, locked, outcome)
         if plan is None:
             with outcome.attempt("record why there is no plan"):
-                _explain_absence(host, locked, outcome)
+                _explain_absence(host, outcome)
     return outcome
 
 
@@ -43,7 +43,22 @@ def _has_workloads(host: Host) -> bool:
     return host.exists(record.PATH) or bool(drop_ins.installed(host))
 
 
-def _explain_absence(host: Host, locked: journal.Journal, outcome: Outcome) -> None:
+def _remove_workloads(host: Host, outcome: Outcome, dry_run: bool = False) -> None:
+    """Goes by the files' names and not by the journal, since they may come from an earlier boot."""
+    for unit in drop_ins.installed(host):
+        with outcome.attempt(f"remove the drop-in of {unit}"):
+            if not dry_run:
+                drop_ins.DropInKnob(unit).write(host, "")
+            outcome.changes.append(f"{unit}: a workload's drop-in -> no drop-in")
+            outcome.notes.append(f"if {unit} is running, it keeps its workload's CPUs until it restarts")
+    if host.exists(record.PATH):
+        with outcome.attempt("remove the record of the workloads"):
+            if not dry_run:
+                host.remove(record.PATH)
+            outcome.changes.append("workloads: placed -> none")
+
+
+def _explain_absence(host: Host, outcome: Outcome) -> None:
     """TuneD stays up when a profile fails to load, and only logs the reason. So the unit loads the profile to see."""
     active = active_profile.load(host)
     if active.error and _is_ours(host, active):
@@ -55,7 +70,7 @@ def _explain_absence(host: Host, locked: journal.Journal, outcome: Outcome) -> N
     if outcome.changes and active.names and not active.is_ours:
         outcome.notes.append(f"if {' '.join(active.names)} sets any of these too, run `systemctl restart tuned`")
     if not active.is_ours:  # While TuneD is only stopped, the placement stays for its next start.
-        remove_workloads(host, locked, outcome)
+        _remove_workloads(host, outcome)
     if not active.is_ours and (boot_record.is_installed(host) or host.exists(additions.PATH)):
         _clear_boot_entry(host, False, outcome)
 
@@ -82,8 +97,7 @@ def reset(host: Host) -> Outcome:
         host.remove(published.REFUSED)
     with outcome.attempt("restore the original values"), journal.locked(host) as locked:
         reconcile(host, None, locked, outcome)
-    with outcome.attempt("remove the workloads' drop-ins and record"), journal.locked(host) as locked:
-        remove_workloads(host, locked, outcome)
+    _remove_workloads(host, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if boot_record.still_running(host):

@@ -10,7 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.owners import this_host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns, knobs, stalls
-from tuned_epyc.reconciler.concerns import NAMED_THREADS, drop_ins, workloads
+from tuned_epyc.reconciler.concerns import NAMED_THREADS
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Want
 from tuned_epyc.reconciler.outcome import Outcome
@@ -40,11 +40,6 @@ def pin_named_threads(host: Host, plan: Plan, journal: Journal, outcome: Outcome
     statements = run.read(context, NAMED_THREADS)
     run.restore_unwanted()
     run.enforce(statements)
-
-
-def remove_workloads(host: Host, journal: Journal, outcome: Outcome, dry_run: bool = False) -> None:
-    """Removes the drop-ins and the record by their names, since they may come from an earlier boot."""
-    _Run(host, journal, outcome, dry_run).enforce([drop_ins.removal(host), workloads.recording(host, [])])
 
 
 class _Run:

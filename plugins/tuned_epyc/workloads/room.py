@@ -25,7 +25,9 @@ class Room:
         found: Dict[Zone, List[Opening]] = {zone: [] for zone in self._zones}
         for ccx, cores in self._cores.items():
             tenants = [placed for placed in self.placed if not placed.occupied.isdisjoint(ccx)]
-            if tenants and not all(each.share_l3 for each in [workload, *(placed.workload for placed in tenants)]):
+            # Where an L3 spans several nodes, a workload of whole CCXs leaves cores of that L3 unused.
+            is_closed = any(not t.workload.share_l3 or (t.workload.ccxs and t.cpus & ccx) for t in tenants)
+            if is_closed or (tenants and not workload.share_l3):
                 continue
             allowed = (ccx & cpus).difference(*(placed.occupied for placed in tenants))
             for zone in self._zones:

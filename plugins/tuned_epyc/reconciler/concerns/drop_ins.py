@@ -69,12 +69,6 @@ def installed(host: Host) -> List[str]:
     return [os.path.basename(os.path.dirname(path))[: -len(".d")] for path in host.glob(_PATH.format("*.service"))]
 
 
-def removal(host: Host) -> Statement:
-    wants = [Want(DropInKnob(unit), DropInKnob(unit).read(host) or "", False, [""]) for unit in installed(host)]
-    notes = [f"{want.knob} keeps its workload's CPUs until it next starts" for want in wants]
-    return Statement("workloads.units", "no drop-in", wants, notes=notes)
-
-
 def state(context: Context) -> List[Statement]:
     host, workloads = context.host, context.workloads
     owners = {unit: placed for placed in workloads.placement.workloads for unit in placed.workload.units}

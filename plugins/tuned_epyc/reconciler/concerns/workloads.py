@@ -1,6 +1,6 @@
 """Records the workloads' placement, so that it stays."""
 
-from typing import Iterator, List, Optional, Sequence
+from typing import Iterator, List, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
@@ -9,7 +9,6 @@ from tuned_epyc.owners import table, this_host
 from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 from tuned_epyc.workloads import file, record
-from tuned_epyc.workloads.model import Placed
 
 
 class RecordKnob(Knob):
@@ -39,23 +38,17 @@ class RecordKnob(Knob):
 
 
 def state(context: Context) -> List[Statement]:
-    decision = context.workloads
-    statement = recording(context.host, decision.placement.workloads)
-    if not statement.wants[0].actual and not decision.placement.workloads:
+    host, (placement, _, ready) = context.host, context.workloads
+    if not placement.workloads and not host.exists(record.PATH):
         return []
-    waiting = [placed.name for placed in decision.placement.workloads if placed not in decision.ready]
-    notes = [*decision.placement.warnings, *this_host.first_boot_warning(context.host, context.plan)]
-    notes += [f"{name} waits for the reboot: its CPUs are not isolated yet" for name in waiting]
-    notes += irq_advice(context)
-    notes += [] if statement.wants[0].complies else _occupants(context)
-    return [statement._replace(notes=notes)]
-
-
-def recording(host: Host, workloads: Sequence[Placed]) -> Statement:
-    knob, text = RecordKnob(), record.to_text(workloads)
+    knob, text = RecordKnob(), record.to_text(placement.workloads)
     actual = knob.read(host) or ""
-    is_right = actual == text and (bool(text) or not host.exists(record.PATH))
-    return Statement("workloads.applied", f"the placement follows {file.PATH}", [Want(knob, actual, is_right, [text])])
+    want = Want(knob, actual, bool(text) and actual == text, [text])
+    waiting = [placed.name for placed in placement.workloads if placed not in ready]
+    notes = [*placement.warnings, *this_host.first_boot_warning(host, context.plan), *irq_advice(context)]
+    notes += [f"{name} waits for the reboot: its CPUs are not isolated yet" for name in waiting]
+    notes += [] if want.complies else _occupants(context)
+    return [Statement("workloads.applied", f"the placement follows {file.PATH}", [want], notes=notes)]
 
 
 def irq_advice(context: Context) -> Iterator[str]:
