@@ -84,6 +84,8 @@ def test_each_kind_of_owner(shell):
     shell.add_task(600, "qemu", mask="0-7", cgroup=VCPU)
     shell.add_task(600, "CPU 0/KVM", mask="16", cgroup=VCPU, tid=601)
     shell.add_task(610, "kvm", mask="18-19", cgroup="/qemu.slice/200.scope")
+    shell.add_task(615, "qemu", mask="20-21")
+    shell.add_task(615, "CPU 0/KVM", mask="20", tid=616)
     shell.add_task(620, "unpinned", cgroup=VCPU.replace("web", "other"))
     shell.add_task(700, "simv", mask="24-27")
     shell.add_task(701, "child", mask="26", parent=700)
@@ -96,12 +98,13 @@ def test_each_kind_of_owner(shell):
         ("job", "simv (pid 700)", "24-27", "24-27"),
         ("guest", "web-1", "16", "16-17"),
         ("guest", "200", "18-19", "18-19"),
+        ("guest", "qemu (pid 615)", "20-21", "20-21"),
         ("task", "hot (pid 800)", "30", "30-31"),
     ]
-    assert found["free"] == shell("cpus free") == "20-23,28-29"
+    assert found["free"] == shell("cpus free") == "22-23,28-29"
     text = " ".join(shell("status").split())
     assert "30 hot (pid 800, old.service) at real-time priority 9 IRQ 50 (nvme0q3)" in text
-    assert "node 0: 0 whole CCXs, 3 cores" in text
+    assert "node 0: 0 whole CCXs, 2 cores" in text
 
 
 def test_two_workloads_keep_their_ccxs_and_nodes_in_either_order(tmp_path, monkeypatch, capsys):
@@ -144,6 +147,9 @@ def test_a_caller_may_use_the_cpus_that_it_was_given(shell):
     shell.add_task(900, "bash", mask="16-23")
     shell.mask = cpulist.parse("16-23")
     assert shell("run -- true") == "16-23"
+    for tid, mask in ((910, "16-23"), (911, "16")):
+        shell.add_task(910, "other", mask=mask, tid=tid)
+    assert shell("run -- true") is None
     shell.mask = cpulist.parse("8,10")
     assert shell("pin --format cpulist") is None
     os.environ["EPYC_WORKLOAD"] = "a"

@@ -15,6 +15,7 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import tasks
 from tuned_epyc.reconciler import journal, life_cycle, threads_unit
 from tuned_epyc.reconciler.concerns import drop_ins, irqbalance
+from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
 from tuned_host import SITE_PROFILES, activate, boot, reboot, verdict
 
@@ -115,7 +116,7 @@ def test_a_running_unit_is_named_until_it_restarts_or_the_edit_is_taken_back(run
         (
             lambda host: host.add_task(900, "backup", mask="10"),
             "workloads.intruders",
-            "backup (pid 900) may use CPUs 10",
+            "backup (pid 900) in / may use CPUs 10",
         ),
         (lambda host: host.add_task(900, "backup", mask="9"), "workloads.intruders", "CPUs 9 of feed"),
         (lambda host: drop_ins.DropInKnob("feed.service").write(host, ""), "workloads.units", "no drop-in"),
@@ -148,7 +149,7 @@ def test_advice_on_what_cannot_be_as_asked(running):
     details = " ".join(faults(running, 0, "advice")["workloads.advice"].details)
     for words in ("2 threads of feed match tx", "absent.service is not", "name real.service", "matches typo"):
         assert words in details
-    assert "the kernel manages IRQ 32" in details and "backup (pid 900) is pinned to the empty rest" in details
+    assert "the kernel manages IRQ 32" in details and "backup (pid 900) in / is pinned to the empty rest" in details
     assert drop_in(running, "alias") is None and "After=" not in drop_in(running, "absent")
 
 
@@ -169,8 +170,10 @@ def test_three_real_time_threads_and_a_backup_on_one_cpu_get_advice(host):
     host.add_spinner(802, "rival", 20, policy=0, priority=0)
     crowded, busy = faults(host, 0, "advice")["tasks.crowding"].details
     assert (
-        crowded.startswith("CPU 12 is shared by hot (pid 901) at real-time priority 50") and "backup.service" in crowded
+        crowded.startswith("CPU 12 is shared by hot (pid 901) in / at real-time priority 50")
+        and "backup.service" in crowded
     )
+    assert "backup.service" not in Scrubber([]).text(crowded)
     assert busy.startswith("CPU 20")
 
 

@@ -134,7 +134,7 @@ def test_random_edits_give_no_overlap_whole_cores_and_no_move(topology, seed):
         ("[a]\nthreads = x:fifo100", 2, "1 to 99"),
         ("[a]\nthreads = x:rr5", 2, "fifoN"),
         ("[a]\nthreads = x x:fifo5", 2, "twice"),
-        ("[a]\nthreads = feed-handler-receiver", 2, "'feed-handler-re'"),
+        ("[a]\nthreads = feed-handler-receiver", 2, "'feed-handler-re*'"),
         ("[a]\nunits = x.timer", 2, "feed-handler.service"),
         ("[a]\nunits = ../x", 2, "not the name of a service"),
         ("[a]\nunits = x%n", 2, "not the name of a service"),

@@ -84,7 +84,9 @@ def not_callers(owners: Sequence[Owner]) -> List[Owner]:
     def is_callers(owner: Owner) -> bool:
         if owner.kind == table.WORKLOAD:
             return owner.name == workload and mask <= owner.held
-        return owner.kind != table.GUEST and mask <= owner.cpus
+        if owner.kind == table.TASK:
+            return all(mask <= thread.mask for thread in owner.threads)
+        return owner.kind == table.JOB and mask <= owner.cpus
 
     return [owner for owner in owners if not is_callers(owner)]
 

@@ -32,7 +32,8 @@ class Thread(NamedTuple):
         return (match.group(1) or match.group(2) or "guest").replace("\\x2d", "-") if match else None
 
     def __str__(self) -> str:
-        return f"{self.task.name} (pid {self.task.tid}{', ' + self.unit if self.unit else ''})"
+        """Gives the whole cgroup and not the unit, because a report knows a cgroup as a name to take out."""
+        return f"{self.task.name} (pid {self.task.tid}) in {self.cgroup}"
 
 
 def unit_of(cgroup: str) -> str:

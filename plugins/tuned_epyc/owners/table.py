@@ -1,5 +1,6 @@
 """The owners of cores: workloads, guests, the jobs of `run`, and any other task that is pinned to isolated CPUs."""
 
+import re
 from typing import Dict, Iterable, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc import cpulist
@@ -14,6 +15,7 @@ from tuned_epyc.workloads.model import Placed
 WORKLOAD, GUEST, JOB, TASK = "workload", "guest", "job", "task"
 
 _MOST_NAMED = 5
+_VCPU = re.compile(r"CPU [0-9]+/(KVM|TCG)")  # This marks a QEMU that no hypervisor has started.
 
 
 class Owner(NamedTuple):
@@ -47,18 +49,20 @@ def live(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
     job_of = {mask: next((j for j in jobs.values() if mask <= j.cpus), None) for mask in {mask for _, _, mask in masks}}
     names = {task.pid: task.name for task in leaders}
     groups: Dict[Tuple[str, str], List[Thread]] = {key: [] for key in owners}
-    for thread in pinned.describe(host, masks):
+    threads = pinned.describe(host, masks)
+    emulators = {thread.task.pid for thread in threads if _VCPU.fullmatch(thread.task.name)}
+    for thread in threads:
         pid, job = thread.task.pid, job_of[thread.mask]
         if pid in workload_of:
             key = WORKLOAD, workload_of[pid]
-        elif thread.guest:
-            key = GUEST, thread.guest
+        elif thread.guest or pid in emulators:
+            key = GUEST, thread.guest or f"{names[pid]} (pid {pid})"
         elif job:
             key = JOB, jobs.get(pid, job).name
         else:
             key = TASK, f"{names[pid]} (pid {pid})"
         groups.setdefault(key, []).append(thread)
-    return [_with_threads(plan, owners.get(key) or Owner(key[1], key[0]), threads) for key, threads in groups.items()]
+    return [_with_threads(plan, owners.get(key) or Owner(key[1], key[0]), group) for key, group in groups.items()]
 
 
 def _job_name(host: Host, pid: int) -> str:

@@ -43,7 +43,9 @@ def _vacancy(vacancy: Vacancy) -> str:
 
 
 def _thread(thread: Thread) -> str:
-    return f"{thread} at real-time priority {thread.task.priority}" if thread.task.priority else str(thread)
+    task = thread.task
+    who = f"{task.name} (pid {task.tid}{', ' + thread.unit if thread.unit else ''})"
+    return f"{who} at real-time priority {task.priority}" if task.priority else who
 
 
 def _listed(items: Sequence[str]) -> List[str]:

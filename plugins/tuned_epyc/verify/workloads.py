@@ -76,7 +76,7 @@ def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator
         is_home = mask <= placed.spare or (on_housekeeping and mask <= context.plan.housekeeping)
         if not is_home and not members.role(placed, thread):
             home = cpulist.to_text(placed.start_cpus(context.plan.housekeeping))
-            yield f"{thread} of {placed.name} may use CPUs {cpulist.to_text(mask)}, and belongs on {home}"
+            yield f"{placed.name}: {thread} may use CPUs {cpulist.to_text(mask)}, and belongs on {home}"
 
 
 def _missing(placed: List[Placed], own: Members) -> List[Check]:

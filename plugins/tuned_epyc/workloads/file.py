@@ -153,8 +153,8 @@ def _thread(word: str) -> NamedThread:
         fix = "Write NAME, or NAME:fifoN with N from 1 to 99."
         raise UserError(f"{quoted(word)} is not a thread's name and priority", fix)
     if len(re.sub(r"\[[^]]*\]", "?", pattern.replace("*", "")).encode()) > _THREAD_NAME_BYTES:
-        fix = f"Write {quoted(pattern[:_THREAD_NAME_BYTES])}, as `ps -L` shows it."
-        raise UserError(f"the kernel cuts a thread's name to 15 characters, so {quoted(pattern)} never matches", fix)
+        fix = f"Write {quoted(pattern.encode()[:_THREAD_NAME_BYTES].decode(errors='ignore') + '*')}."
+        raise UserError(f"the kernel cuts a thread's name to 15 bytes, so {quoted(pattern)} never matches", fix)
     return NamedThread(pattern, int(policy[4:] or 0))
 
 
