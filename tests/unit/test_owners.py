@@ -199,6 +199,21 @@ def test_a_program_run_as_a_workload_is_known_with_its_children(shell, monkeypat
     assert members.processes(shell, record.read(shell), []) == {}, "a claim for another user's process is ignored"
 
 
+def test_beside_the_running_service_a_users_program_gets_none_of_its_cores(shell):
+    shell.add_task(500, "hot", mask="0-7", cgroup="/system.slice/feed.service")
+    shell.add_task(700, "hot", mask="0-7")
+    shell.claim(700, "feed", "epyc-tune-workload")
+    shell.enact("[feed]\nunits = feed\nthreads = hot:fifo50")
+    assert (shell.mask_of(500), shell.mask_of(700)) == ("8", "0-7")
+
+
+def test_the_runuser_of_our_sudo_line_owns_nothing(shell):
+    shell.add_task(699, "runuser", mask="8-31")
+    shell.add_task(700, "simv", mask="8-9", parent=699)
+    shell.claim(700, "8-9")
+    assert shell("cpus free") == "10-31"
+
+
 def test_status_and_cpus_warn_of_an_edit_and_of_a_refused_file(shell):
     shell.enact("[a]")
     shell.put(file.PATH, "[b]\n[a]")

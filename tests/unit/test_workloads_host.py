@@ -193,6 +193,37 @@ def test_irqs_and_huge_pages_come_and_go_with_the_workload(host):
     assert (host.irq_cpus(40) <= set(range(8)), host.read(PAGES)) == (True, "10")
 
 
+def test_pages_that_were_there_before_are_not_the_workloads(host):
+    host.write(PAGES, "100")
+    for _ in range(2):
+        enact(host, BATCH + "hugepages = 8M")
+        assert host.read(PAGES) == "104"
+    enact(host, BATCH)
+    assert host.read(PAGES) == "100"
+
+
+def test_a_new_workload_avoids_pinned_tasks_but_not_its_own_and_names_those_it_cannot(host):
+    host.add_spinner(900, "old", 8)
+    start(host, mask="16")
+    enact(host, FEED + BATCH)
+    assert (place_of(host, RX), "CPUAffinity=24,26" in drop_in(host, "batch")) == (("16", 50), True)
+    notes = enact(host, FEED + BATCH + "[last]").notes
+    assert "The cores of last are in use by the task old (pid 900) on CPUs 8-9." in notes
+
+
+def test_a_profile_that_isolates_nothing_ignores_the_file_and_says_so(running):
+    activate(running, "epyc-hpc")
+    reboot(running)
+    outcome = life_cycle.apply(running)
+    assert (outcome.failures, left_behind(running)) == ([], []) and "is not used" in outcome.notes[0]
+    assert "is not used" in faults(running, 0, "advice")["workloads.file"].actual
+
+
+def test_a_backward_range_in_irq_keep_stops_nothing(host):
+    activate(host, "epyc-lowlatency", "irq_keep = mlx5_comp[8-15]*")
+    faults(host, 0)
+
+
 def test_a_workloads_pages_add_to_those_of_the_boot(host):
     pages = PAGES.replace("2048", "1048576")
     for path, text in {pages: "4", pages.replace("nr_", "free_"): "4"}.items():

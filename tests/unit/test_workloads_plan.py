@@ -13,7 +13,8 @@ from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB
-from tuned_epyc.workloads import file, placement
+from tuned_epyc.workloads import file, placement, record
+from tuned_epyc.workloads.model import Obstacles
 from workload_cases import check_random_edits, cpus, place
 
 NIC = Device("0000:c1:00.0", "network", ("eth0",), cpulist.parse("16-31"))
@@ -91,10 +92,14 @@ def test_losing_siblings_or_a_device_moves_nothing():
 
 
 def test_guests_are_never_touched_and_cpus_that_await_a_reboot_come_last():
-    assert cpus(place(TWO_NODES, "[a]\ncores = 1", guests=frozenset([7]), unready=frozenset([8]))) == {"a": "12"}
-    assert cpus(place(TWO_NODES, "[a]\nnode = 0\nccxs = 3", unready=frozenset([8]))) == {"a": "4-15"}
+    assert cpus(
+        place(TWO_NODES, "[a]\ncores = 1", obstacles=Obstacles(guests=frozenset([7]), unready=frozenset([8])))
+    ) == {"a": "12"}
+    assert cpus(place(TWO_NODES, "[a]\nnode = 0\nccxs = 3", obstacles=Obstacles(unready=frozenset([8])))) == {
+        "a": "4-15"
+    }
     with pytest.raises(UserError, match="beside guests"):
-        place(TWO_NODES, "[a]\nnode = 0\nccxs = 3", guests=frozenset([8]))
+        place(TWO_NODES, "[a]\nnode = 0\nccxs = 3", obstacles=Obstacles(guests=frozenset([8])))
 
 
 def test_huge_pages_send_a_workload_to_a_node_that_has_room():
@@ -132,6 +137,11 @@ def test_random_edits_give_no_overlap_whole_cores_and_no_move(topology, seed):
         ("[a]\nnode = 2", 2, "Choose from 0-1"),
         ("[a]\nthreads = x y\ncores = 1", 3, "cores = 2"),
         ("[a]\nthreads = x:fifo100", 2, "1 to 99"),
+        ("[a]\nthreads = x:50", 2, "fifoN"),
+        ("[a]\nthreads = [fh-decode]", 2, "one character"),
+        ("[a]\nirqs = mlx5_comp[8-15]*", 2, "1[0-5]"),
+        ("[a]\nirqs = mlx5_comp[0-15]*", 2, "1[0-5]"),
+        ("[a]\nhugepages = 1G 2G", 2, "only an amount"),
         ("[a]\nthreads = x:rr5", 2, "fifoN"),
         ("[a]\nthreads = x x:fifo5", 2, "twice"),
         ("[a]\nthreads = feed-handler-receiver", 2, "'feed-handler-re*'"),
@@ -193,6 +203,7 @@ def test_plan_cpus_status_pin_and_vm_agree(written):
     assert output("pin", "--profile", "lowlatency", "--smt", "--format", "cpulist", *given) == "16-31"
     guest = json.loads(output("vm", "--vcpus", 4, "--memory", "1G", "--format", "json", *given))["guests"][0]
     assert guest["cpus"] == "16-19"
+    assert "cpu_dedicated_set = 16-31\n" in output("vm", "--format", "nova", *given)
     page = Path(ROOT, "docs/workloads.md").read_text() + Path(ROOT, "docs/planning.md").read_text()
     assert [key for key in [*feed, *status, *status["owners"][0], *status["nodes"][0]] if f"`{key}`" not in page] == []
 
@@ -239,3 +250,17 @@ def test_the_readmes_map_is_what_its_file_gives(written):
     text, picture = re.findall(r"```(?:ini|text)\n(.*?)```", Path(ROOT, "README.md").read_text(), re.DOTALL)[:2]
     machine_text = "pack:2 [numa(memory=137438953472)] l3:2 core:4 pu:2(indexes=2*16:1*2)"
     assert picture in output("status", *written(text), topology=machine_text)
+
+
+def test_status_warns_of_a_guest_on_a_workloads_cores(written, tmp_path):
+    (tmp_path / "db.xml").write_text(output("vm", "--vcpus", 8, "--memory", "1G", "--format", "libvirt"))
+    status = json.loads(output("status", "--existing", tmp_path / "db.xml", "--format", "json", *written("[a]")))
+    assert status["warnings"] == ["a shares its cores with the guest guest-1 on CPUs 8-15."]
+
+
+def test_a_record_of_version_1_opens_whole_and_holds_its_placement():
+    stored = """{"schema_version": 1, "workloads": [{"name": "feed", "cpus": "24,26", "threads": {"rx": 26, "tx": 24},
+        "node": 0, "cores": ["24-25", "26-27"], "irq_core": "30-31", "held": "24-31", "hugepages": 4,
+        "settings": {"hugepages": "8M", "irqs": "eth*", "threads": "rx:fifo50 tx", "units": "feed"}}]}"""
+    kept = placement.salvage(plan_for(M32), record.parse(stored))
+    assert (json.loads(record.to_text(kept.workloads)), kept.warnings) == (json.loads(stored), [])

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
@@ -22,7 +23,14 @@ class Irq(NamedTuple):
 
     def matches(self, patterns: Iterable[str]) -> bool:
         names = [*self.name.split(","), self.driver, self.device]
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names if name)
+        return any(_fits(name, pattern) for pattern in patterns for name in names if name)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    try:
+        return fnmatch.fnmatchcase(name, pattern)
+    except re.error:  # Before Python 3.10, a backward range in irq_keep, such as [8-15], raises this.
+        return False
 
 
 def active(host: Host) -> List[Irq]:

@@ -12,20 +12,20 @@ from tuned_epyc.workloads.model import NamedThread, Placed
 
 
 def processes(host: Host, workloads: Sequence[Placed], leaders: List[Task]) -> Dict[int, str]:
-    """From pid to workload: the processes of its units, and what `run --workload` started, with its descendants."""
-    if not workloads:
-        return {}
-    names = {placed.name for placed in workloads}
+    """From pid to workload: the processes of its units or else what `run --workload` started, with its descendants.
+
+    Any user can start a program that way, so beside the running service it does not count, and gets none of its cores.
+    """
     by_unit = {unit: placed.name for placed in workloads for unit in placed.workload.units}
-    found = {pid: name for pid, name in claims.workloads(host).items() if name in names}
-    for task in sorted(leaders, key=lambda task: (int(task.started), task.pid)):  # A parent starts before its child.
-        if task.is_kernel or task.pid in found:
-            continue
-        unit = pinned.unit_of(tasks.cgroup(host, task.pid, task.pid)) if by_unit else ""
-        name = by_unit.get(unit) or found.get(task.parent)
-        if name:
-            found[task.pid] = name
-    return found
+    users = [task for task in leaders if not task.is_kernel] if workloads else []
+    units = {task.pid: pinned.unit_of(tasks.cgroup(host, task.pid, task.pid)) for task in users} if by_unit else {}
+    found = {pid: by_unit[unit] for pid, unit in units.items() if unit in by_unit}
+    stopped = {placed.name for placed in workloads} - set(found.values())
+    by_hand = {pid: name for pid, name in claims.workloads(host).items() if name in stopped} if stopped else {}
+    for task in sorted(users, key=lambda task: (int(task.started), task.pid)):  # A parent starts before its child.
+        if task.parent in by_hand:
+            by_hand.setdefault(task.pid, by_hand[task.parent])
+    return {**by_hand, **found}
 
 
 def threads(host: Host, workloads: Sequence[Placed], leaders: List[Task]) -> Dict[str, List[Thread]]:

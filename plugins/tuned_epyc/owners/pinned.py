@@ -48,7 +48,12 @@ def reaching(host: Host, processes: List[Task], cpus: CpuSet) -> List[tasks.Mask
 
 
 def describe(host: Host, masks: List[tasks.Mask]) -> List[Thread]:
-    """Leaves out the threads that have ended."""
+    """Leaves out the threads that have ended, and those that only wait."""
     cgroups = {pid: tasks.cgroup(host, pid, tid) for pid, tid in {pid: tid for pid, tid, _ in masks}.items()}
     found = ((tasks.read(host, pid, tid), mask) for pid, tid, mask in masks)
-    return [Thread(task, mask, cgroups[task.pid]) for task, mask in found if task and task.state not in "ZX"]
+    return [Thread(task, mask, cgroups[task.pid]) for task, mask in found if task and _counts(task)]
+
+
+def _counts(task: Task) -> bool:
+    """In the sudo line of scope.py, runuser stays behind as the job's parent, with all the CPUs of the scope."""
+    return task.state not in "ZX" and (task.name, task.state, task.priority) != ("runuser", "S", 0)

@@ -1,16 +1,17 @@
 """The placement that the workloads file gives on the running host, and how much of it can be used before a reboot."""
 
-from typing import List, NamedTuple, Optional, Sequence
+import functools
+from typing import Callable, List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cmdline, cpulist
-from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import file, placement, record
-from tuned_epyc.workloads.model import Placed, Placement
+from tuned_epyc.workloads.model import Obstacles, Placed, Placement, Workload
 
 NOT_YET = "No CPU is isolated until the next boot, so the system still runs on the CPUs that are used here."
 
@@ -23,19 +24,46 @@ class Decision(NamedTuple):
 
 def decide(host: Host, plan: Plan, path: Optional[str] = None) -> Decision:
     """`path` names another file than the installed one. This never raises for what is in the file or the record."""
-    earlier, damage = [], []
+    earlier, warnings, refusal = [], [], None
     try:
         earlier = record.read(host)
     except FAULTS as error:
-        damage = [f"{getattr(error, 'problem', error)}. The workloads are placed afresh, and may move."]
-    unready, guests, refusal = not_isolated_yet(host, plan), NO_CPUS, None
+        warnings = [f"{getattr(error, 'problem', error)}. The workloads are placed afresh, and may move."]
     try:
         workloads = file.installed(host) if path is None else file.read(path)
-        guests = _guests(host, plan) if workloads else NO_CPUS
-        found = placement.place(plan, workloads, earlier, guests, unready) if workloads else Placement([], [])
+        if workloads and path is None and not plan.isolated:
+            workloads, warnings = [], [f"{plan.profile} isolates no CPU here, so {file.PATH} is not used."]
+        found = _around_others(host, plan, workloads, earlier, functools.partial(placement.place, plan, workloads))
     except UserError as error:
-        found, refusal = placement.salvage(plan, earlier, guests, unready), error
-    return Decision(found._replace(warnings=damage + found.warnings), refusal, _ready(found.workloads, unready))
+        workloads, refusal = [placed.workload for placed in earlier], error
+        found = _around_others(host, plan, workloads, earlier, functools.partial(placement.salvage, plan))
+    ready = _ready(found.workloads, not_isolated_yet(host, plan))
+    return Decision(found._replace(warnings=warnings + found.warnings), refusal, ready)
+
+
+def _around_others(
+    host: Host,
+    plan: Plan,
+    workloads: Sequence[Workload],
+    earlier: List[Placed],
+    place: Callable[[List[Placed], Obstacles], Placement],
+) -> Placement:
+    """Reads the other owners only if some workload needs new cores, since that takes a look at every thread."""
+    if not workloads:
+        return Placement([], [])
+    unready = not_isolated_yet(host, plan)
+    found, had = place(earlier, Obstacles(unready=unready)), {placed.name: placed.occupied for placed in earlier}
+    if all(had.get(placed.name) == placed.occupied for placed in found.workloads):
+        return found
+    # A service that is about to become a workload may have been pinned by hand, and is in nobody's way.
+    units = {unit for workload in workloads for unit in workload.units}
+    others = [owner for owner in table.live(host, plan, earlier) if owner.kind != table.WORKLOAD]
+    others = [owner for owner in others if units.isdisjoint(thread.unit for thread in owner.threads)]
+    guests = table.held(owner for owner in others if owner.kind == table.GUEST)
+    found = place(earlier, Obstacles(guests, table.held(others), unready))
+    crowded = [placed for placed in found.workloads if placed.occupied & table.held(others)]
+    notes = [f"The cores of {each.name} are in use by {table.holding(others, each.occupied)}." for each in crowded]
+    return found._replace(warnings=found.warnings + notes)
 
 
 def recorded(host: Host, plan: Plan) -> Decision:
@@ -50,12 +78,6 @@ def _ready(workloads: Sequence[Placed], unready: CpuSet) -> List[Placed]:
 
 def about_refusal(refusal: UserError) -> str:
     return f"{one_line(refusal)} The last good placement stays."
-
-
-def _guests(host: Host, plan: Plan) -> CpuSet:
-    """Other owners do not count, because a service that is about to become a workload may be among them."""
-    owners = table.live(host, plan, []) if plan.profile == profiles.KVM_HOST else []
-    return union(owner.held for owner in owners if owner.kind == table.GUEST)
 
 
 def isolated_now(host: Host) -> CpuSet:

@@ -21,6 +21,7 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outco
     statements: List[Statement] = []
     if plan:
         context = concerns.context(host, plan, journal)
+        outcome.notes.extend(context.workloads.placement.warnings)
         if context.workloads.refusal:
             outcome.failures.append(this_host.about_refusal(context.workloads.refusal))
         for concern in concerns.FIRST:

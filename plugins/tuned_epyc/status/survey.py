@@ -1,7 +1,7 @@
 """Gathers the owners, what is free on each node, and what is on each isolated CPU."""
 
 import re
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
@@ -58,8 +58,16 @@ def take(
         free=free,
         vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
         cpus=_cpus(live, plan, owners) if live else None,
-        warnings=[*warnings, *cautions.about_unpinned(plan.topology, defined)],
+        warnings=[*warnings, *cautions.about_unpinned(plan.topology, defined), *_overlaps(workloads, owners)],
     )
+
+
+def _overlaps(workloads: Sequence[Placed], owners: List[Owner]) -> Iterator[str]:
+    others = [owner for owner in owners if owner.kind != table.WORKLOAD]
+    taken = table.held(others)
+    for placed in workloads:
+        if placed.occupied & taken:
+            yield f"{placed.name} shares its cores with {table.holding(others, placed.occupied)}."
 
 
 def _nodes(plan: Plan) -> List[Node]:

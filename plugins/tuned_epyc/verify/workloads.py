@@ -23,9 +23,14 @@ Members = Dict[str, List[Thread]]
 def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[Check]:
     """`reaching` holds the user threads that may run on an isolated CPU."""
     placed, refusal = context.workloads.placement.workloads, context.workloads.refusal
+    expected, unused = f"{file.PATH} is valid, and fits", context.workloads.placement.warnings
     if not placed and not refusal:
-        return []
-    found = [Check("workloads.file", PASSED, f"{file.PATH} is valid, and fits", "as expected")]
+        return (
+            [none_of("workloads.file", expected, unused, "Use epyc-lowlatency, or remove it.", ADVICE)]
+            if unused
+            else []
+        )
+    found = [Check("workloads.file", PASSED, expected, "as expected")]
     if refusal:
         fix = f"{refusal.fix} Then run `epyc-tune apply`. Until then the last good placement stays."
         found = [found[0]._replace(status=FAILED, actual=refusal.problem, fix=fix)]

@@ -149,19 +149,33 @@ def _threads(text: str) -> Tuple[NamedThread, ...]:
 def _thread(word: str) -> NamedThread:
     match = re.fullmatch(r"(?i)(.*):((?:fifo|rr)(?![a-z]).*)", word)
     pattern, policy = match.groups() if match else (word, "")
-    if not pattern or not re.fullmatch(r"|fifo[1-9][0-9]?", policy):
-        fix = "Write NAME, or NAME:fifoN with N from 1 to 99."
+    if not re.fullmatch(r"|fifo[1-9][0-9]?", policy) or re.fullmatch(r"|.*:[0-9]+", pattern):
+        fix = "Write NAME, or NAME:fifoN with N from 1 to 99. For a colon in the name itself, write ?."
         raise UserError(f"{quoted(word)} is not a thread's name and priority", fix)
     if len(re.sub(r"\[[^]]*\]", "?", pattern.replace("*", "")).encode()) > _THREAD_NAME_BYTES:
         fix = f"Write {quoted(pattern.encode()[:_THREAD_NAME_BYTES].decode(errors='ignore') + '*')}."
         raise UserError(f"the kernel cuts a thread's name to 15 bytes, so {quoted(pattern)} never matches", fix)
-    return NamedThread(pattern, int(policy[4:] or 0))
+    return NamedThread(_glob(pattern), int(policy[4:] or 0))
+
+
+def _glob(pattern: str) -> str:
+    """Refuses [8-15], which is no range of numbers, and any backward range, which stops Python before 3.10."""
+    for inside in re.findall(r"\[(!?.[^]]*)\]", pattern):
+        is_backward = any(first > last for first, last in re.findall(r"(?=(.)-(.))", inside))
+        if is_backward or re.search(r"[0-9]{2}-[0-9]|[0-9]-[0-9]{2}", inside):
+            fix = "Brackets match one character. For 8 to 15, write two patterns, with [8-9] and 1[0-5]."
+            raise UserError(f"{quoted(pattern)} has a range that is not of single characters in order", fix)
+    return pattern
 
 
 def _amount(text: str) -> str:
-    amounts = hugepages.parse(text).amounts
+    fix = "Write only an amount, such as 512, 8G or 10%."
+    try:
+        amounts = hugepages.parse(text).amounts
+    except UserError:
+        raise UserError(f"{quoted(text)} is not an amount", fix) from None
     if any(node is not None for node, _ in amounts):
-        raise UserError("the pages go to the workload's own node", "Write only an amount, such as 8G.")
+        raise UserError("the pages go to the workload's own node", fix)
     return amounts[0][1] if amounts else ""
 
 
@@ -175,6 +189,6 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "units": lambda text: tuple(dict.fromkeys(map(_service, values.words(text)))),
     "threads": _threads,
     "other_threads": values.choice("housekeeping", "workload"),
-    "irqs": values.patterns,
+    "irqs": lambda text: tuple(map(_glob, values.patterns(text))),
     "hugepages": _amount,
 }

@@ -3,7 +3,7 @@
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning.settings import Entry
 
@@ -81,6 +81,17 @@ class Placed(NamedTuple):
     def variables(self, housekeeping: CpuSet) -> Dict[str, str]:
         cpus = {"EPYC_CPUS": cpulist.to_text(self.cpus), "EPYC_HOUSEKEEPING": cpulist.to_text(housekeeping)}
         return {NAME_VARIABLE: self.name, **cpus}
+
+
+class Obstacles(NamedTuple):
+    """What a workload that needs new cores must keep away from."""
+
+    guests: CpuSet = NO_CPUS  # It never gets a CCX that has one of these CPUs.
+    busy: CpuSet = NO_CPUS  # Other owners are on these CPUs. It gets them only if no others will do as well.
+    unready: CpuSet = NO_CPUS  # These are not isolated until the next boot, and come last of all.
+
+
+NO_OBSTACLES = Obstacles()
 
 
 class Placement(NamedTuple):

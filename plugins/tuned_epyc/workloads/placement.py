@@ -8,34 +8,26 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import picking
-from tuned_epyc.workloads.model import Placed, Placement, Workload
+from tuned_epyc.workloads.model import NO_OBSTACLES, Obstacles, Placed, Placement, Workload
 from tuned_epyc.workloads.picking import Pick
 from tuned_epyc.workloads.room import Room
 
 
 def place(
-    plan: Plan,
-    workloads: Sequence[Workload],
-    earlier: Sequence[Placed] = (),
-    guests: CpuSet = NO_CPUS,
-    unready: CpuSet = NO_CPUS,
+    plan: Plan, workloads: Sequence[Workload], earlier: Sequence[Placed] = (), obstacles: Obstacles = NO_OBSTACLES
 ) -> Placement:
-    """Raises UserError if a workload does not fit.
-
-    A workload that needs new cores never gets a CCX that has CPUs of `guests`. It gets CPUs of `unready`, which are
-    not isolated until the next boot, only if the others will not do.
-    """
+    """Raises UserError if a workload does not fit."""
     before = {placed.name: placed for placed in earlier}
-    room = Room(plan, guests)
+    room = Room(plan, obstacles.guests)
     moving = [workload for workload in workloads if not _stays(room, workload, before.get(workload.name))]
     staying = list(room.placed)
     try:
         # In the file's order, a section that is added at the end changes nothing even where there is no record.
-        _place_all(room, moving, before, unready)
+        _place_all(room, moving, before, obstacles)
     except UserError as in_order:
         room.placed = staying
         try:
-            _place_all(room, sorted(moving, key=_ease), before, unready)
+            _place_all(room, sorted(moving, key=_ease), before, obstacles)
         except UserError:
             raise in_order from None
     found = {placed.name: placed for placed in room.placed}
@@ -43,14 +35,14 @@ def place(
     return Placement(result, [text for placed in result for text in _warnings(plan, placed, before.get(placed.name))])
 
 
-def salvage(plan: Plan, earlier: Sequence[Placed], guests: CpuSet = NO_CPUS, unready: CpuSet = NO_CPUS) -> Placement:
+def salvage(plan: Plan, earlier: Sequence[Placed], obstacles: Obstacles = NO_OBSTACLES) -> Placement:
     """Keeps the earlier placement as far as the plan still allows. A workload with no room is dropped, and named."""
-    room = Room(plan, guests)
+    room = Room(plan, obstacles.guests)
     moving = [placed for placed in earlier if not _stays(room, placed.workload, placed)]
     before, dropped = {placed.name: placed for placed in earlier}, []
     for placed in moving:
         try:
-            _place_all(room, [placed.workload], before, unready)
+            _place_all(room, [placed.workload], before, obstacles)
         except UserError:
             dropped.append(f"{placed.name} has lost its CPUs, and no others are free.")
     result = sorted(room.placed, key=lambda placed: list(before).index(placed.name))
@@ -79,11 +71,13 @@ def _stays(room: Room, workload: Workload, earlier: Optional[Placed]) -> bool:
     return False
 
 
-def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Placed], unready: CpuSet) -> None:
+def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Placed], obstacles: Obstacles) -> None:
+    _, busy, unready = obstacles
     for workload in sorted(workloads, key=lambda workload: workload.name not in before):
         # The service of a workload that was changed or removed runs on its old cores until it is restarted.
         vacated = union(placed.occupied for name, placed in before.items() if name != workload.name)
-        room.placed.append(_best(room, workload, before.get(workload.name), [unready | vacated, unready, NO_CPUS]))
+        to_avoid = [unready | busy | vacated, unready | busy, unready, NO_CPUS]
+        room.placed.append(_best(room, workload, before.get(workload.name), to_avoid))
 
 
 def _best(room: Room, workload: Workload, earlier: Optional[Placed], to_avoid: List[CpuSet]) -> Placed:

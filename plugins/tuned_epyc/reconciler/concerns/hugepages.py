@@ -61,13 +61,18 @@ def state(context: Context) -> List[Statement]:
         return []
     size = SIZES[plan.settings.hugepage_size]
     counts = {path_of(node, size): count for node, count in by_node.items()}
-    wants = context.each(lambda path: _want(context, path, counts[path]), counts)
+    added = {path_of(node, size): count for node, count in pages_by_node(None, workloads).items()}
+    wants = context.each(lambda path: _want(context, path, counts[path], added.get(path, 0)), counts)
     listed = ", ".join(f"{count} on node {node}" for node, count in sorted(by_node.items()))
     return [Statement(check_id, f"pages of {units.human_size(size)}: {listed}", wants)]
 
 
-def _want(context: Context, path: str, count: int) -> Want:
+def _want(context: Context, path: str, count: int, added: int) -> Want:
+    """`added` is the workloads' part of `count`."""
     knob, actual = PagesKnob(path), context.host.read(path)
+    if added:  # Pages that someone else had reserved before we came are theirs, and no workload can count on them.
+        entry = context.entries.get(knob.key)
+        count = max(count, int(entry.original if entry else actual) + added)
     is_ours = context.is_ours(knob, actual)
     # Compact only on the first try. After a shortfall, each new device would otherwise compact under the workload.
     knob.compacts = not is_ours

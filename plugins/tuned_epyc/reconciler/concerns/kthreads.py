@@ -17,9 +17,11 @@ HIDDEN = "/proc hides the kernel's threads here"
 class ThreadKnob(Knob):
     """The arguments are the thread's pid and start time, because the kernel reuses pids."""
 
-    def __init__(self, *arguments: str, name: str = "kernel thread") -> None:
+    name = "kernel thread"  # The journal does not keep the thread's own name.
+
+    def __init__(self, *arguments: str, name: str = "") -> None:
         super().__init__(*arguments)
-        self.pid, self.name = int(arguments[0]), name
+        self.pid, self.name = int(arguments[0]), name or self.name
 
     def __str__(self) -> str:
         return f"{self.name} (pid {self.pid})"

@@ -17,6 +17,7 @@ from tuned_epyc.workloads.model import Placed
 
 class NamedAffinityKnob(AffinityKnob):
     kind = "named-affinity"
+    name = "named thread"
 
     def explain(self, error: Exception) -> str:
         is_confined = getattr(error, "errno", None) == errno.EINVAL
@@ -25,6 +26,7 @@ class NamedAffinityKnob(AffinityKnob):
 
 class NamedPriorityKnob(PriorityKnob):
     kind = "named-priority"
+    name = "named thread"
     cpu: Optional[int] = None  # Where the thread must be first. It is None when the original is put back.
 
     def write(self, host: Host, value: str) -> None:

@@ -5,7 +5,7 @@ from typing import Iterator, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import table, this_host
+from tuned_epyc.owners import this_host
 from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 from tuned_epyc.workloads import file, record
@@ -45,9 +45,8 @@ def state(context: Context) -> List[Statement]:
     actual = knob.read(host) or ""
     want = Want(knob, actual, bool(text) and actual == text, [text])
     waiting = [placed.name for placed in placement.workloads if placed not in ready]
-    notes = [*placement.warnings, *this_host.first_boot_warning(host, context.plan), *irq_advice(context)]
+    notes = [*this_host.first_boot_warning(host, context.plan), *irq_advice(context)]
     notes += [f"{name} waits for the reboot: its CPUs are not isolated yet" for name in waiting]
-    notes += [] if want.complies else _occupants(context)
     return [Statement("workloads.applied", f"the placement follows {file.PATH}", [want], notes=notes)]
 
 
@@ -60,12 +59,3 @@ def irq_advice(context: Context) -> Iterator[str]:
         for irq in own:
             if irqs.is_managed(context, irq):
                 yield f"the kernel manages {irq}, so it cannot be moved to {placed.name}"
-
-
-def _occupants(context: Context) -> Iterator[str]:
-    """We move no task that is already on a workload's new cores, so the user must hear of it."""
-    workloads = context.workloads.placement.workloads
-    others = [owner for owner in table.live(context.host, context.plan, workloads) if owner.kind != table.WORKLOAD]
-    for placed in workloads:
-        if table.held(others) & placed.occupied:
-            yield f"the cores of {placed.name} are in use by {table.holding(others, placed.occupied)}"

@@ -4,12 +4,13 @@ import shlex
 from typing import Dict
 
 from tuned_epyc import cpulist, units
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm.guest import Guest
 
 
-def host_config(plan: Plan) -> str:
-    lines = ["[compute]", f"cpu_dedicated_set = {cpulist.to_text(plan.topology.online - plan.reserved)}"]
+def host_config(plan: Plan, workloads: CpuSet = NO_CPUS) -> str:
+    lines = ["[compute]", f"cpu_dedicated_set = {cpulist.to_text(plan.topology.online - plan.reserved - workloads)}"]
     lines += [f"cpu_shared_set = {cpulist.to_text(plan.reserved)}"] if plan.reserved else []
     return "\n".join(lines) + "\n"
 
