@@ -11,7 +11,7 @@ from tuned_epyc.cli import described, options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launch, layout_report, openmp, openmpi, slurm
+from tuned_epyc.jobs import allocation, arguments, launch, layout_report, openmp, openmpi, slurm, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.layout import Layout, Request
@@ -106,8 +106,8 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
     pool = pool if args.near is None else pools.near(pool, plan, args.near)
     owners = ownership.owners(args, plan, ownership.in_force(args, plan))
     if args.topology is not None:
-        return pools.without(pool, owners)
-    return pools.without(pools.for_now(Host(), pool, plan), pools.not_callers(owners))
+        return unowned.without(pool, owners)
+    return unowned.without(unowned.for_now(Host(), pool, plan), unowned.not_callers(owners))
 
 
 def _visible(pool: Pool, layout: Layout) -> CpuSet:
@@ -117,7 +117,7 @@ def _visible(pool: Pool, layout: Layout) -> CpuSet:
 
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> List[str]:
     found = pools.warnings(pool, plan, layout.cpus, several_threads=layout.request.threads_per_rank > 1)
-    found += pools.about_owners(pool)
+    found += unowned.about_owners(pool)
     if not layout.cpus <= pool.cpuset.cpus:
         found.append(
             f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. "

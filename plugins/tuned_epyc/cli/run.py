@@ -11,7 +11,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, start
+from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, start, unowned
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.pool import Pool
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     start.restore_locale(host)
     if args.workload is not None:
         _as_workload(args, host, plan, command)
-    pool = pools.enter(host, plan, lambda found: _check_fits(plan, found, args.cores), shares_with_jobs=True)
+    pool = unowned.enter(host, plan, lambda found: _check_fits(plan, found, args.cores), shares_with_jobs=True)
     _check_fits(plan, pool, args.cores)
     chosen, warnings = start.claim(host, plan.topology, pool.cpus, args.cores)
     warnings += pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1)
@@ -59,7 +59,7 @@ def _check_fits(plan: Plan, pool: Pool, cores: Optional[int]) -> None:
     try:
         choice.check_fits(plan.topology, pool.cpus, cores)
     except UserError as error:
-        raise UserError(error.problem, " ".join([error.fix, *pools.about_owners(pool)])) from None
+        raise UserError(error.problem, " ".join([error.fix, *unowned.about_owners(pool)])) from None
 
 
 def _as_workload(args: argparse.Namespace, host: Host, plan: Plan, command: List[str]) -> NoReturn:

@@ -12,7 +12,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launch, openmp, openmpi, sweep_report, trial
+from tuned_epyc.jobs import allocation, arguments, launch, openmp, openmpi, sweep_report, trial, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.layout import Layout, Request
@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
     command, pattern = arguments.runnable(arguments.command(args)), _pattern(args.pattern)
     host, plan = Host(), options.plan_in_force(args, profiles.HPC)
     restore_locale(host)
-    pool = pools.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
+    pool = unowned.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
     results = [Series(layout, []) for layout in _layouts(args, plan, pool)]
     setups = [_setup(args.launcher, plan, pool, series.layout, command) for series in results]
-    options.warn(pools.about_owners(pool))
+    options.warn(unowned.about_owners(pool))
     options.warn(pools.warnings(pool, plan, pool.cpus, several_threads=True) + _launch_warnings(args, results))
     interrupted = _measure(args, results, setups, pattern)
     sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(pattern), results)

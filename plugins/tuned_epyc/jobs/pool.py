@@ -1,7 +1,7 @@
 """The CPUs that jobs may be placed on."""
 
 import os
-from typing import Callable, List, NamedTuple, Sequence
+from typing import List, NamedTuple, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -9,12 +9,10 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope
 from tuned_epyc.host.scope import Cpuset
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import table, this_host
+from tuned_epyc.owners import this_host
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.workloads import record
-from tuned_epyc.workloads.model import NAME_VARIABLE
 
 
 class Pool(NamedTuple):
@@ -40,55 +38,6 @@ def of_caller(host: Host, plan: Plan) -> Pool:
     if not cpus:
         raise UserError("this process may use no CPU in the plan", "Run `systemctl restart tuned` to plan again.")
     return Pool(cpus, cpuset, host.cpus("isolated"))
-
-
-def enter(host: Host, plan: Plan, check: Callable[[Pool], object], shares_with_jobs: bool) -> Pool:
-    """The pool for a command that starts programs. It may start the command again, as scope.enter does.
-
-    `check` can refuse the request before that. The scope is the same for every command that is starting, whoever
-    else is running, so that `not_callers` can tell those commands from owners.
-    """
-    workloads = record.read(host)
-    pool = without(for_now(host, of_caller(host, plan), plan), not_callers(table.of_workloads(workloads)))
-    check(pool)
-    scope.enter(host, pool.cpus)
-    owners = not_callers(table.live(host, plan, workloads))
-    return without(pool, [owner for owner in owners if not (shares_with_jobs and owner.kind == table.JOB)])
-
-
-def for_now(host: Host, pool: Pool, plan: Plan) -> Pool:
-    """Leaves out the CPUs that the plan isolates, but on which the system runs until the reboot."""
-    unready = this_host.not_isolated_yet(host, plan) & pool.cpus
-    waiting = f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot"
-    if unready == pool.cpus:
-        raise UserError(f"{waiting}, and there are no others", "Reboot.")
-    notes = [f"{waiting}, so they are left out."] if unready else this_host.first_boot_warning(host, plan)
-    return pool._replace(cpus=pool.cpus - unready, notes=[*pool.notes, *notes])
-
-
-def without(pool: Pool, owners: Sequence[Owner]) -> Pool:
-    """Leaves out the cores of the owners."""
-    owners = [*pool.owners, *(owner for owner in owners if owner.held & pool.cpus)]
-    rest = pool.cpus - table.held(owners)
-    if not rest:
-        problem = f"no core is free, beside {table.holding(owners, table.held(owners))}"
-        raise UserError(problem, "Stop or shrink one of them. `epyc-tune status` shows who is where.")
-    return pool._replace(cpus=rest, owners=owners)
-
-
-def not_callers(owners: Sequence[Owner]) -> List[Owner]:
-    """Leaves out the workload that the caller runs in, and the job or the tasks that have all of the caller's CPUs.
-    A batch system or taskset gave those CPUs to the caller, and its own shell is pinned there too."""
-    mask, workload = frozenset(os.sched_getaffinity(0)), os.environ.get(NAME_VARIABLE)
-
-    def is_callers(owner: Owner) -> bool:
-        if owner.kind == table.WORKLOAD:
-            return owner.name == workload and mask <= owner.held
-        if owner.kind == table.TASK:
-            return all(mask <= thread.mask for thread in owner.threads)
-        return owner.kind == table.JOB and mask <= owner.cpus
-
-    return [owner for owner in owners if not is_callers(owner)]
 
 
 def usable(plan: Plan, cpuset: Cpuset, mask: CpuSet) -> CpuSet:
@@ -118,10 +67,6 @@ def near(pool: Pool, plan: Plan, name: str) -> Pool:
         problem = f"{name} is near CPUs {cpulist.to_text(device.cpus)}, and jobs may use {cpulist.to_text(pool.cpus)}"
         raise UserError(problem, "Leave out --near, or ask for CPUs of that NUMA node.")
     return pool._replace(cpus=pool.cpus & device.cpus)
-
-
-def about_owners(pool: Pool) -> List[str]:
-    return [f"Left alone: {table.holding(pool.owners, table.held(pool.owners))}."] if pool.owners else []
 
 
 def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> List[str]:

@@ -1,12 +1,13 @@
 """The owners of cores: workloads, guests, the jobs of `run`, and any other task that is pinned to isolated CPUs."""
 
 import re
-from typing import Dict, Iterable, List, NamedTuple, Sequence, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.tasks import Task
 from tuned_epyc.owners import claims, members, pinned
 from tuned_epyc.owners.pinned import Thread
 from tuned_epyc.planning.plan import Plan
@@ -16,6 +17,8 @@ WORKLOAD, GUEST, JOB, TASK = "workload", "guest", "job", "task"
 
 _MOST_NAMED = 5
 _VCPU = re.compile(r"CPU [0-9]+/(KVM|TCG)")  # This marks a QEMU that no hypervisor has started.
+
+Key = Tuple[str, str]  # An owner's name and kind.
 
 
 class Owner(NamedTuple):
@@ -44,25 +47,30 @@ def live(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
     masks = [found for found in pinned.reaching(host, leaders, plan.isolated) if found[2].isdisjoint(plan.housekeeping)]
     # A job claims its CPUs before it moves to them. So with the claims read second, every job that was seen has one.
     jobs = {pid: on_cpus(plan, _job_name(host, pid), JOB, cpus) for pid, cpus in claims.jobs(host).items()}
-    owners = {(owner.kind, owner.name): owner for owner in [*of_workloads(workloads), *jobs.values()]}
+    owners = {(owner.name, owner.kind): owner for owner in [*of_workloads(workloads), *jobs.values()]}
     workload_of = members.processes(host, workloads, leaders) if masks else {}
-    job_of = {mask: next((j for j in jobs.values() if mask <= j.cpus), None) for mask in {mask for _, _, mask in masks}}
-    names = {task.pid: task.name for task in leaders}
-    groups: Dict[Tuple[str, str], List[Thread]] = {key: [] for key in owners}
-    threads = pinned.describe(host, masks)
+    groups: Dict[Key, List[Thread]] = {key: [] for key in owners}
+    for key, thread in _by_owner(pinned.describe(host, masks), leaders, workload_of, jobs):
+        groups.setdefault(key, []).append(thread)
+    return [_with_threads(plan, owners.get(key) or Owner(*key), group) for key, group in groups.items()]
+
+
+def _by_owner(
+    threads: List[Thread], leaders: List[Task], workload_of: Dict[int, str], jobs: Dict[int, Owner]
+) -> Iterator[Tuple[Key, Thread]]:
+    """A thread that is pinned within a job's CPUs counts as that job's, as its children and OpenMP threads are."""
+    masks = {thread.mask for thread in threads}
+    job_of = {mask: next((job for job in jobs.values() if mask <= job.cpus), None) for mask in masks}
+    names = {task.pid: f"{task.name} (pid {task.pid})" for task in leaders}
     emulators = {thread.task.pid for thread in threads if _VCPU.fullmatch(thread.task.name)}
     for thread in threads:
         pid, job = thread.task.pid, job_of[thread.mask]
         if pid in workload_of:
-            key = WORKLOAD, workload_of[pid]
+            yield (workload_of[pid], WORKLOAD), thread
         elif thread.guest or pid in emulators:
-            key = GUEST, thread.guest or f"{names[pid]} (pid {pid})"
-        elif job:
-            key = JOB, jobs.get(pid, job).name
+            yield (thread.guest or names[pid], GUEST), thread
         else:
-            key = TASK, f"{names[pid]} (pid {pid})"
-        groups.setdefault(key, []).append(thread)
-    return [_with_threads(plan, owners.get(key) or Owner(key[1], key[0]), group) for key, group in groups.items()]
+            yield (jobs.get(pid, job).name, JOB) if job else (names[pid], TASK), thread
 
 
 def _job_name(host: Host, pid: int) -> str:

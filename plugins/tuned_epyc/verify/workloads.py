@@ -1,39 +1,26 @@
-"""Checks that each workload runs where it is placed, and that nothing else does."""
+"""Checks that each workload runs where it is placed."""
 
 from typing import Dict, Iterator, List, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import union
 from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host import tasks
-from tuned_epyc.owners import members, pinned
+from tuned_epyc.owners import members
 from tuned_epyc.owners.pinned import Thread
-from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
 from tuned_epyc.reconciler.knobs import Context
+from tuned_epyc.verify import intruders
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, none_of, summary, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
-
-_SECOND_LOOK_SECONDS = 0.1
 
 Members = Dict[str, List[Thread]]
 
 
 def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[Check]:
     """`reaching` holds the user threads that may run on an isolated CPU."""
-    placed, refusal = context.workloads.placement.workloads, context.workloads.refusal
-    expected, unused = f"{file.PATH} is valid, and fits", context.workloads.placement.warnings
-    if not placed and not refusal:
-        return (
-            [none_of("workloads.file", expected, unused, "Use epyc-lowlatency, or remove it.", ADVICE)]
-            if unused
-            else []
-        )
-    found = [Check("workloads.file", PASSED, expected, "as expected")]
-    if refusal:
-        fix = f"{refusal.fix} Then run `epyc-tune apply`. Until then the last good placement stays."
-        found = [found[0]._replace(status=FAILED, actual=refusal.problem, fix=fix)]
+    placed, found = context.workloads.placement.workloads, _file(context)
     if not placed:
         return found
     late = PENDING if pending else FAILED
@@ -43,16 +30,27 @@ def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[
             unavailable("workloads.placement", "each workload on its CPUs", "/proc hides other users' tasks"),
         ]
     own = members.threads(context.host, placed, context.processes)
-    others = _others(context, reaching, own)
+    others = intruders.find(context, reaching, own)
     restart, stale = _restart(context, late)
     return [
         *found,
         *restart,
         _placement(context, own, stale, late),
         *_missing(placed, own),
-        _intruders(context, others, late),
+        intruders.check(context, others, late),
         _advice(context, own, others),
     ]
+
+
+def _file(context: Context) -> List[Check]:
+    (placed, warnings), refusal = context.workloads.placement, context.workloads.refusal
+    good = Check("workloads.file", PASSED, f"{file.PATH} is valid, and fits", "as expected")
+    if refusal:
+        fix = f"{refusal.fix} Then run `epyc-tune apply`. Until then the last good placement stays."
+        return [good._replace(status=FAILED, actual=refusal.problem, fix=fix)]
+    if warnings and not placed:  # The profile isolates nothing, so the file is not used.
+        return [good._replace(status=ADVICE, actual=warnings[0], fix="Use epyc-lowlatency, or remove the file.")]
+    return [good] if placed else []
 
 
 def _placement(context: Context, own: Members, stale: List[str], late: str) -> Check:
@@ -91,43 +89,6 @@ def _missing(placed: List[Placed], own: Members) -> List[Check]:
     ]
     fix = "Compare `threads` with the names that `ps -eLo pid,comm` shows. Run `epyc-tune apply` for a late thread."
     return [none_of("workloads.missing", "each named thread exists", faults, fix)] if running else []
-
-
-def _others(context: Context, reaching: List[tasks.Mask], own: Members) -> List[Thread]:
-    """Every thread that may run in a workload's CCX, apart from that of a workload that stays on its own cores."""
-    host, placement = context.host, context.workloads.placement
-    homes = {thread.task.pid: placed.occupied for placed in placement.workloads for thread in own[placed.name]}
-    held, is_confined = placement.held, context.plan.profile in profiles.CONFINING
-
-    def is_suspect(pid: int, mask: CpuSet) -> bool:
-        is_pinned = mask.isdisjoint(context.plan.housekeeping)
-        return (is_confined or is_pinned) and not mask & held <= homes.get(pid, frozenset())
-
-    suspects = [(pid, tid) for pid, tid, mask in reaching if is_suspect(pid, mask)]
-    if not suspects:
-        return []
-    host.sleep(_SECOND_LOOK_SECONDS)  # A new process may be about to pin itself or to exit, or be a workload's own.
-    owners = members.processes(host, placement.workloads, tasks.processes(host))
-    by_name = {placed.name: placed.occupied for placed in placement.workloads}
-    homes.update({pid: by_name[name] for pid, name in owners.items()})
-    again = ((pid, tid, tasks.allowed(host, pid, tid)) for pid, tid in suspects)
-    threads = pinned.describe(host, [(pid, tid, mask) for pid, tid, mask in again if mask and is_suspect(pid, mask)])
-    return [thread._replace(mask=thread.mask - homes.get(thread.task.pid, frozenset())) for thread in threads]
-
-
-def _intruders(context: Context, others: List[Thread], late: str) -> Check:
-    lines, is_pinned = {}, False
-    for placed in context.workloads.placement.workloads:
-        for thread in (thread for thread in others if thread.mask & placed.occupied):
-            cpus = cpulist.to_text(thread.mask & placed.occupied)
-            lines[placed.name, thread.task.pid] = f"{thread} may use CPUs {cpus} of {placed.name}"
-            is_pinned = is_pinned or thread.mask.isdisjoint(context.plan.housekeeping)
-    status = FAILED if is_pinned else late  # A reboot confines the system's tasks, but undoes nobody's pin.
-    fix = "Stop that task, or move it: `epyc-tune cpus free` and `epyc-tune cpus housekeeping` list the CPUs for it."
-    expected = "no other task on a workload's cores or their siblings"
-    return none_of(
-        "workloads.intruders", expected, list(lines.values()), fix if status == FAILED else "Reboot.", status
-    )
 
 
 def _restart(context: Context, late: str) -> Tuple[List[Check], List[str]]:

@@ -77,11 +77,12 @@ def state(context: Context) -> List[Statement]:
         return []
     doubts, wants, stale = unit_facts.doubts(host, list(owners)), [], []
     for name, unit in units.items():
-        # systemd would read an alias's drop-in for the real unit, which may be one that no workload may have.
-        knob, placed = DropInKnob(name), owners.get(name) if unit["Id"] == name else None
+        # An alias gets no drop-in. systemd would apply it to the real unit, which may be one of the system's own.
+        placed = owners.get(name) if unit["Id"] == name else None
         if placed is None and not host.exists(_PATH.format(name)):
             continue
-        actual, text = knob.read(host) or "", _text(context, placed, name not in doubts) if placed else ""
+        knob, text = DropInKnob(name), _text(context, placed, name not in doubts) if placed else ""
+        actual = knob.read(host) or ""
         started_with = _started_with(unit, actual)
         is_stale = started_with not in (None, _digest(text))
         mark = _STARTED_WITH.format(unit["InvocationID"], started_with) if text and is_stale else ""
@@ -92,10 +93,8 @@ def state(context: Context) -> List[Statement]:
 
 
 def must_restart(host: Host, names: List[str]) -> List[str]:
-    texts = {name: DropInKnob(name).read(host) or "" for name in names}
-    return [
-        n for n, unit in _show(host, names).items() if _started_with(unit, texts[n]) not in (None, _digest(texts[n]))
-    ]
+    found = ((name, unit, DropInKnob(name).read(host) or "") for name, unit in _show(host, names).items())
+    return [name for name, unit, text in found if _started_with(unit, text) not in (None, _digest(text))]
 
 
 def restart_command(names: Sequence[str]) -> str:
