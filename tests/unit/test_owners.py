@@ -6,7 +6,7 @@ import os
 import pytest
 
 from fake_host import FakeHost
-from machines import GUEST, M32, plan_for
+from machines import GUEST, M32, machine, plan_for
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import main, options, ownership, pin, run, status, sweep, vm
@@ -15,6 +15,7 @@ from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import memory, start
 from tuned_epyc.owners import claims, members, table
+from tuned_epyc.vm import hypervisor
 from tuned_epyc.workloads import file, record
 
 VCPU = "/machine.slice/machine-qemu\\x2d3\\x2dweb\\x2d1.scope/libvirt/vcpu0"
@@ -233,3 +234,15 @@ def test_jitter_names_a_running_workload_and_warns_of_a_stopped_one(shell):
     assert table.free(published.read_plan(shell), table.live(shell, shell.plan, record.read(shell))) == set(
         range(16, 32)
     )
+
+
+def test_vm_takes_the_workloads_from_the_active_plan_and_not_from_its_own(tmp_path, monkeypatch, capsys):
+    topology = machine(sockets=2, numbering="adjacent")
+    shell = Shell(tmp_path, monkeypatch, capsys, topology)
+    monkeypatch.setattr(hypervisor, "domains", lambda _: [])
+    shell.plan = plan_for(topology, housekeeping="0-7")
+    shell.put(CPU_FOLDER + "/isolated", "8-63")
+    shell.enact("[a]\nnode = 1")
+    assert record.read(shell)[0].held == set(range(32, 40))
+    assert shell("vm --vcpus 8 --count 6 --memory 1G")
+    assert "The guests' emulator threads would run beside the workload a on CPUs 32-39." in shell.said

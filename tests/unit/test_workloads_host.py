@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fake_host import DEFAULT_IRQ, KERNEL, PAGES, Killed
-from machines import M32_TEXT
+from machines import M32_TEXT, machine
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.cli import main, options
@@ -17,7 +17,7 @@ from tuned_epyc.reconciler import journal, life_cycle, threads_unit
 from tuned_epyc.reconciler.concerns import drop_ins, irqbalance
 from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
-from tuned_host import SITE_PROFILES, activate, boot, reboot, verdict
+from tuned_host import SITE_PROFILES, activate, boot, reboot, start_plugin, verdict
 
 FEED = "[feed]\nunits = feed\nthreads = rx:fifo50 tx\n"
 BATCH = "[batch]\nunits = batch\ncores = 2\n"
@@ -202,6 +202,45 @@ def test_pages_that_were_there_before_are_not_the_workloads(host):
     assert host.read(PAGES) == "100"
 
 
+@pytest.mark.parametrize(("changed_to", "grown", "left"), [(250, 350, 50), (10, 300, 0), (330, 430, 130)])
+def test_our_own_pages_never_count_as_someone_elses(host, changed_to, grown, left):
+    host.write(PAGES, "100")
+    enact(host, BATCH + "hugepages = 200")
+    host.write(PAGES, str(changed_to))
+    for _ in range(2):
+        enact(host, BATCH + "hugepages = 300")
+        assert host.read(PAGES) == str(grown)
+        faults(host, 0)
+    enact(host, BATCH)
+    assert host.read(PAGES) == str(left)
+
+
+def test_a_page_size_that_does_not_fit_costs_a_workload_its_pages_and_not_its_cpus(running):
+    enact(running, FEED + "hugepages = 512M")
+    running.put("/etc/tuned/epyc-lowlatency-variables.conf", "hugepage_size = 1G")
+    start_plugin(active_profile.load(running).options("epyc")["plan"])
+    for _ in range(2):
+        outcome = life_cycle.apply(running)
+        assert "feed goes without its huge pages." in outcome.notes and "line 4" in outcome.failures[0]
+        assert place_of(running, RX) == ("8", 50) and "EPYC_CPUS=8,10" in drop_in(running)
+
+
+def test_with_a_pinned_task_in_every_ccx_a_new_workload_takes_the_cores_beside_one(host):
+    for pid, cpu in enumerate((8, 16, 24), 900):
+        host.add_spinner(pid, "old", cpu)
+    enact(host, FEED)
+    assert "EPYC_CPUS=10,12" in drop_in(host)
+
+
+def test_a_new_workload_avoids_the_cores_on_which_a_moved_one_still_runs(tmp_path, monkeypatch):
+    host = boot(tmp_path, monkeypatch, topology=machine(sockets=2, numbering="adjacent"))
+    enact(host, "[feed]\nunits = feed\nnode = 0\n")
+    start(host, names=(), mask="8,10,12,14")
+    for more in ("node = 1", "node = 1\n[new]", "node = 0\n[new]"):
+        enact(host, "[feed]\nunits = feed\n" + more)
+    assert [min(placed.cpus) for placed in record.read(host)] == [8, 16]
+
+
 def test_a_new_workload_avoids_pinned_tasks_but_not_its_own_and_names_those_it_cannot(host):
     host.add_spinner(900, "old", 8)
     start(host, mask="16")
@@ -266,6 +305,22 @@ def test_with_a_reboot_pending_a_workload_gets_only_cpus_that_are_isolated_now(h
     faults(host, 3)
     reboot(host)
     assert place_of(host, RX) == ("2", 50) and "EPYC_CPUS=2,4" in drop_in(host)
+
+
+@pytest.mark.parametrize(
+    ("before", "section"), [("", FEED), (FEED + "ccxs = 1", FEED + "ccxs = 1")], ids=["new", "old"]
+)
+def test_cores_that_await_the_reboot_keep_no_workload_off_the_rest_of_their_ccx(tmp_path, monkeypatch, before, section):
+    host = boot(
+        tmp_path, monkeypatch, settings="housekeeping = 0-3", topology=machine(ccxs=1, cores=8, numbering="adjacent")
+    )
+    start(host, mask="0-3")
+    enact(host, before)
+    activate(host, "epyc-lowlatency", "housekeeping = 0-1")
+    enact(host, section)
+    assert place_of(host, RX) == ("4", 50)
+    reboot(host)
+    assert place_of(host, RX) == ("4", 50) and ("EPYC_CPUS=2," in drop_in(host)) == bool(before)
 
 
 def test_a_thread_that_cannot_be_pinned_gets_no_real_time_priority(host, monkeypatch):

@@ -109,7 +109,7 @@ def test_huge_pages_send_a_workload_to_a_node_that_has_room():
 
 def test_salvage_drops_only_what_has_no_room():
     found = placement.salvage(plan_for(M32, housekeeping="0-15"), place(plan_for(M32), "[a]\n[b]\n[c]").workloads)
-    assert (list(cpus(found)), found.warnings) == (["b", "c"], ["a has lost its CPUs, and no others are free."])
+    assert (list(cpus(found)), found.warnings) == (["b", "c"], ["a has lost its CPUs, and fits nowhere else."])
 
 
 @pytest.mark.parametrize("topology", [M32, GUEST, EPYC_7702, EPYC_7F32, machine(2, 2, cores=[3, 8, 5], threads=1)])

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         result = _place(args, plan, defined, others, live)
     else:
         result = _retune(args, plan, defined, others, live, warnings)
-    warnings += _cautions(args, result, live)
+    warnings += [*_cautions(args, result, live), *cautions.about_emulators(result.guests, others.owners)]
     vm_output.show(args, result, warnings)
     options.warn(warnings)
     return EXIT_OK
@@ -111,7 +111,9 @@ def _defined(args: argparse.Namespace, warnings: List[str]) -> List[Domain]:
 
 def _others(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Others:
     """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
-    workloads = ownership.next_placement(args, plan, warnings).workloads
+    # The active plan decides where the workloads are, whatever profile and settings the guests are planned under.
+    active = published.read_plan(Host()) if args.topology is None else None
+    workloads = ownership.next_placement(args, active if active and active.isolated else plan, warnings).workloads
     return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads))
 
 

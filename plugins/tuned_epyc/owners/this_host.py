@@ -53,12 +53,16 @@ def _around_others(
         return Placement([], [])
     unready = not_isolated_yet(host, plan)
     found, had = place(earlier, Obstacles(unready=unready)), {placed.name: placed.occupied for placed in earlier}
-    if all(had.get(placed.name) == placed.occupied for placed in found.workloads):
+    staying = {placed.name: placed.held for placed in found.workloads if had.get(placed.name) == placed.occupied}
+    if len(staying) == len(found.workloads):
         return found
     # A service that is about to become a workload may have been pinned by hand, and is in nobody's way.
     units = {unit for workload in workloads for unit in workload.units}
-    others = [owner for owner in table.live(host, plan, earlier) if owner.kind != table.WORKLOAD]
-    others = [owner for owner in others if units.isdisjoint(thread.unit for thread in owner.threads)]
+    live = table.live(host, plan, earlier)
+    others = [o for o in live if o.kind != table.WORKLOAD and units.isdisjoint(thread.unit for thread in o.threads)]
+    # A workload that was moved earlier runs on its old cores until its service is restarted.
+    settled = [owner for owner in live if owner.kind == table.WORKLOAD and owner.name in staying]
+    others += [owner._replace(held=owner.held - staying[owner.name]) for owner in settled]
     guests = table.held(owner for owner in others if owner.kind == table.GUEST)
     found = place(earlier, Obstacles(guests, table.held(others), unready))
     crowded = [placed for placed in found.workloads if placed.occupied & table.held(others)]

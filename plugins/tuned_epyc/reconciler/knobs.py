@@ -98,6 +98,7 @@ class Want(NamedTuple):
     complies: bool
     values: Sequence[str]  # What to write if it does not comply. The next value is tried if the kernel has no room.
     note: str = ""  # What a user should know about this change.
+    original: Optional[str] = None  # What to put back, for a value of which only a part is ours.
 
 
 class Statement(NamedTuple):

@@ -118,6 +118,8 @@ class _Run:
 
     def _original(self, want: Want) -> str:
         """A value that someone else has set since our last write is the new original."""
+        if want.original is not None:
+            return want.original
         entry = self.journal.entries.get(want.knob.key)
         return entry.original if entry and entry.written in (None, want.actual) else want.actual
 

@@ -6,6 +6,8 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.owners import table
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import supply
 from tuned_epyc.vm.domain import Domain
@@ -84,6 +86,13 @@ def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[st
             f"The active profile, {active.profile}, keeps CPUs {cpulist.to_text(busy)} for the host. "
             "Apply the profile and settings that these guests were planned under."
         )
+
+
+def about_emulators(guests: Sequence[Guest], owners: Sequence[Owner]) -> Iterator[str]:
+    workloads = [owner for owner in owners if owner.kind == table.WORKLOAD]
+    met = table.holding(workloads, union(guest.emulator for guest in guests))
+    if met:
+        yield f"The guests' emulator threads would run beside {met}. Plan them with the active profile's housekeeping."
 
 
 def about_balancing(guests: Sequence[Guest], unbalanced: CpuSet, one_list: bool) -> Iterator[str]:

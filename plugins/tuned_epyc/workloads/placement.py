@@ -19,7 +19,7 @@ def place(
     """Raises UserError if a workload does not fit."""
     before = {placed.name: placed for placed in earlier}
     room = Room(plan, obstacles.guests)
-    moving = [workload for workload in workloads if not _stays(room, workload, before.get(workload.name))]
+    moving = [workload for workload in workloads if not _stays(room, workload, before.get(workload.name), obstacles)]
     staying = list(room.placed)
     try:
         # In the file's order, a section that is added at the end changes nothing even where there is no record.
@@ -38,15 +38,22 @@ def place(
 def salvage(plan: Plan, earlier: Sequence[Placed], obstacles: Obstacles = NO_OBSTACLES) -> Placement:
     """Keeps the earlier placement as far as the plan still allows. A workload with no room is dropped, and named."""
     room = Room(plan, obstacles.guests)
-    moving = [placed for placed in earlier if not _stays(room, placed.workload, placed)]
-    before, dropped = {placed.name: placed for placed in earlier}, []
+    before, moving, lost = {placed.name: placed for placed in earlier}, [], []
+    for placed in earlier:
+        if _stays(room, placed.workload, placed, obstacles):
+            continue
+        without_pages = placed.workload._replace(hugepages="")
+        if _stays(room, without_pages, placed._replace(workload=without_pages), obstacles):
+            lost.append(f"{placed.name} goes without its huge pages.")
+        else:
+            moving.append(placed)
     for placed in moving:
         try:
             _place_all(room, [placed.workload], before, obstacles)
         except UserError:
-            dropped.append(f"{placed.name} has lost its CPUs, and no others are free.")
+            lost.append(f"{placed.name} has lost its CPUs, and fits nowhere else.")
     result = sorted(room.placed, key=lambda placed: list(before).index(placed.name))
-    return Placement(result, [text for each in result for text in _warnings(plan, each, before[each.name])] + dropped)
+    return Placement(result, [text for each in result for text in _warnings(plan, each, before[each.name])] + lost)
 
 
 def _ease(workload: Workload) -> Tuple[bool, int, int]:
@@ -54,13 +61,15 @@ def _ease(workload: Workload) -> Tuple[bool, int, int]:
     return not workload.near and workload.node is None, -workload.ccxs, -workload.cores
 
 
-def _stays(room: Room, workload: Workload, earlier: Optional[Placed]) -> bool:
+def _stays(room: Room, workload: Workload, earlier: Optional[Placed], obstacles: Obstacles) -> bool:
     """Gives an unchanged workload its earlier cores, if they are still there for it."""
     if earlier is None or earlier.workload.demand != workload.demand:
         return False
     # A device can be missing for a while, as before its driver has loaded. That is no reason to move or refuse.
     device = room.plan.topology.device(workload.near) if workload.near else None
-    for zone, openings in room.openings(workload, device.cpus if device else room.plan.isolated):
+    # A workload of whole CCXs grows with them, but must not lose its CPUs to cores that are not isolated yet.
+    cpus = (device.cpus if device else room.plan.isolated) - (obstacles.unready - earlier.occupied)
+    for zone, openings in room.openings(workload, cpus):
         pick = picking.same_cores(workload, zone, openings, earlier)
         if pick and (workload.node is None or zone.id == earlier.node):
             try:
@@ -83,10 +92,13 @@ def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Plac
 def _best(room: Room, workload: Workload, earlier: Optional[Placed], to_avoid: List[CpuSet]) -> Placed:
     """Avoids the first set of CPUs that it can, unless that takes more CCXs or leaves the workload's earlier cores."""
     region, options = room.region(workload), []
+    their_ccxs = [union(ccx for ccx in room.plan.topology.ccxs if ccx & avoided) for avoided in to_avoid]
+    if workload.ccxs:
+        to_avoid = their_ccxs
+    elif not workload.share_l3:  # An L3 with no other owner is best. Failing that, it keeps off the owners' cores.
+        to_avoid = their_ccxs[:2] + to_avoid
     for rank, avoided in enumerate(dict.fromkeys(to_avoid)):
-        their_ccxs = union(ccx for ccx in room.plan.topology.ccxs if ccx & avoided)
-        cpus = region - (avoided if workload.share_l3 and workload.cores else their_ccxs)
-        for zone, openings in room.openings(workload, cpus):
+        for zone, openings in room.openings(workload, region - avoided):
             for pick in picking.picks(workload, zone, openings, earlier):
                 options.append(((*pick.cost[:2], rank, *pick.cost[2:]), pick))
     refusals = []

@@ -1,12 +1,12 @@
 """Huge pages that the kernel does not reserve at boot."""
 
 import errno
-from typing import List
+from typing import List, Optional
 
 from tuned_epyc import units
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.hugepages import SIZES
-from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
+from tuned_epyc.reconciler.knobs import Context, Entry, FileKnob, Statement, Want
 from tuned_epyc.workloads.room import pages_by_node
 
 _NODES = "/sys/devices/system/node"
@@ -70,11 +70,17 @@ def state(context: Context) -> List[Statement]:
 def _want(context: Context, path: str, count: int, added: int) -> Want:
     """`added` is the workloads' part of `count`."""
     knob, actual = PagesKnob(path), context.host.read(path)
-    if added:  # Pages that someone else had reserved before we came are theirs, and no workload can count on them.
-        entry = context.entries.get(knob.key)
-        count = max(count, int(entry.original if entry else actual) + added)
+    theirs = _theirs(context.entries.get(knob.key), int(actual))
+    if added:  # No workload can count on pages that someone else has reserved.
+        count = max(count, theirs + added)
     is_ours = context.is_ours(knob, actual)
     # Compact only on the first try. After a shortfall, each new device would otherwise compact under the workload.
     knob.compacts = not is_ours
     # More pages than the plan's comply if someone else, such as libvirt or DPDK, has added them.
-    return Want(knob, actual, int(actual) == count or (int(actual) > count and not is_ours), [str(count)])
+    complies = int(actual) == count or (int(actual) > count and not is_ours)
+    return Want(knob, actual, complies, [str(count)], original=str(theirs) if added else None)
+
+
+def _theirs(entry: Optional[Entry], actual: int) -> int:
+    """The pages that were there before we came, with those that others have added or taken away since our write."""
+    return max(int(entry.original) + actual - int(entry.written or actual), 0) if entry else actual
