@@ -34,8 +34,8 @@ def leave_this_machine_alone(monkeypatch):
 
 def _guarded(name, method):
     def call(host, target, *arguments, **options):
-        # A task id is the real kernel's whatever the root is.
-        if os.path.realpath(host.root or "/") == "/" or name.startswith("set_"):
+        # A task id or an interface is the real kernel's whatever the root is.
+        if os.path.realpath(host.root or "/") == "/" or name.startswith(("set_", "ethtool")):
             pytest.fail(f"a unit test called Host.{name}({target!r}) on the real machine")
         return method(host, target, *arguments, **options)
 

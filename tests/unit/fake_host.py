@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 
+from fake_cgroups import FakeCgroups
 from fake_systemd import FakeSystemd
 from machines import M32, ROOT
 from tuned_epyc import cpulist, process
@@ -35,6 +36,7 @@ class FakeHost(Host):
         self.machine = topology
         self.everywhere = cpulist.to_text(topology.online)
         self.systemd = FakeSystemd(self)
+        self.cgroups = FakeCgroups(self)
         self.tools = {}  # Stand-ins for other programs, by name.
         self.leaders = {}  # From the id of a further thread to that of its process.
         self.changes = []
@@ -168,6 +170,10 @@ class FakeHost(Host):
         return tool(*command[1:]) if tool else process.Result(process.NOT_FOUND, "", f"{command[0]} is not installed")
 
     def write(self, path, value):
+        if path.endswith("/cpuset.cpus.partition"):
+            self.cgroups.set_partition(path.split("/")[-2], value)
+            self.changed(path)
+            return
         irq = re.fullmatch(r"/proc/irq/(\d+)/smp_affinity_list", path)
         if irq:
             self._move_irq(int(irq.group(1)), cpulist.parse(value))
@@ -217,19 +223,20 @@ class FakeHost(Host):
     def end_process(self, pid):
         shutil.rmtree(self.path(f"/proc/{pid}"))
 
-    def _change_task(self, tid, **changes):
+    def change_task(self, tid, **changes):
         task, pid = tasks.read(self, tid, tid), self.leaders.get(tid, tid)
         now = {"mask": self.mask_of(tid), "policy": task.policy, "priority": task.priority, "started": task.started}
         now.update(tid=tid, parent=task.parent, cgroup=tasks.cgroup(self, tid, tid))
         self.add_task(pid, task.name, task.flags, **{**now, **changes})
-        self.changed(f"task {tid}")
 
     def set_affinity(self, tid, cpus):
         assert tasks.read(self, tid, tid).is_movable
-        self._change_task(tid, mask=cpulist.to_text(cpus))
+        self.change_task(tid, mask=cpulist.to_text(cpus))
+        self.changed(f"task {tid}")
 
     def set_scheduler(self, tid, policy, priority):
-        self._change_task(tid, policy=policy, priority=priority)
+        self.change_task(tid, policy=policy, priority=priority)
+        self.changed(f"task {tid}")
 
 
 def busy_host(root):

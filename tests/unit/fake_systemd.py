@@ -73,6 +73,9 @@ class FakeSystemd:
             self.units[each].update(ActiveState="inactive", Job="")
 
     def _start(self, name):
+        if name.endswith(".slice"):
+            self.host.cgroups.start(name, self.units.get(name, {}).get("AllowedCPUs", ""))
+            return
         assert not self._is_masked(name) and name not in self.seen_masked
         if not any(name in self.units[masked].get("TriggeredBy", "").split() for masked in self.seen_masked):
             self.units[name]["ActiveState"] = "active"
@@ -84,8 +87,8 @@ class FakeSystemd:
 
     def _set_property(self, name, assignment):
         cpus = assignment.partition("=")[2]
-        if cpus:  # The kernel does not empty a cpuset that has tasks.
-            self.host.put(f"/sys/fs/cgroup/{name}/cpuset.cpus", cpus)
+        self.units.setdefault(name, {"ActiveState": "inactive"})["AllowedCPUs"] = cpus
+        self.host.cgroups.set_cpus(name, cpus)
 
     def _ignore(self, *_):
         pass

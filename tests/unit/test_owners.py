@@ -33,6 +33,7 @@ class Shell(FakeHost):
         self.capsys, self.plan, self.policy = capsys, plan_for(topology), None
         self.mask = self.plan.housekeeping
         self.put(CPU_FOLDER + "/isolated", cpulist.to_text(self.plan.isolated))
+        self.put("/proc/cmdline", " ".join(self.plan.boot_args))
         self.put("/proc/self/ns/pid", "")
         self.put("/proc/self/stat", self.read("/proc/1/task/1/stat"))
         os.makedirs(self.path(claims.FOLDER))

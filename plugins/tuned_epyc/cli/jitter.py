@@ -97,7 +97,7 @@ def _measure(args: argparse.Namespace) -> Run:
     host, program = Host(), sampler.locate()
     places = preflight.place(host, _cpus(args.cpus), bool(args.fifo))
     request = _request(args, places.measured)
-    scope.enter(host, places.measured | places.controller)
+    scope.enter(host, places.outside | places.controller)
     host.set_affinity(0, places.controller)
     warnings = preflight.check(host, places, bool(args.force))
     options.warn(warnings)

@@ -1,4 +1,4 @@
-"""What `apply` and `reset` share."""
+"""What the commands that change the machine share."""
 
 import sys
 

@@ -1,5 +1,6 @@
-"""Show who owns each CCX: workloads, guests, jobs and pinned tasks. Show what is free on each node and,
-on this machine, the threads and IRQs of each isolated CPU. It changes nothing and interrupts no CPU."""
+"""Show who owns each CCX: workloads, guests, loans, jobs and pinned tasks. Show what is free on each
+node and, on this machine, the threads and IRQs of each isolated CPU and the queues of each nic. It
+changes nothing and interrupts no CPU."""
 
 import argparse
 import sys
@@ -9,6 +10,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import defined_guests, described, options, ownership
 from tuned_epyc.errors import EXIT_OK
+from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import this_host
 from tuned_epyc.planning import profiles
@@ -62,4 +64,6 @@ def _about_host(host: Host, plan: Plan) -> List[str]:
     if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):
         found.append("The workloads file has changes that are not applied. Run `epyc-tune apply`.")
     found += [f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."] if unready else []
+    broken = {unit: each.fault for unit, each in cgroups.partitions(host).items() if each.fault}
+    found += [f"The partition of {unit} is {fault}. Run `epyc-tune apply`." for unit, fault in broken.items()]
     return [*found, *this_host.first_boot_warning(host, plan)]

@@ -10,11 +10,11 @@ from typing import List, NamedTuple
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import cgroups
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 
 _V1 = cgroups.MOUNT + "/cpuset"
-# The slice that epyc-kvm-host leaves open.
+# This slice stays open where the system's slices are confined.
 _OPEN = "machine.slice"
 
 _BATCH_VARIABLES = ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID")
@@ -61,16 +61,31 @@ def enter(host: Host, wanted: CpuSet) -> None:
     )
     if not wanted <= here.reachable:
         raise UserError(problem, "Use CPUs of that cpuset, or ask for more from whatever started this job.")
-    launcher, command = _launcher(host, wanted), [os.path.abspath(sys.argv[0]), *sys.argv[1:]]
+    _start_again(host, launcher(host, _OPEN, "AllowedCPUs=" + cpulist.to_text(wanted)), problem)
+
+
+def own_slice(host: Host) -> str:
+    return cgroups.top_of(tasks.cgroup(host, os.getpid(), os.getpid()))
+
+
+def enter_slice(host: Host, name: str, *properties: str) -> None:
+    """Like `enter`, for a top-level slice."""
+    if own_slice(host) != name:
+        _start_again(host, launcher(host, name, *properties), f"only root may start a program in {name}")
+
+
+def _start_again(host: Host, prefix: List[str], problem: str) -> None:
+    command = [os.path.abspath(sys.argv[0]), *sys.argv[1:]]
     if not host.is_root():
         # systemd-run --uid would leave root's supplementary groups in place.
-        line = ["sudo", *launcher, "runuser", "-u", pwd.getpwuid(os.getuid()).pw_name, "--", *command]
+        line = ["sudo", *prefix, "runuser", "-u", pwd.getpwuid(os.getuid()).pw_name, "--", *command]
         raise UserError(problem, "Start it in a scope of its own: " + " ".join(map(shlex.quote, line)))
-    os.execvp(launcher[0], [*launcher, sys.executable, *command])
+    os.execvp(prefix[0], [*prefix, sys.executable, *command])
 
 
-def _launcher(host: Host, wanted: CpuSet) -> List[str]:
+def launcher(host: Host, slice_name: str, *properties: str) -> List[str]:
+    """The words that start a command in a new scope. The command keeps the pid and the open files."""
     # Newer versions of systemd-run may expand $NAME in the command, unless they are told not to.
     literal = ["--expand-environment=no"] if "--expand-environment" in host.run("systemd-run", "--help").out else []
-    allowed = "AllowedCPUs=" + cpulist.to_text(wanted)
-    return ["systemd-run", "--quiet", "--collect", "--scope", "--slice=" + _OPEN, "-p", allowed, *literal, "--"]
+    options = [word for each in properties for word in ("-p", each)]
+    return ["systemd-run", "--quiet", "--collect", "--scope", "--slice=" + slice_name, *options, *literal, "--"]

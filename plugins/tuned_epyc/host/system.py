@@ -1,9 +1,13 @@
 """Host reads and changes the running machine. Tests give it the root of a made-up tree instead."""
 
+import array
+import fcntl
 import glob
 import os
+import socket
+import struct
 import time
-from typing import Callable, List, Optional
+from typing import Callable, List, Optional, Sequence
 
 from tuned_epyc import cmdline, cpulist, files, process
 from tuned_epyc.cpulist import CpuSet
@@ -12,6 +16,8 @@ from tuned_epyc.machine.model import Topology
 
 CPU_FOLDER = "/sys/devices/system/cpu"
 RUN_FOLDER = "/run/tuned-epyc"
+
+_SIOCETHTOOL = 0x8946
 
 
 class Host:
@@ -127,6 +133,13 @@ class Host:
 
     def set_affinity(self, tid: int, cpus: CpuSet) -> None:
         os.sched_setaffinity(tid, cpus)
+
+    def ethtool(self, interface: str, words: Sequence[int]) -> List[int]:
+        """Sends a request of 32-bit words to the interface's driver, and returns them as the driver left them."""
+        data = array.array("I", words)
+        with socket.socket(type=socket.SOCK_DGRAM) as handle:
+            fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", os.fsencode(interface), data.buffer_info()[0]))
+        return list(data)
 
     def set_scheduler(self, tid: int, policy: int, priority: int) -> None:
         os.sched_setscheduler(tid, policy, os.sched_param(priority))

@@ -7,9 +7,15 @@ from tuned_epyc.host.system import Host, output_of
 UNIT = "epyc-tune.service"
 LINK_WATCH = "epyc-tune-link.path"
 THREADS = "epyc-threads@{}.service"  # Its instance is the whole name of a workload's service.
+RECLAIM = "epyc-reclaim@{}.service"  # Its instance is the name of a workload.
 TUNED = "tuned.service"
 
 Properties = Dict[str, str]
+
+
+def reclaim_first(workload: str) -> List[str]:
+    """The settings that make a unit wait until the workload's CCXs are back from a loan."""
+    return [f"{setting}={RECLAIM.format(workload)}" for setting in ("Wants", "After")]
 
 
 def control(host: Host, *arguments: str) -> str:

@@ -1,13 +1,13 @@
 """Before a run: picks the CPUs to measure and those for epyc-tune itself, and checks that the machine is quiet."""
 
 import os
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import scope, tasks
+from tuned_epyc.host import cgroups, scope, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.summary import cpu_names
 from tuned_epyc.owners import table
@@ -19,6 +19,14 @@ _IDLE_LOAD = 0.5
 _MOST_NAMED = 5
 
 
+class Visit(NamedTuple):
+    """A cpuset partition that has measured CPUs, and so needs a sampler of its own."""
+
+    unit: str
+    measured: CpuSet
+    home: int  # The CPU of the sampler's main thread, which cannot be outside the partition.
+
+
 class Places(NamedTuple):
     profile: Optional[str]
     isolated: CpuSet
@@ -26,6 +34,13 @@ class Places(NamedTuple):
     offline: CpuSet  # CPUs that the plan isolates, but that have since gone offline.
     cores: CpuSet  # The measured CPUs and their SMT siblings.
     controller: CpuSet  # Where epyc-tune itself runs during the measurement.
+    partitions: Sequence[Visit] = ()
+    left_out: CpuSet = NO_CPUS  # CPUs that would be measured by default, but are the home of a sampler.
+
+    @property
+    def outside(self) -> CpuSet:
+        """The measured CPUs that need no sampler in another partition."""
+        return self.measured - cpulist.union(visit.measured for visit in self.partitions)
 
 
 def place(host: Host, asked: Optional[CpuSet], fifo: bool) -> Places:
@@ -34,12 +49,28 @@ def place(host: Host, asked: Optional[CpuSet], fifo: bool) -> Places:
     # The kernel's lists matter under a profile that is not ours, and while a changed plan waits for its reboot.
     by_kernel = (host.cpus("isolated") | host.cpus("nohz_full")) & online
     wanted = _default(planned or by_kernel, online) if asked is None else _checked(asked, online)
-    measured, isolated = wanted & online, planned | by_kernel
+    visits = _visits(host, wanted & online, keeps_home_free=asked is None)
+    left_out = frozenset(visit.home for visit in visits if visit.home not in visit.measured) & wanted
+    measured, isolated = wanted & online - left_out, planned | by_kernel
     cores = measured | cpulist.union(core for core in host.topology().cores if core & measured)
     controller = _controller(scope.cpuset(host).reachable & online, isolated, measured, cores)
     if fifo and controller & measured:
         raise UserError("--fifo would leave epyc-tune no CPU to end the run", "Leave a housekeeping CPU out of --cpus.")
-    return Places(plan.profile if plan else None, isolated, measured, wanted - online, cores, controller)
+    profile = plan.profile if plan else None
+    return Places(profile, isolated, measured, wanted - online, cores, controller, visits, left_out)
+
+
+def _visits(host: Host, wanted: CpuSet, keeps_home_free: bool) -> List[Visit]:
+    found = []
+    for unit, partition in cgroups.partitions(host).items():
+        cpus = partition.cpus & host.cpus("online")
+        if cpus & wanted and not partition.fault and unit != scope.own_slice(host):
+            if not host.is_root():
+                problem = f"only root may enter the partition of {unit}, which has {cpu_names(cpus & wanted)}"
+                raise UserError(problem, "Use sudo, or choose other CPUs with --cpus.")
+            home = max(cpus - wanted or cpus)
+            found.append(Visit(unit, (cpus & wanted - {home} if keeps_home_free else NO_CPUS) or cpus & wanted, home))
+    return found
 
 
 def _default(isolated: CpuSet, online: CpuSet) -> CpuSet:
@@ -79,7 +110,11 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
         )
     ticking = places.measured - host.cpus("nohz_full")
     load = float((host.get("/proc/loadavg") or "0").split()[0])
+    shared = frozenset(visit.home for visit in places.partitions) & places.measured
+    why = "In a partition, the sampler's main thread needs a CPU too"
     findings = [
+        (places.left_out, f"{why}, so this run leaves out {cpu_names(places.left_out)}."),
+        (shared, f"{why}, so it interrupts {cpu_names(shared)} at the start and the end of the run."),
         (workload, f"The measurement shares its cores with {workload}."),
         (stopped, f"Do not start {table.holding(stopped, places.cores)} during the measurement."),
         (not places.profile, "No epyc profile is active."),

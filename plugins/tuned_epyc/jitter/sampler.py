@@ -1,10 +1,11 @@
 """Drives the compiled sampler. scripts/sampler/main.c describes the protocol."""
 
+import contextlib
 import json
 import os
 import select
 import subprocess
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -13,7 +14,7 @@ from tuned_epyc.errors import UserError
 INSTALLED = "/usr/libexec/tuned-profiles-epyc/epyc-sampler"
 _IN_CHECKOUT = os.path.normpath(os.path.join(os.path.realpath(__file__), "../../../../build/epyc-sampler"))
 # Below ksoftirqd, which the profile runs at 2.
-_FIFO_PRIORITY = 1
+FIFO_PRIORITY = 1
 
 
 class Request(NamedTuple):
@@ -37,9 +38,9 @@ def locate() -> str:
 class Sampler:
     """Inside `with`, a thread spins on each CPU in `tids`. `errors` says why each other CPU has no thread."""
 
-    def __init__(self, program: str, request: Request) -> None:
-        numbers = (request.duration_ns, request.threshold_ns, request.events, _FIFO_PRIORITY * request.fifo)
-        self._command = [program, cpulist.to_text(request.cpus), *map(str, numbers)]
+    def __init__(self, program: str, request: Request, launcher: Sequence[str] = ()) -> None:
+        numbers = (request.duration_ns, request.threshold_ns, request.events, FIFO_PRIORITY * request.fifo)
+        self._command = [*launcher, program, cpulist.to_text(request.cpus), *map(str, numbers)]
         self.tids: Dict[int, int] = {}
         self.errors: Dict[int, str] = {}
 
@@ -100,3 +101,39 @@ class Sampler:
         status = self._process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         return UserError(f"the sampler {how} before it had a result", "See `dmesg` for the reason, and run it again.")
+
+
+class Team:
+    """Drives several samplers as one. All threads of a process share a cpuset, so each partition needs its own."""
+
+    def __init__(self, samplers: List[Sampler]) -> None:
+        self._samplers, self._running = samplers, list(samplers)
+
+    def __enter__(self) -> "Team":
+        with contextlib.ExitStack() as stack:
+            for sampler in self._samplers:
+                stack.enter_context(sampler)
+            self._stack = stack.pop_all()
+        self.tids = {cpu: tid for sampler in self._samplers for cpu, tid in sampler.tids.items()}
+        self.pids = {cpu: sampler.pid for sampler in self._samplers for cpu in sampler.tids}
+        self.errors = {cpu: error for sampler in self._samplers for cpu, error in sampler.errors.items()}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def start(self) -> None:
+        for sampler in self._samplers:
+            sampler.start()
+
+    def stop(self) -> None:
+        for sampler in self._running:
+            sampler.stop()
+
+    def is_done(self, timeout: Optional[float]) -> bool:
+        while self._running and self._running[0].is_done(timeout):
+            del self._running[0]
+        return not self._running
+
+    def tallies(self) -> List[Dict[str, Any]]:
+        return sorted((tally for sampler in self._samplers for tally in sampler.tallies()), key=lambda t: t["cpu"])

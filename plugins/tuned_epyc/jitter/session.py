@@ -7,11 +7,12 @@ import time
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
+from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import causes, counters, result
 from tuned_epyc.jitter.preflight import Places
 from tuned_epyc.jitter.result import Cause, CpuResult, Event, Failure, Run, Slot
-from tuned_epyc.jitter.sampler import Request, Sampler
+from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, Team
 from tuned_epyc.jitter.switches import Tracker
 from tuned_epyc.reconciler.concerns.scheduler import FAIR_SERVER
 
@@ -32,7 +33,7 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
     started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     # Opening and closing perf events interrupts every CPU, so both happen outside the run.
     tracker = Tracker(host, request.cpus)
-    with _stop_requests() as stops, Sampler(program, request) as sampler:
+    with _stop_requests() as stops, Team(_samplers(host, program, request, places)) as sampler:
         host.sleep(_WAIT_FOR_TICK_STOP_S)
         tracker.begin(sampler.tids)
         before = _snapshot(host, sampler)
@@ -56,6 +57,16 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
     )
 
 
+def _samplers(host: Host, program: str, request: Request, places: Places) -> List[Sampler]:
+    found = [Sampler(program, request._replace(cpus=places.outside))] if places.outside else []
+    # A sampler's main thread may share a CPU with a spinning thread here, and must outrank it to end the run.
+    priority = ["chrt", "--fifo", str(FIFO_PRIORITY + 1)] if request.fifo else []
+    for unit, measured, home in places.partitions:
+        launcher = [*scope.launcher(host, unit), *priority, "taskset", "--cpu-list", str(home)]
+        found.append(Sampler(program, request._replace(cpus=measured), launcher))
+    return found
+
+
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[List[int]]:
     stops: List[int] = []
@@ -68,7 +79,7 @@ def _stop_requests() -> Iterator[List[int]]:
             signal.signal(number, handler)
 
 
-def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: Progress) -> bool:
+def _sample(sampler: Team, tracker: Tracker, stops: List[int], progress: Progress) -> bool:
     """Runs the measurement, and returns whether a signal stopped it early."""
     sampler.start()
     began = time.monotonic()
@@ -82,10 +93,10 @@ def _sample(sampler: Sampler, tracker: Tracker, stops: List[int], progress: Prog
     return bool(stops)
 
 
-def _snapshot(host: Host, sampler: Sampler) -> Snapshot:
+def _snapshot(host: Host, sampler: Team) -> Snapshot:
     """Reads every file before parsing any, so that the counters cover little more than the run itself."""
     irqs, softirqs = host.get("/proc/interrupts") or "", host.get("/proc/softirqs") or ""
-    texts = {cpu: host.get(f"/proc/{sampler.pid}/task/{tid}/status") or "" for cpu, tid in sampler.tids.items()}
+    texts = {cpu: host.get(f"/proc/{sampler.pids[cpu]}/task/{tid}/status") or "" for cpu, tid in sampler.tids.items()}
     return Snapshot(counters.parse(irqs), counters.parse(softirqs), {cpu: _fields(t) for cpu, t in texts.items()})
 
 

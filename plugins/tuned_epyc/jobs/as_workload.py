@@ -6,7 +6,7 @@ from typing import List, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError, quoted, suggest
-from tuned_epyc.host import scope, tasks
+from tuned_epyc.host import scope, systemd, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import memory
 from tuned_epyc.owners import claims, members, this_host
@@ -19,6 +19,8 @@ def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
     """Returns the workload and any warnings. It may start the command again, as scope.enter does."""
     placed = _find(host, plan, name)
     start_cpus = placed.start_cpus(plan.housekeeping - this_host.isolated_now(host) or plan.housekeeping)
+    if placed.slice and this_host.has_partitions(host, plan):
+        scope.enter_slice(host, placed.slice, *systemd.reclaim_first(name))
     scope.enter(host, placed.cpus | start_cpus)
     warnings = [*this_host.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed], []))]
     others = [pid for pid in members.processes(host, [placed], tasks.processes(host)) if pid != os.getpid()]

@@ -6,7 +6,7 @@ from typing import List, NamedTuple, Sequence
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host import scope
+from tuned_epyc.host import cgroups, scope
 from tuned_epyc.host.scope import Cpuset
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import this_host
@@ -18,7 +18,7 @@ from tuned_epyc.planning.plan import Plan
 class Pool(NamedTuple):
     cpus: CpuSet
     cpuset: Cpuset
-    unbalanced: CpuSet  # The CPUs in isolcpus=domain, over which the kernel does not spread threads.
+    unbalanced: CpuSet  # The CPUs over which the kernel does not spread threads.
     owners: Sequence[Owner] = ()  # The owners whose cores have been left out.
     notes: Sequence[str] = ()
 
@@ -37,7 +37,9 @@ def of_caller(host: Host, plan: Plan) -> Pool:
     cpus = usable(plan, cpuset, mask)
     if not cpus:
         raise UserError("this process may use no CPU in the plan", "Run `systemctl restart tuned` to plan again.")
-    return Pool(cpus, cpuset, host.cpus("isolated"))
+    if plan.is_dynamic and cpus == plan.housekeeping and plan.isolated.isdisjoint(cgroups.effective_cpus(host, "/")):
+        cpus = plan.isolated  # Partitions have them all. The job is then refused, with the names of their owners.
+    return Pool(cpus, cpuset, cgroups.unbalanced(host))
 
 
 def usable(plan: Plan, cpuset: Cpuset, mask: CpuSet) -> CpuSet:
@@ -75,9 +77,10 @@ def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> Lis
     if housekeeping:
         found.append(f"CPUs {cpulist.to_text(housekeeping)} are housekeeping CPUs, which the system uses too.")
     if several_threads and used & pool.unbalanced:
+        cause = "a partition" if plan.is_dynamic else "isolcpus=domain"
         found.append(
             f"The kernel does not spread threads over CPUs {cpulist.to_text(used & pool.unbalanced)} "
-            "(isolcpus=domain): threads that share a mask pile up on one CPU. "
+            f"({cause}): threads that share a mask pile up on one CPU. "
             "Bind each thread, or set load_balance = true."
         )
     return found

@@ -22,7 +22,7 @@ def enter(host: Host, plan: Plan, check: Callable[[Pool], object], shares_with_j
     else is running, so that `not_callers` can tell those commands from owners.
     """
     workloads = record.read(host)
-    pool = without(for_now(host, of_caller(host, plan), plan), not_callers(table.of_workloads(workloads)))
+    pool = without(for_now(host, of_caller(host, plan), plan), not_callers(table.with_loan(host, plan, workloads)))
     check(pool)
     scope.enter(host, pool.cpus)
     owners = not_callers(table.live(host, plan, workloads))
@@ -50,7 +50,7 @@ def without(pool: Pool, owners: Sequence[Owner]) -> Pool:
 
 
 def not_callers(owners: Sequence[Owner]) -> List[Owner]:
-    """Leaves out the workload that the caller runs in, and the job or the tasks that have all of the caller's CPUs.
+    """Leaves out the workload that the caller runs in, and the job, loan or tasks that have all of its CPUs.
     A batch system or taskset gave those CPUs to the caller, and its own shell is pinned there too."""
     mask, workload = frozenset(os.sched_getaffinity(0)), os.environ.get(NAME_VARIABLE)
 
@@ -59,7 +59,7 @@ def not_callers(owners: Sequence[Owner]) -> List[Owner]:
             return owner.name == workload and mask <= owner.held
         if owner.kind == table.TASK:
             return all(mask <= thread.mask for thread in owner.threads)
-        return owner.kind == table.JOB and mask <= owner.cpus
+        return owner.kind in (table.JOB, table.LOAN) and mask <= owner.cpus
 
     return [owner for owner in owners if not is_callers(owner)]
 

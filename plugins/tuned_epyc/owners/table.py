@@ -1,19 +1,19 @@
-"""The owners of cores: workloads, guests, the jobs of `run`, and any other task that is pinned to isolated CPUs."""
+"""The owners of cores: workloads, guests, a loan, the jobs of `run`, and any other task pinned to isolated CPUs."""
 
 import re
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.host import tasks
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
-from tuned_epyc.owners import claims, members, pinned
+from tuned_epyc.owners import claims, loans, members, pinned
 from tuned_epyc.owners.pinned import Thread
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads.model import Placed
 
-WORKLOAD, GUEST, JOB, TASK = "workload", "guest", "job", "task"
+WORKLOAD, GUEST, LOAN, JOB, TASK = "workload", "guest", "loan", "job", "task"
 
 _MOST_NAMED = 5
 _VCPU = re.compile(r"CPU [0-9]+/(KVM|TCG)")  # This marks a QEMU that no hypervisor has started.
@@ -30,11 +30,18 @@ class Owner(NamedTuple):
     is_defined: bool = False  # A guest that the hypervisor's configuration has shown, and not only /proc.
 
     def __str__(self) -> str:
-        return f"the {self.kind} {self.name}"
+        return f"the loan to {self.name}" if self.kind == LOAN else f"the {self.kind} {self.name}"
 
 
 def of_workloads(workloads: Sequence[Placed]) -> List[Owner]:
     return [Owner(placed.name, WORKLOAD, placed.cpus, placed.held) for placed in workloads]
+
+
+def with_loan(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
+    """While a workload's CCXs are lent, the loan holds them in its place."""
+    lent = loans.in_force(host, plan, workloads)
+    found = [owner._replace(held=owner.held - lent) for owner in of_workloads(workloads)]
+    return found + ([Owner(cgroups.BATCH, LOAN, lent, lent)] if lent else [])
 
 
 def on_cpus(plan: Plan, name: str, kind: str, cpus: CpuSet) -> Owner:
@@ -46,8 +53,9 @@ def live(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
     leaders = tasks.processes(host) if plan.isolated else []
     masks = [found for found in pinned.reaching(host, leaders, plan.isolated) if found[2].isdisjoint(plan.housekeeping)]
     # A job claims its CPUs before it moves to them. So with the claims read second, every job that was seen has one.
-    jobs = {pid: on_cpus(plan, _job_name(host, pid), JOB, cpus) for pid, cpus in claims.jobs(host).items()}
-    owners = {(owner.name, owner.kind): owner for owner in [*of_workloads(workloads), *jobs.values()]}
+    claimed = {pid: cpus for pid, cpus in claims.jobs(host).items() if not _is_batch(tasks.cgroup(host, pid, pid))}
+    jobs = {pid: on_cpus(plan, _job_name(host, pid), JOB, cpus) for pid, cpus in claimed.items()}
+    owners = {(owner.name, owner.kind): owner for owner in [*with_loan(host, plan, workloads), *jobs.values()]}
     workload_of = members.processes(host, workloads, leaders) if masks else {}
     groups: Dict[Key, List[Thread]] = {key: [] for key in owners}
     for key, thread in _by_owner(pinned.describe(host, masks), leaders, workload_of, jobs):
@@ -67,10 +75,17 @@ def _by_owner(
         pid, job = thread.task.pid, job_of[thread.mask]
         if pid in workload_of:
             yield (workload_of[pid], WORKLOAD), thread
+        elif _is_batch(thread.cgroup):
+            yield (cgroups.BATCH, LOAN), thread
         elif thread.guest or pid in emulators:
             yield (thread.guest or names[pid], GUEST), thread
         else:
             yield (jobs.get(pid, job).name, JOB) if job else (names[pid], TASK), thread
+
+
+def _is_batch(cgroup: str) -> bool:
+    """Batch work holds nothing by itself, not even with a claim, since it moves when the loan ends."""
+    return cgroups.top_of(cgroup) == cgroups.BATCH
 
 
 def _job_name(host: Host, pid: int) -> str:

@@ -58,7 +58,7 @@ def _around_others(
         return found
     # A service that is about to become a workload may have been pinned by hand, and is in nobody's way.
     units = {unit for workload in workloads for unit in workload.units}
-    live = table.live(host, plan, earlier)
+    live = [owner for owner in table.live(host, plan, earlier) if owner.kind != table.LOAN]
     others = [o for o in live if o.kind != table.WORKLOAD and units.isdisjoint(thread.unit for thread in o.threads)]
     # A workload that was moved earlier runs on its old cores until its service is restarted.
     settled = [owner for owner in live if owner.kind == table.WORKLOAD and owner.name in staying]
@@ -95,13 +95,26 @@ def isolated_now(host: Host) -> CpuSet:
         return host.cpus("isolated") | host.cpus("nohz_full")  # The kernel ignores a list that is not valid.
 
 
+def has_boot_affinity(host: Host) -> bool:
+    """Whether the system inherits the housekeeping CPUs from a boot with isolation = boot."""
+    return any(word.startswith("systemd.cpu_affinity=") for word in cmdline.split(host.get("/proc/cmdline") or ""))
+
+
+def has_partitions(host: Host, plan: Plan) -> bool:
+    """A host that booted with isolation = boot keeps to that until the next boot. Cpusets would replace the affinity
+    that its services inherited, and its isolated CPUs could not be balanced for a loan."""
+    return plan.is_dynamic and not has_boot_affinity(host)
+
+
 def not_isolated_yet(host: Host, plan: Plan) -> CpuSet:
     """The plan's isolated CPUs on which the system runs until the reboot. Before the first boot with any isolation
     that would be all of them, so then there are none, and `first_boot_warning` applies instead."""
-    now = isolated_now(host) if plan.profile == profiles.LOWLATENCY else NO_CPUS
+    now = isolated_now(host) if plan.profile == profiles.LOWLATENCY and not has_partitions(host, plan) else NO_CPUS
     return plan.isolated - now if now else NO_CPUS
 
 
 def first_boot_warning(host: Host, plan: Plan) -> Sequence[str]:
     awaited = plan.profile == profiles.LOWLATENCY and (plan.boot_cpus("isolcpus") or plan.boot_cpus("nohz_full"))
-    return [NOT_YET] if awaited and not isolated_now(host) else []
+    # After a change from isolation = dynamic, the kernel has isolated CPUs, but nothing keeps the system off them.
+    is_loose = not isolated_now(host) or (plan.boot_cpus("systemd.cpu_affinity") and not has_boot_affinity(host))
+    return [NOT_YET] if awaited and is_loose and not has_partitions(host, plan) else []

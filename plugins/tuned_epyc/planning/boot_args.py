@@ -72,14 +72,16 @@ def breaks_snp(settings: Settings, argument: str) -> bool:
 
 
 def _isolation(profile: str, settings: Settings, housekeeping: str, isolated: str) -> List[str]:
-    flags = "managed_irq" if settings.load_balance else "managed_irq,domain"
+    # The kernel never balances a CPU of isolcpus=domain again, so such a CPU could not be lent.
+    is_dynamic = settings.isolation == "dynamic"
+    flags = "managed_irq" if settings.load_balance or is_dynamic else "managed_irq,domain"
     tickless = [f"nohz_full={isolated}", f"rcu_nocbs={isolated}", f"isolcpus={flags},{isolated}"]
     irqs = [f"irqaffinity={housekeeping}"]
-    if profile == profiles.LOWLATENCY:
+    if profile == profiles.LOWLATENCY and not is_dynamic:
         return [*tickless, *irqs, f"systemd.cpu_affinity={housekeeping}"]
-    # The other profiles leave out systemd.cpu_affinity. Guests and batch jobs would inherit that mask, and from
+    # All others leave out systemd.cpu_affinity. Guests, pods and batch jobs would inherit that mask, and from
     # Linux 6.2 they would keep it even inside their own cpusets.
-    if settings.guests == "dedicated":
+    if is_dynamic or settings.guests == "dedicated":
         return tickless + irqs
     return irqs if settings.load_balance else tickless[2:] + irqs
 

@@ -4,6 +4,7 @@ from typing import NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.errors import UserError
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import boot_args, cautions, hugepages, kernel_args, split
@@ -27,6 +28,11 @@ class Plan(NamedTuple):
         """The CPUs that guests and jobs must leave to the host. Empty when the plan isolates nothing."""
         return self.housekeeping if self.isolated else NO_CPUS
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether cpusets keep the system off the isolated CPUs, and each workload has a partition."""
+        return self.settings.isolation == "dynamic" and bool(self.isolated)
+
     def boot_cpus(self, name: str, flag: str = "") -> CpuSet:
         """The CPUs listed in the boot argument `name`. If `flag` is given, the argument must have that flag."""
         for argument in self.boot_args:
@@ -37,6 +43,9 @@ class Plan(NamedTuple):
 
 
 def make(topology: Topology, profile: str, settings: Settings) -> Plan:
+    if settings.isolation == "dynamic" and topology.cgroup_v1:
+        fix = "Boot with systemd.unified_cgroup_hierarchy=1 first, or keep isolation = boot."
+        raise UserError("isolation = dynamic needs cgroup v2, and this machine runs cgroup v1", fix)
     topology = split.with_ccx_map(topology, settings.ccx_map)
     chosen = split.divide(topology, profile, settings)
     pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)

@@ -12,7 +12,9 @@ from tuned_epyc.planning import hugepages, kernel_args, profiles, trimming, valu
 class Settings(NamedTuple):
     housekeeping: Union[str, CpuSet] = "auto"
     isolated_cores: Optional[CpuSet] = None
+    isolation: str = "boot"
     nic: Tuple[str, ...] = ()
+    nic_queues: str = "default"
     ccx_map: CpuSets = ()
     load_balance: bool = True
     idle: str = "c1"
@@ -38,7 +40,9 @@ class Entry(NamedTuple):
 _READERS: Dict[str, Callable[[str], Any]] = {
     "housekeeping": values.policy_or_cpus,
     "isolated_cores": values.cpus,
+    "isolation": values.choice("boot", "dynamic"),
     "nic": values.words,
+    "nic_queues": values.queues,
     "ccx_map": values.cpu_groups,
     "load_balance": values.switch,
     "idle": values.choice("c1", "poll", "default"),
@@ -53,7 +57,9 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "boot_args_add": kernel_args.parse_additions,
     "boot_args_drop": kernel_args.parse,
 }
+_ONLY_IN = {"guests": profiles.KVM_HOST, "sev": profiles.KVM_HOST, "isolation": profiles.LOWLATENCY}
 _FROM_OTHER_PROFILES = {
+    "netdev_queue_count": "Use nic_queues, and name the NICs in nic.",
     "no_balance_cores": "Take it out: load_balance = false keeps the scheduler off all isolated CPUs.",
     "isolate_managed_irq": "Take it out: managed IRQs are always kept off isolated CPUs.",
     "max_power_state": "Use idle = c1, poll or default.",
@@ -77,6 +83,8 @@ def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
             f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']}) are both set"
         )
         raise UserError(problem, "Keep only one of the two: the remaining CPUs form the other set.")
+    if chosen.get("nic_queues", "default") != "default" and not chosen.get("nic"):
+        raise UserError(f"{places['nic_queues']}: nic_queues is set, but no NIC is named", "Name the NICs in nic.")
     return Settings(**{**defaults, **chosen})
 
 
@@ -96,8 +104,8 @@ def _read(profile: str, key: str, text: str) -> Any:
     if key == "trim_services":
         return trimming.parse(text, profiles.DEFAULTS[profile].get(key, "none"))
     value = _READERS[key](text)
-    if profile != profiles.KVM_HOST and key in ("guests", "sev") and value != getattr(Settings(), key):
-        raise UserError(f"only {profiles.KVM_HOST} has this setting", "Take it out, or use that profile.")
+    if _ONLY_IN.get(key, profile) != profile and value != getattr(Settings(), key):
+        raise UserError(f"only {_ONLY_IN[key]} has this setting", "Take it out, or use that profile.")
     if profile == profiles.KVM_HOST and key == "load_balance" and not value:
         raise UserError("without load balancing a guest's vCPUs pile up on one CPU", "Use guests = dedicated instead.")
     return value

@@ -77,3 +77,11 @@ def nanoseconds(text: str) -> Optional[int]:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise UserError(f"{quoted(text)} is not a valid value", "Write up to 999999999 nanoseconds, or default.")
     return int(text)
+
+
+def queues(text: str) -> str:
+    if re.fullmatch(r"[0-9]{1,4}", text) and int(text):
+        return str(int(text))
+    if text.lower() not in ("housekeeping", "default"):
+        raise UserError(f"{quoted(text)} is not a valid value", "Write housekeeping, a count of 1 or more, or default.")
+    return text.lower()

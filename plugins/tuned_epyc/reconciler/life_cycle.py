@@ -6,6 +6,7 @@ from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import one_line
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.owners import loans
 from tuned_epyc.reconciler import journal
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
@@ -32,11 +33,18 @@ def apply(host: Host) -> Outcome:
     outcome = Outcome([], [], [])
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
+        if not (plan and plan.is_dynamic):
+            _end_loans(host, outcome)
         reconcile(host, plan, locked, outcome)
         if plan is None:
             with outcome.attempt("record why there is no plan"):
                 _explain_absence(host, outcome)
     return outcome
+
+
+def _end_loans(host: Host, outcome: Outcome) -> None:
+    with outcome.attempt("end the loans"):
+        host.remove(loans.PATH)
 
 
 def _has_workloads(host: Host) -> bool:
@@ -96,6 +104,7 @@ def reset(host: Host) -> Outcome:
         published.withdraw(host)
         host.remove(published.REFUSED)
     with outcome.attempt("restore the original values"), journal.locked(host) as locked:
+        _end_loans(host, outcome)
         reconcile(host, None, locked, outcome)
     _remove_workloads(host, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from typing import Dict, Iterable, Iterator, List, Optional, Set
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set
 
 from tuned_epyc import units
 from tuned_epyc.errors import FAULTS, one_line
@@ -10,7 +10,6 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.owners import this_host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns, knobs, stalls
-from tuned_epyc.reconciler.concerns import NAMED_THREADS
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Want
 from tuned_epyc.reconciler.outcome import Outcome
@@ -24,23 +23,23 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outco
         outcome.notes.extend(context.workloads.placement.warnings)
         if context.workloads.refusal:
             outcome.failures.append(this_host.about_refusal(context.workloads.refusal))
+        earlier = len(outcome.changes)
+        run.settle(context, concerns.QUEUES)
+        if outcome.changes[earlier:]:
+            context = concerns.context(host, plan, journal, context.workloads)
         for concern in concerns.FIRST:
             run.enforce(run.read(context, concern))
         context = context._replace(kernel_managed=frozenset(journal.kernel_managed))
         statements = [statement for concern in concerns.REST for statement in run.read(context, concern)]
-    run.restore_unwanted()
+    run.restore_unwanted(lambda kind: not plan or kind not in concerns.QUEUES.kinds)
     run.enforce(statements)
 
 
-def pin_named_threads(host: Host, plan: Plan, journal: Journal, outcome: Outcome) -> None:
-    """Does only this part of `reconcile`. It goes by the recorded placement, so that no edit of the file takes effect
-    just because a service has started."""
-    run = _Run(host, journal, outcome, dry_run=False)
-    run.unread_kinds = {key[0] for key in [*journal.entries, *journal.kernel_managed]} - set(NAMED_THREADS.kinds)
+def reconcile_part(host: Host, plan: Plan, journal: Journal, outcome: Outcome, concern: concerns.Concern) -> None:
+    """Does only one concern's part of `reconcile`. It goes by the recorded placement, so that no edit of the file takes
+    effect just because a service has started."""
     context = concerns.context(host, plan, journal, this_host.recorded(host, plan))
-    statements = run.read(context, NAMED_THREADS)
-    run.restore_unwanted()
-    run.enforce(statements)
+    _Run(host, journal, outcome, dry_run=False).settle(context, concern)
 
 
 class _Run:
@@ -58,6 +57,12 @@ class _Run:
             self.outcome.failures.extend(f"{concern.name}: {one_line(error)}" for error in errors)
         return statements
 
+    def settle(self, context: Context, concern: concerns.Concern) -> None:
+        """Serves only a concern that shares its kinds of knob with no other."""
+        statements = self.read(context, concern)
+        self.restore_unwanted(lambda kind: kind in concern.kinds)
+        self.enforce(statements)
+
     def enforce(self, statements: List[Statement]) -> None:
         for statement in statements:
             due = [want for want in statement.wants if self._is_due(want)]
@@ -72,11 +77,11 @@ class _Run:
         interrupted = entry is not None and entry.written is None
         return interrupted or not (want.complies or want.knob.key in self.journal.kernel_managed)
 
-    def restore_unwanted(self) -> None:
+    def restore_unwanted(self, covers: Callable[[str], bool]) -> None:
         """Undoes the newest change first, since a later change can depend on an earlier one."""
         entries, due = self.journal.entries, []
-        self.journal.kernel_managed -= set(self._unwanted(self.journal.kernel_managed))
-        for key in reversed(self._unwanted(entries)):
+        self.journal.kernel_managed -= set(self._unwanted(self.journal.kernel_managed, covers))
+        for key in reversed(self._unwanted(entries, covers)):
             knob, entry = knobs.from_key(key), entries[key]
             with self._trying(knob):
                 now = knob.read(self.host)
@@ -87,9 +92,9 @@ class _Run:
         self._write_all(due, restoring=True)
         self._report_failed("restore")
 
-    def _unwanted(self, keys: Iterable[Key]) -> List[Key]:
+    def _unwanted(self, keys: Iterable[Key], covers: Callable[[str], bool]) -> List[Key]:
         """A concern that could not read the machine may still want any knob of its kinds, so those are left alone."""
-        return [key for key in keys if key not in self.wanted and key[0] not in self.unread_kinds]
+        return [key for key in keys if covers(key[0]) and key not in self.wanted and key[0] not in self.unread_kinds]
 
     def _write_all(self, wants: List[Want], restoring: bool) -> None:
         due = []

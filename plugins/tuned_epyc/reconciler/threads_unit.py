@@ -8,7 +8,7 @@ from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import members
-from tuned_epyc.reconciler import journal, reconcile
+from tuned_epyc.reconciler import concerns, journal, reconcile
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import Placed
@@ -49,6 +49,6 @@ def _pin_now(host: Host, outcome: Outcome) -> None:
     with journal.locked(host) as locked:
         plan = published.read_plan(host)
         if plan:
-            reconcile.pin_named_threads(host, plan, locked, outcome)
+            reconcile.reconcile_part(host, plan, locked, outcome, concerns.NAMED_THREADS)
         else:
             outcome.notes.append("no plan is published, so the threads are pinned when TuneD next starts")

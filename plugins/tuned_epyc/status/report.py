@@ -1,9 +1,10 @@
 """Renders a survey as text, SVG and JSON."""
 
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import union
+from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.owners import table
 from tuned_epyc.owners.pinned import Thread
 from tuned_epyc.owners.table import Owner
@@ -20,7 +21,7 @@ _MOST_LISTED = 8
 
 def _groups(survey: Survey) -> List[Group]:
     """The host, then each owner with its whole cores, then the rest of the workloads' CCXs."""
-    used = [survey.workloads[o.name].occupied if o.kind == table.WORKLOAD else o.held for o in survey.owners]
+    used = [o.held & (survey.workloads[o.name].occupied if o.kind == table.WORKLOAD else o.held) for o in survey.owners]
     groups = layout.lettered((owner.name, cpus) for owner, cpus in zip(survey.owners, used))
     empty = table.held(survey.owners) - union(used)
     return [Group("housekeeping", "H", survey.plan.reserved), *groups, *layout.kept_empty(empty)]
@@ -29,6 +30,7 @@ def _groups(survey: Survey) -> List[Group]:
 def _description(survey: Survey, owner: Owner) -> str:
     if owner.kind == table.WORKLOAD:
         state = "" if survey.cpus is None or owner.threads else "; no thread is there now"
+        state = state if owner.held else "; lent"
         return f"workload on {workload_report.describe(survey.workloads[owner.name])}{state}"
     guest = survey.guests.get(owner.name) if owner.kind == table.GUEST else None
     size = f" of {units.count(len(guest.allowed), 'vCPU')} and {units.human_size(guest.memory)}" if guest else ""
@@ -68,6 +70,9 @@ def as_text(survey: Survey, colour: bool) -> str:
             lines += [f"  {'' if row else cpu:<5} {printable(item)}" for row, item in enumerate(rows)]
         unused = [cpu for cpu, found in survey.cpus.items() if not any(found)]
         lines += [f"  No pinned thread or IRQ: {cpulist.to_text(unused)}"] if unused else []
+    for name, queues in (survey.nics or {}).items():
+        rows = [f"  IRQ {irq.number:<5} CPU {cpulist.to_text(cpus):<5} {printable(irq.name)}" for irq, cpus in queues]
+        lines += ["", paint(printable(f"Queues of {name}"), BOLD, colour), *(rows or ["  No IRQ is in use."])]
     return "\n".join(lines)
 
 
@@ -93,6 +98,7 @@ def as_json(survey: Survey) -> Dict[str, Any]:
         "free": cpulist.to_text(survey.free),
         "nodes": [_vacancy_json(vacancy) for vacancy in survey.vacancies],
         "isolated_cpus": None if survey.cpus is None else cpus,
+        "nics": None if survey.nics is None else [_nic_json(*item) for item in survey.nics.items()],
         "warnings": survey.warnings,
     }
 
@@ -117,6 +123,11 @@ def _vacancy_json(vacancy: Vacancy) -> Dict[str, Any]:
         "free_memory_bytes": vacancy.memory,
         "free_hugepages": [{"page_bytes": size, "pages": count} for size, count in vacancy.hugepages.items()],
     }
+
+
+def _nic_json(name: str, queues: List[Tuple[Irq, CpuSet]]) -> Dict[str, Any]:
+    irqs = [{"number": irq.number, "name": irq.name, "cpus": cpulist.to_text(cpus)} for irq, cpus in queues]
+    return {"name": name, "irqs": irqs}
 
 
 def _thread_json(thread: Thread) -> Dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc import units
+from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
@@ -37,6 +37,7 @@ class Survey(NamedTuple):
     free: CpuSet
     vacancies: List[Vacancy]
     cpus: Optional[Dict[int, Tuple[List[Thread], List[Irq]]]]  # For each isolated CPU. None for another machine.
+    nics: Optional[Dict[str, List[Tuple[Irq, CpuSet]]]]  # The IRQs of each nic, with their CPUs. None as above.
     warnings: List[str]
 
 
@@ -50,6 +51,7 @@ def take(
 ) -> Survey:
     owners = supply.with_defined(plan, owners, defined)
     free = table.free(plan, owners)
+    irqs = interrupts.active(live) if live and (plan.isolated or plan.settings.nic) else []
     return Survey(
         plan=plan,
         owners=owners,
@@ -57,13 +59,14 @@ def take(
         guests={domain.name: domain for domain in reversed(defined)},
         free=free,
         vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
-        cpus=_cpus(live, plan, owners) if live else None,
+        cpus=_cpus(live, plan, owners, irqs) if live else None,
+        nics={name: _queues(live, plan, name, irqs) for name in plan.settings.nic} if live else None,
         warnings=[*warnings, *cautions.about_unpinned(plan.topology, defined), *_overlaps(workloads, owners)],
     )
 
 
 def _overlaps(workloads: Sequence[Placed], owners: List[Owner]) -> Iterator[str]:
-    others = [owner for owner in owners if owner.kind != table.WORKLOAD]
+    others = [owner for owner in owners if owner.kind not in (table.WORKLOAD, table.LOAN)]
     taken = table.held(others)
     for placed in workloads:
         if placed.occupied & taken:
@@ -100,11 +103,22 @@ def _memory(
     return None if node.memory is None else max(node.memory - taken, 0), pages
 
 
-def _cpus(host: Host, plan: Plan, owners: List[Owner]) -> Dict[int, Tuple[List[Thread], List[Irq]]]:
+def _cpus(host: Host, plan: Plan, owners: List[Owner], irqs: List[Irq]) -> Dict[int, Tuple[List[Thread], List[Irq]]]:
     found: Dict[int, Tuple[List[Thread], List[Irq]]] = {cpu: ([], []) for cpu in sorted(plan.isolated)}
     for thread in (thread for owner in owners for thread in owner.threads if thread.cpu in found):
         found[thread.cpu][0].append(thread)
-    for irq in interrupts.active(host) if plan.isolated else []:
+    for irq in irqs:
         for cpu in (interrupts.effective(host, irq.number) or NO_CPUS) & plan.isolated:
             found[cpu][1].append(irq)
+    return found
+
+
+def _queues(host: Host, plan: Plan, name: str, irqs: List[Irq]) -> List[Tuple[Irq, CpuSet]]:
+    """A moved IRQ keeps its old effective CPU until it next fires, so the mask counts where the two disagree."""
+    device = plan.topology.device(name)
+    numbers = set(interrupts.of_device(host, device.address)) if device else set()
+    found = []
+    for irq in (irq for irq in irqs if irq.number in numbers):
+        mask = cpulist.parse(host.get(interrupts.affinity_path(irq.number)) or "")
+        found.append((irq, mask & (interrupts.effective(host, irq.number) or NO_CPUS) or mask))
     return found

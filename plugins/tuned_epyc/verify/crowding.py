@@ -2,7 +2,7 @@
 
 from typing import Dict, List
 
-from tuned_epyc.host import tasks
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.owners import pinned
 from tuned_epyc.owners.pinned import Thread
 from tuned_epyc.reconciler.knobs import Context
@@ -13,7 +13,7 @@ _MOST_NAMED = 6
 
 def checks(context: Context, reaching: List[tasks.Mask]) -> List[Check]:
     """The check appears only when it has something to say."""
-    unbalanced, housekeeping = context.host.cpus("isolated"), context.plan.housekeeping
+    unbalanced, housekeeping = cgroups.unbalanced(context.host), context.plan.housekeeping
     # The scheduler moves a thread to an idle CPU of its mask, unless those CPUs are outside its domains.
     stuck = [m for m in reaching if m[2].isdisjoint(housekeeping) and (len(m[2]) == 1 or m[2] <= unbalanced)]
     by_cpu: Dict[int, List[Thread]] = {}

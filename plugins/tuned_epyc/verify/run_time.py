@@ -12,6 +12,7 @@ _WHY_NOTHING = {
     "irq.affinity": "no IRQ was found outside irq_keep",
     "kthread.affinity": "no movable kernel thread was found",
     "kthread.priority": "no isolated CPU's ksoftirqd was found",
+    "nic.queues": "no nic has an interface",
     "workloads.irqs": "no IRQ matches a workload's irqs",
     "workloads.units": "no unit can have a drop-in",
     "workloads.threads": "no named thread is running",
@@ -20,7 +21,7 @@ _WHY_NOTHING = {
 
 def checks(context: Context) -> List[Check]:
     found: List[Check] = []
-    for concern in concerns.FIRST + concerns.REST:
+    for concern in [concerns.QUEUES, *concerns.FIRST, *concerns.REST]:
         statements, errors = concern.read(context)
         # After an error, a statement may be empty only because its knobs could not be read.
         statements = [each for each in statements if not errors or each.wants or each.unavailable]

@@ -17,6 +17,7 @@ from tuned_epyc.verify.check import FAILED, PENDING, Check, none_of, unavailable
 ID = "tasks.strays"
 
 _GUESTS = re.compile(r"/(machine|qemu|lxc)([./]|$)")
+_GUESTS_AND_PODS = re.compile(r"/(machine|qemu|lxc|kubepods)([./]|$)")
 _SECOND_LOOK_SECONDS = 0.1
 # Daemons are known by name, which the kernel cuts to 15 characters, because a job that cron starts shares its cgroup.
 _DAEMONS = re.compile(
@@ -103,6 +104,8 @@ def _describe(context: Context, pid: int, tids: List[int]) -> Optional[Tuple[boo
     host = context.host
     cgroup = tasks.cgroup(host, pid, tids[0])
     if context.plan.profile == profiles.KVM_HOST and _GUESTS.match(cgroup):
+        return None
+    if context.plan.is_dynamic and _GUESTS_AND_PODS.match(cgroup):
         return None
     alive = [task for task in (tasks.read(host, pid, tid) for tid in tids) if task and task.state not in "ZX"]
     for task in sorted(alive, key=lambda task: task.cpu not in context.plan.isolated):

@@ -4,9 +4,9 @@ from typing import Dict, Iterator, List, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import union
-from tuned_epyc.errors import FAULTS, one_line
+from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host import tasks
-from tuned_epyc.owners import members
+from tuned_epyc.owners import loans, members
 from tuned_epyc.owners.pinned import Thread
 from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
 from tuned_epyc.reconciler.knobs import Context
@@ -30,16 +30,28 @@ def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[
             unavailable("workloads.placement", "each workload on its CPUs", "/proc hides other users' tasks"),
         ]
     own = members.threads(context.host, placed, context.processes)
-    others = intruders.find(context, reaching, own)
+    guarded = _without_lent(context)
+    others = intruders.find(guarded, reaching, own)
     restart, stale = _restart(context, late)
     return [
         *found,
         *restart,
         _placement(context, own, stale, late),
         *_missing(placed, own),
-        intruders.check(context, others, late),
-        _advice(context, own, others),
+        intruders.check(guarded, others, late),
+        _advice(guarded, own, others),
     ]
+
+
+def _without_lent(context: Context) -> Context:
+    """Other tasks may use the cores of a workload that is lent."""
+    decision, placed = context.workloads, context.workloads.placement.workloads
+    try:
+        lent = loans.in_force(context.host, context.plan, placed)
+    except UserError:
+        return context  # The check unit.partitions reports the damaged file.
+    kept = decision.placement._replace(workloads=[each for each in placed if each.held.isdisjoint(lent)])
+    return context._replace(workloads=decision._replace(placement=kept))
 
 
 def _file(context: Context) -> List[Check]:
@@ -73,7 +85,7 @@ def _placement(context: Context, own: Members, stale: List[str], late: str) -> C
 
 def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator[str]:
     """The check workloads.threads covers the named threads. Any other thread may pin itself to a spare CPU."""
-    on_housekeeping = placed.workload.other_threads == "housekeeping"
+    on_housekeeping = placed.workload.other_threads == "housekeeping" and not placed.slice
     for thread in threads:
         mask = thread.mask & context.online
         is_home = mask <= placed.spare or (on_housekeeping and mask <= context.plan.housekeeping)

@@ -131,7 +131,7 @@ def _service(word: str) -> str:
     if name.endswith("@.service"):
         raise UserError(f"{name} is a template", f"Name each instance, as in {name.replace('@.', '@1.')}.")
     # epyc-tune.service starts or restarts irqbalance and our own units, so they must never wait for it.
-    if trimming.is_protected(name) or re.match(r"irqbalance\.|epyc-(tune|threads|metrics)\b", name):
+    if trimming.is_protected(name) or re.match(r"irqbalance\.|epyc-(tune|threads|reclaim|metrics)\b", name):
         raise UserError(f"{name} is part of the system, and stays on housekeeping CPUs", "Take it out.")
     return name
 

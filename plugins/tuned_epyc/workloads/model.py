@@ -8,6 +8,7 @@ from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning.settings import Entry
 
 NAME_VARIABLE = "EPYC_WORKLOAD"
+SLICE_PREFIX = "epyc_workload_"
 
 
 class NamedThread(NamedTuple):
@@ -30,11 +31,21 @@ class Workload(NamedTuple):
     other_threads: str = "workload"
     irqs: Tuple[str, ...] = ()
     hugepages: str = ""
+    in_partition: bool = False  # Set this only through `partitioned`.
+
+    @property
+    def extra_cores(self) -> int:
+        """A partition has no housekeeping CPU, so the threads that would run on one get a core of the workload's."""
+        return int(self.in_partition and self.other_threads == "housekeeping")
+
+    def partitioned(self, in_partition: bool) -> "Workload":
+        changed = self._replace(in_partition=in_partition)
+        return changed._replace(cores=self.cores and self.cores - self.extra_cores + changed.extra_cores)
 
     @property
     def fewest_cores(self) -> int:
         """Each named thread needs a core, and the other threads need one more if they run beside them."""
-        return max(len(self.threads) + (self.other_threads == "workload"), 1)
+        return max(len(self.threads) + (self.other_threads == "workload"), 1) + self.extra_cores
 
     @property
     def demand(self) -> object:
@@ -76,9 +87,24 @@ class Placed(NamedTuple):
 
     def start_cpus(self, housekeeping: CpuSet) -> CpuSet:
         """The affinity that its processes start with."""
+        if self.workload.extra_cores:
+            return self.spare & next(core for core in reversed(self.cores) if core & self.spare)
         return self.spare if self.workload.other_threads == "workload" else housekeeping
 
+    @property
+    def slice(self) -> str:
+        """Empty outside a partition. A dash is escaped, because it would make the slice a child of another."""
+        return SLICE_PREFIX + self.name.replace("-", "\\x2d") + ".slice" if self.workload.in_partition else ""
+
+    @property
+    def partition(self) -> CpuSet:
+        """The CPUs that its slice keeps from all other tasks."""
+        if not self.workload.in_partition:
+            return NO_CPUS
+        return self.occupied if self.workload.share_l3 else self.held
+
     def variables(self, housekeeping: CpuSet) -> Dict[str, str]:
+        housekeeping = self.start_cpus(housekeeping) if self.workload.in_partition else housekeeping
         cpus = {"EPYC_CPUS": cpulist.to_text(self.cpus), "EPYC_HOUSEKEEPING": cpulist.to_text(housekeeping)}
         return {NAME_VARIABLE: self.name, **cpus}
 

@@ -18,6 +18,7 @@ def place(
 ) -> Placement:
     """Raises UserError if a workload does not fit."""
     before = {placed.name: placed for placed in earlier}
+    workloads = [workload.partitioned(plan.is_dynamic) for workload in workloads]
     room = Room(plan, obstacles.guests)
     moving = [workload for workload in workloads if not _stays(room, workload, before.get(workload.name), obstacles)]
     staying = list(room.placed)
@@ -40,18 +41,19 @@ def salvage(plan: Plan, earlier: Sequence[Placed], obstacles: Obstacles = NO_OBS
     room = Room(plan, obstacles.guests)
     before, moving, lost = {placed.name: placed for placed in earlier}, [], []
     for placed in earlier:
-        if _stays(room, placed.workload, placed, obstacles):
+        workload = placed.workload.partitioned(plan.is_dynamic)
+        if _stays(room, workload, placed, obstacles):
             continue
-        without_pages = placed.workload._replace(hugepages="")
-        if _stays(room, without_pages, placed._replace(workload=without_pages), obstacles):
+        without_pages = placed._replace(workload=placed.workload._replace(hugepages=""))
+        if _stays(room, workload._replace(hugepages=""), without_pages, obstacles):
             lost.append(f"{placed.name} goes without its huge pages.")
         else:
-            moving.append(placed)
-    for placed in moving:
+            moving.append(workload)
+    for workload in moving:
         try:
-            _place_all(room, [placed.workload], before, obstacles)
+            _place_all(room, [workload], before, obstacles)
         except UserError:
-            lost.append(f"{placed.name} has lost its CPUs, and fits nowhere else.")
+            lost.append(f"{workload.name} has lost its CPUs, and fits nowhere else.")
     result = sorted(room.placed, key=lambda placed: list(before).index(placed.name))
     return Placement(result, [text for each in result for text in _warnings(plan, each, before[each.name])] + lost)
 
@@ -84,7 +86,7 @@ def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Plac
     _, busy, unready = obstacles
     for workload in sorted(workloads, key=lambda workload: workload.name not in before):
         # The service of a workload that was changed or removed runs on its old cores until it is restarted.
-        vacated = union(placed.occupied for name, placed in before.items() if name != workload.name)
+        vacated = union(old.occupied | old.partition for name, old in before.items() if name != workload.name)
         to_avoid = [unready | busy | vacated, unready | busy, unready, NO_CPUS]
         room.placed.append(_best(room, workload, before.get(workload.name), to_avoid))
 
@@ -126,6 +128,7 @@ def _warnings(plan: Plan, placed: Placed, earlier: Optional[Placed]) -> Iterator
         old, new = cpulist.to_text(earlier.cpus), cpulist.to_text(placed.cpus)
         is_changed = earlier.workload.demand != placed.workload.demand
         why = "its section has changed" if is_changed else "the machine or the isolated CPUs have changed"
+        why = why if earlier.workload.extra_cores == placed.workload.extra_cores else "isolation has changed"
         yield f"{placed.name} moves from CPUs {old} to {new}, because {why}."
     if any(ccx & placed.cpus and ccx & plan.housekeeping for ccx in plan.topology.ccxs):
         yield f"{placed.name} shares an L3 cache with housekeeping CPUs."

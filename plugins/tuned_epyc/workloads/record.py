@@ -25,6 +25,7 @@ def to_json(placed: Placed) -> Dict[str, Any]:
         "irq_core": cpulist.to_text(placed.irq_core),
         "held": cpulist.to_text(placed.held),
         "hugepages": placed.pages,
+        **({"slice": placed.slice} if placed.slice else {}),
         "settings": {entry.key: entry.text for entry in sorted(placed.workload.entries)},
     }
 
@@ -52,8 +53,9 @@ def _from_json(data: Any) -> List[Placed]:
 
 def _placed(data: Any) -> Placed:
     texts, threads = field(data, "settings", dict), field(data, "threads", dict)
+    workload = file.build(field(data, "name", str), PATH, [Entry(key, field(texts, key, str), PATH) for key in texts])
     placed = Placed(
-        workload=file.build(field(data, "name", str), PATH, [Entry(k, field(texts, k, str), PATH) for k in texts]),
+        workload=workload.partitioned("slice" in data),
         node=field(data, "node", int),
         cores=tuple(map(cpulist.parse, field(data, "cores", List[str]))),
         irq_core=cpulist.parse(field(data, "irq_core", str)),
@@ -61,6 +63,7 @@ def _placed(data: Any) -> Placed:
         threads={pattern: field(threads, pattern, int) for pattern in threads},
         pages=field(data, "hugepages", int),
     )
-    if not placed.cores or not all(placed.cores) or set(threads) != set(dict(placed.workload.threads)):
+    has_cores = len(placed.cores) >= placed.workload.fewest_cores and all(placed.cores)
+    if not has_cores or set(threads) != set(dict(placed.workload.threads)):
         raise ValueError(f"the cores or threads of {placed.name} are missing")
     return placed

@@ -3,7 +3,7 @@
 from typing import List
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import union
+from tuned_epyc.cpulist import NO_CPUS, union
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout
 from tuned_epyc.render.layout import Group
@@ -14,10 +14,8 @@ def describe(placed: Placed) -> str:
     parts = [f"CPUs {cpulist.to_text(placed.cpus)}, node {placed.node}"]
     for pattern, priority in placed.workload.threads:
         parts.append(f"{pattern} on {placed.threads[pattern]}" + (f" at FIFO {priority}" if priority else ""))
-    if placed.workload.other_threads == "housekeeping":
-        parts.append("other threads on housekeeping CPUs")
-    elif placed.threads:
-        parts.append(f"other threads on {cpulist.to_text(placed.spare)}")
+    if placed.threads or placed.workload.other_threads == "housekeeping":
+        parts.append(f"other threads on {cpulist.to_text(placed.start_cpus(NO_CPUS)) or 'housekeeping CPUs'}")
     parts += [f"IRQs on {min(placed.irq_core)}"] if placed.irq_core else []
     parts += [units.count(placed.pages, "huge page")] if placed.pages else []
     return "; ".join(parts)
@@ -30,7 +28,9 @@ def groups(placement: Placement) -> List[Group]:
 
 
 def about_balancing(plan: Plan, placement: Placement) -> List[str]:
-    unbalanced = plan.boot_cpus("isolcpus", "domain")
-    names = [placed.name for placed in placement.workloads if len(placed.start_cpus(frozenset()) & unbalanced) > 1]
+    is_partitioned = plan.is_dynamic and not plan.settings.load_balance
+    unbalanced = placement.held if is_partitioned else plan.boot_cpus("isolcpus", "domain")
+    inside = [placed for placed in placement.workloads if placed.workload.other_threads == "workload"]
+    names = [placed.name for placed in inside if len(placed.spare & unbalanced) > 1]
     advice = "Name them in `threads`, have the program pin them within $EPYC_CPUS, or set load_balance = true."
     return [f"The kernel does not spread the threads of {', '.join(names)} over their CPUs. {advice}"] if names else []

@@ -67,11 +67,12 @@ class Room:
         where = where if workload.node is None else f"on node {workload.node}"
         size = units.count(workload.ccxs, "CCX") if workload.ccxs else units.count(workload.cores, "core")
         size += f" with {workload.fewest_cores} cores" if workload.ccxs and workload.threads else ""
+        size += ", one of them for its other threads," if workload.extra_cores else ""
         size += " and a core for its IRQs" if workload.irqs else ""
         region = self.region(workload)
         holders = [placed.name for placed in self.placed if placed.held & region] + ["guests"] * bool(self.guests)
         beside = f" beside {', '.join(holders)}" if holders else ""
-        problem = f"{workload.name} needs {size}, and there is no such room {where}{beside}"
+        problem = f"{workload.name} needs {size.rstrip(',')}, and there is no such room {where}{beside}"
         return UserError(f"{workload.place_of('cores', 'ccxs', 'threads')}: {problem}", self._fits(workload, region))
 
     def _fits(self, workload: Workload, region: CpuSet) -> str:
@@ -80,7 +81,9 @@ class Room:
         ways = []
         cores, ccxs = self._most(workload, region)
         if cores >= workload.fewest_cores:
-            ways.append(f"cores = {cores}" + (f" or ccxs = {ccxs}" if 0 < ccxs < workload.ccxs else ""))
+            ways.append(
+                f"cores = {cores - workload.extra_cores}" + (f" or ccxs = {ccxs}" if 0 < ccxs < workload.ccxs else "")
+            )
         elif cores:
             ways.append(f"fewer threads, in {units.count(cores, 'core')}")
         anywhere = self._most(workload, self._without_guests(self.plan.isolated))[0]

@@ -16,6 +16,8 @@ from tuned_epyc.reconciler.concerns import (
     irqs,
     kthreads,
     named_threads,
+    nic_queues,
+    partitions,
     priorities,
     scheduler,
     services,
@@ -42,10 +44,13 @@ class Concern(NamedTuple):
         return found[0] if found else [], context.errors
 
 
+# A change of queues gives the NIC new IRQs, so it is done before the IRQs are read.
+QUEUES = Concern(nic_queues, ["nic-queues"])
 # Each of these is enforced before the next concern is read. irqbalance keeps moving IRQs until it is banned.
 # Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
 NAMED_THREADS = Concern(named_threads, ["named-affinity", "named-priority"])
+PARTITIONS = Concern(partitions, ["batch-cpus", "partition"])
 REST = [
     Concern(workloads, ["workloads"]),
     Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.
@@ -55,6 +60,7 @@ REST = [
     Concern(scheduler, ["file"]),
     Concern(boost, ["file"]),
     Concern(slices, ["allowed-cpus"]),
+    PARTITIONS,  # No partition is valid until the system's slices have given up its CPUs.
     Concern(services, ["unit"]),
     Concern(drop_ins, ["drop-in"]),
     NAMED_THREADS,  # A thread can have its CPU only once the cpusets allow it.

@@ -10,6 +10,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
+from tuned_epyc.owners import this_host
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import unit_facts
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
@@ -122,10 +123,13 @@ def _text(context: Context, placed: Placed, is_ordered: bool) -> str:
     lines = [f"# epyc-tune writes this file from {file.PATH}. Make changes there.", "[Unit]"]
     lines += [f"After={systemd.UNIT}"] if is_ordered else []
     lines += [f"Wants={systemd.THREADS.format('%n')}"] if placed.threads else []
+    in_partition = this_host.has_partitions(context.host, context.plan)
+    lines += systemd.reclaim_first(placed.name) if in_partition else []
     lines += ["[Service]", "LimitMEMLOCK=infinity", "LimitRTPRIO=99"]
     if placed in context.workloads.ready:
         # epyc-kvm-host confines system.slice to housekeeping CPUs, and leaves every other top-level slice open.
         lines += ["Slice=epyc.slice"] if context.plan.profile == profiles.KVM_HOST else []
+        lines += [f"Slice={placed.slice}"] if in_partition else []
         # Without the empty line, systemd would add our CPUs to those of the unit's own CPUAffinity=.
         lines += ["CPUAffinity=", f"CPUAffinity={cpulist.to_text(placed.start_cpus(context.targets))}"]
         lines += ["NUMAPolicy=preferred", "NUMAMask=", f"NUMAMask={placed.node}"]

@@ -1,0 +1,63 @@
+"""Sets the count of queues of each NIC in `nic`.
+
+TuneD's net plugin could do this, but it puts the old count back at each restart of TuneD, which resets the link twice.
+It also knows a NIC only by its interface, and fails on a count above the driver's limit.
+"""
+
+import errno
+from typing import List, Optional
+
+from tuned_epyc.host import nics
+from tuned_epyc.host.nics import Channels
+from tuned_epyc.host.system import Host
+from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
+
+
+class QueuesKnob(Knob):
+    """The argument is the interface. The value holds the four counts of `Channels`, separated by spaces."""
+
+    kind = "nic-queues"
+
+    def read(self, host: Host) -> Optional[str]:
+        return _text(nics.channels(host, str(self))[1]) if nics.exists(host, str(self)) else None
+
+    def write(self, host: Host, value: str) -> None:
+        nics.set_channels(host, str(self), Channels(*map(int, value.split())))
+
+    def show(self, value: str) -> str:
+        counts = zip(Channels._fields, value.split())
+        return "queues " + ", ".join(f"{name} {count}" for name, count in counts if count != "0" and name != "other")
+
+    def explain(self, error: Exception) -> str:
+        is_refused = getattr(error, "errno", None) == errno.EINVAL
+        fix = "Check that `ethtool -x` and `ethtool -n` show no rule for a queue that would go."
+        return f"the driver refuses that count. {fix}" if is_refused else super().explain(error)
+
+
+def _text(counts: Channels) -> str:
+    return " ".join(map(str, counts))
+
+
+def state(context: Context) -> List[Statement]:
+    settings = context.plan.settings
+    if settings.nic_queues == "default":
+        return []
+    count = len(context.plan.housekeeping) if settings.nic_queues == "housekeeping" else int(settings.nic_queues)
+    found = {name: nics.interfaces(context.host, name) for name in settings.nic}
+    notes = [f"{name} has no interface, so its queues are not set" for name in found if not found[name]]
+    interfaces = sorted({interface for each in found.values() for interface in each})
+    wants = context.each(lambda interface: _want(context.host, interface, count, notes), interfaces)
+    return [Statement("nic.queues", f"{count} queues on each nic, or the most that it has", wants, notes=notes)]
+
+
+def _want(host: Host, interface: str, count: int, notes: List[str]) -> Want:
+    try:
+        most, now = nics.channels(host, interface)
+    except OSError as error:
+        raise OSError(f"{interface} has no count of queues to set ({error.strerror}). Take it out of nic.") from None
+    # A driver has either queues that serve both directions, or separate queues for each.
+    names = ["combined"] if now.combined else ["rx", "tx"]
+    wanted = now._replace(**{name: min(count, getattr(most, name)) for name in names})
+    limit = min(getattr(most, name) for name in names)
+    notes += [f"{interface} has at most {limit} queues, and not {count}"] if limit < count else []
+    return Want(QueuesKnob(interface), _text(now), now == wanted, [_text(wanted)])
