@@ -16,7 +16,7 @@ LAYERS = [
     {"workloads"},
     {"owners"},
     {"reconciler"},
-    {"verify", "vm", "jobs", "jitter"},
+    {"verify", "vm", "jobs", "jitter", "telecom"},
     {"status"},
     {"cli"},
 ]

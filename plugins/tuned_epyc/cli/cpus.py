@@ -9,14 +9,20 @@ from tuned_epyc.cli import options, ownership
 from tuned_epyc.errors import EXIT_OK, UserError, quoted, suggest
 from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
+from tuned_epyc.telecom import dpdk
+from tuned_epyc.workloads import file
+from tuned_epyc.workloads.model import Placed
 
 EXAMPLE = """epyc-tune cpus feed
-epyc-tune cpus housekeeping --format mask"""
+epyc-tune cpus housekeeping --format mask
+dpdk-testpmd $(epyc-tune cpus forwarder --format dpdk)"""
+
+_FOR_PROGRAMS = {"dpdk": dpdk.eal, "ovs": dpdk.ovs}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a workload, or housekeeping, isolated or free")
-    options.add_format(parser, "cpulist", "mask")
+    options.add_format(parser, "cpulist", "mask", *_FOR_PROGRAMS)
     options.add_plan(parser, "the active one, else lowlatency")
 
 
@@ -32,6 +38,18 @@ def run(args: argparse.Namespace) -> int:
     else:
         options.warn(warnings)
         raise UserError(f"there is no workload {quoted(args.name)}", suggest(args.name, [*known, "free"]))
-    print(cpulist.to_mask(cpus) if args.format == "mask" else cpulist.to_text(cpus))
+    if args.format in _FOR_PROGRAMS:
+        text, about_text = _FOR_PROGRAMS[args.format](plan, _workload(args, workloads))
+        warnings += about_text
+    else:
+        text = cpulist.to_mask(cpus) if args.format == "mask" else cpulist.to_text(cpus)
+    print(text)
     options.warn(warnings)
     return EXIT_OK
+
+
+def _workload(args: argparse.Namespace, workloads: List[Placed]) -> Placed:
+    for placed in workloads:
+        if placed.name == args.name:
+            return placed
+    raise UserError(f"--format {args.format} is for a workload", f"Give the program a section in {file.PATH}.")

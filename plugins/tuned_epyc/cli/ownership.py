@@ -9,14 +9,21 @@ from tuned_epyc.owners import table, this_host
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import file, placement, record
-from tuned_epyc.workloads.model import Placed, Placement
+from tuned_epyc.workloads.model import Placed, Placement, Workload
+
+
+def asked_for(args: argparse.Namespace) -> List[Workload]:
+    """This host's workloads say nothing about another machine."""
+    if args.workloads is not None:
+        return file.read(args.workloads)
+    return file.installed(Host()) if args.topology is None else []
 
 
 def next_placement(args: argparse.Namespace, plan: Plan, warnings: Optional[List[str]] = None) -> Placement:
     """What `apply` would enact. If the installed file is refused, that is the last good placement, and the refusal
     is added to `warnings`. Without `warnings`, and for a file that --workloads names, the refusal is raised."""
-    if args.topology is not None:  # This host's workloads and their record say nothing about another machine.
-        return placement.place(plan, [] if args.workloads is None else file.read(args.workloads))
+    if args.topology is not None:
+        return placement.place(plan, asked_for(args))
     decision = this_host.decide(Host(), plan, args.workloads)
     if decision.refusal:
         if warnings is None or args.workloads is not None:

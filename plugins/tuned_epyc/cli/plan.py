@@ -5,22 +5,33 @@ import argparse
 import sys
 
 from tuned_epyc.cli import options, ownership
-from tuned_epyc.errors import EXIT_OK
+from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.planning import profiles, stored
+from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
+from tuned_epyc.telecom import kubelet, openshift
 from tuned_epyc.workloads import record, report
 from tuned_epyc.workloads.model import Placement
 
-EXAMPLE = "epyc-tune plan --topology 'pack:2 l3:4 core:8 pu:2' --profile lowlatency --set idle=poll"
+EXAMPLE = """epyc-tune plan --topology 'pack:2 l3:4 core:8 pu:2' --profile lowlatency --set idle=poll
+epyc-tune plan --format kubelet --kubernetes-version 1.34"""
+
+_FOR_CLUSTERS = {"kubelet": kubelet.drop_in, "openshift": openshift.profile}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_plan(parser, "the active one, else lowlatency")
-    options.add_format(parser, "text", "json", "svg", "cmdline")
+    options.add_format(parser, "text", "json", "svg", "cmdline", *_FOR_CLUSTERS)
+    about = f"for kubelet and openshift: picks the options and feature gates (default: {kubelet.DEFAULT_VERSION})"
+    parser.add_argument("--kubernetes-version", metavar="V", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
     plan = options.plan_from(args, profiles.LOWLATENCY)
+    if args.format in _FOR_CLUSTERS:
+        return _for_cluster(args, plan)
+    if args.kubernetes_version is not None:
+        raise UserError(f"--kubernetes-version has no effect on --format {args.format}", "Add --format kubelet.")
     if args.format == "cmdline" and args.workloads is None:  # No workload has a part in the boot arguments.
         placement = Placement([], [])
     else:
@@ -39,4 +50,14 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(text.plan_report(plan, terminal.wants_colour(sys.stdout), owned))
     options.warn(plan.warnings)
+    return EXIT_OK
+
+
+def _for_cluster(args: argparse.Namespace, plan: Plan) -> int:
+    version = kubelet.DEFAULT_VERSION if args.kubernetes_version is None else args.kubernetes_version
+    minor = kubelet.minor_version(version)
+    kubelet.check_fits(plan, [workload.name for workload in ownership.asked_for(args)])
+    document, warnings = _FOR_CLUSTERS[args.format](plan, minor)
+    print(document)
+    options.warn([*plan.warnings, *warnings])
     return EXIT_OK

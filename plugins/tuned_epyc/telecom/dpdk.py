@@ -1,0 +1,56 @@
+"""A workload's CPUs and huge pages, as arguments for DPDK's EAL and as settings for Open vSwitch."""
+
+from typing import List, NamedTuple, Tuple
+
+from tuned_epyc import units
+from tuned_epyc.errors import UserError
+from tuned_epyc.planning.hugepages import SIZES
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads.model import Placed
+
+_MOST_LCORES = 128  # DPDK's usual RTE_MAX_LCORE. A mask or a plain list can name no CPU from this number on.
+
+
+class _Lcores(NamedTuple):
+    main: int  # The CPU of the thread that sets up, and then mostly sleeps.
+    polling: List[int]
+
+
+def eal(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
+    """Returns the arguments and any warnings. Each lcore is mapped to its CPU, so that any CPU's number will do."""
+    main, polling = _lcores(plan, placed)
+    pairs = ",".join(f"{lcore}@{cpu}" for lcore, cpu in enumerate([main, *polling]))
+    memory = f" --socket-mem {_socket_memory(plan, placed)}" if placed.pages else ""
+    alone = [f"{placed.name} has one CPU, so there is only the main lcore. Give it more cores."] if not polling else []
+    return f"--lcores {pairs} --main-lcore 0{memory}", alone + _about_memory(placed)
+
+
+def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
+    """Returns the arguments for `ovs-vsctl set Open_vSwitch .`, and any warnings."""
+    main, polling = _lcores(plan, placed)
+    if not polling:
+        fix = "Give it two cores or more, or set other_threads = housekeeping."
+        raise UserError(f"{placed.name} has no CPU for a polling thread beside that of its other threads", fix)
+    found = {"pmd-cpu-mask": hex(sum(1 << cpu for cpu in polling))}
+    # Without this mask, Open vSwitch takes the first CPU that it starts on, which is as good.
+    found.update({"dpdk-lcore-mask": hex(1 << main)} if main < _MOST_LCORES else {})
+    found.update({"dpdk-socket-mem": _socket_memory(plan, placed)} if placed.pages else {})
+    return " ".join(f"other_config:{key}={value}" for key, value in found.items()), _about_memory(placed)
+
+
+def _lcores(plan: Plan, placed: Placed) -> _Lcores:
+    home = placed.start_cpus(plan.topology.nearest(placed.node, plan.housekeeping))
+    main = min(home - {plan.topology.boot_cpu} or home)
+    others = home if placed.workload.other_threads == "housekeeping" else {main}
+    return _Lcores(main, sorted(placed.cpus - others))
+
+
+def _socket_memory(plan: Plan, placed: Placed) -> str:
+    """Megabytes for each NUMA node, which DPDK calls a socket."""
+    size = placed.pages * SIZES[plan.settings.hugepage_size] // units.MIB
+    last = max(placed.node, *(node.id or 0 for node in plan.topology.nodes if node.cpus))
+    return ",".join(str(size if node == placed.node else 0) for node in range(last + 1))
+
+
+def _about_memory(placed: Placed) -> List[str]:
+    return [] if placed.pages else [f"{placed.name} has no hugepages, so no socket memory is given."]

@@ -1,0 +1,73 @@
+"""On a Kubernetes node, checks that the kubelet reserves the housekeeping CPUs."""
+
+import os
+import re
+import time
+from typing import List
+
+from tuned_epyc import cpulist
+from tuned_epyc.errors import FAULTS, one_line
+from tuned_epyc.host import cgroups
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.tasks import Task
+from tuned_epyc.reconciler.knobs import Context
+from tuned_epyc.verify.check import Check, none_of, unavailable
+from tuned_epyc.workloads import file
+
+_ID = "kubelet.reserved"
+# This finds the one setting in YAML and in JSON, for which the system's Python may have no parser.
+_SETTING = re.compile(r"""(?m)^[^#\n]*?\breservedSystemCPUs["']?\s*:[ \t]*["']?([0-9][0-9, -]*|)""")
+_FIX = (
+    "Drain the node, save `epyc-tune plan --format kubelet` in the kubelet's --config-dir, delete cpu_manager_state "
+    "and memory_manager_state in /var/lib/kubelet, and restart the kubelet."
+)
+
+
+def checks(context: Context) -> List[Check]:
+    if not context.plan.is_dynamic:
+        return []
+    host, expected = context.host, f"the kubelet reserves CPUs {cpulist.to_text(context.plan.housekeeping)}"
+    kubelet = next((task for task in context.processes if task.name == "kubelet" and _is_roots(host, task)), None)
+    if kubelet is None:
+        has_pods = any(cgroups.is_populated(host, name) for name in ("kubepods.slice", "kubepods"))
+        return [unavailable(_ID, expected, "there are pods, but no process is named kubelet")] if has_pods else []
+    if context.workloads.placement.workloads:
+        fault = "the kubelet ignores partitions, and gives the CPUs of workloads to pods"
+        return [none_of(_ID, expected, [fault], f"Empty {file.PATH} and run `epyc-tune apply`, or stop the kubelet.")]
+    try:
+        return [none_of(_ID, expected, _faults(context, kubelet), _FIX)]
+    except FAULTS as error:
+        return [unavailable(_ID, expected, f"cannot read the kubelet's settings: {one_line(error)}")]
+
+
+def _is_roots(host: Host, task: Task) -> bool:
+    """Any user can give a program that name."""
+    return bool(re.search(r"\nUid:\s+0\s", host.get(f"/proc/{task.pid}/task/{task.pid}/status") or ""))
+
+
+def _faults(context: Context, kubelet: Task) -> List[str]:
+    """An option outranks the drop-ins, and a later drop-in outranks an earlier one and the main file."""
+    host = context.host
+    words = host.read(f"/proc/{kubelet.pid}/cmdline")
+    main, folder, reserved = (_option(words, name) for name in ("config", "config-dir", "reserved-cpus"))
+    drop_ins = [name for name in host.names_if_present(folder) if name.endswith(".conf")] if folder else []
+    source, changed = "--reserved-cpus", []
+    for path in [] if reserved else filter(None, [main, *(os.path.join(folder, name) for name in drop_ins)]):
+        for value in _SETTING.findall(host.read(path)):
+            source, reserved = path, value
+            changed = [f"{path} has changed since the kubelet started"] if _is_newer(host, path, kubelet) else []
+    cpus = cpulist.parse(reserved)
+    if cpus == context.plan.housekeeping:
+        return changed
+    return [f"{source} reserves CPUs {cpulist.to_text(cpus)}" if cpus else "the kubelet reserves no CPU by number"]
+
+
+def _option(words: str, name: str) -> str:
+    """`words` is a command line from /proc, where a null ends each word."""
+    return str(["", *re.findall(rf"\0--{name}[=\0]([^\0]*)", words)][-1])
+
+
+def _is_newer(host: Host, path: str, task: Task) -> bool:
+    age = float(host.read("/proc/uptime").split()[0]) - int(task.started) / os.sysconf("SC_CLK_TCK")
+    # The task's start is known only to the nearest clock tick, so allow a second.
+    return os.stat(host.path(path)).st_mtime > time.time() - age + 1
