@@ -140,7 +140,7 @@ def test_a_kill_after_any_change_is_undone_by_the_other_command_or_finished_by_a
 
     step = 1
     while killed(step):
-        assert getattr(lending, other)(host, ["feed"]).failures == life_cycle.apply(host).failures == []
+        assert getattr(lending, other)(host, ["feed"]).failures == []
         assert (split(host), faults(host, 0)) == (states[other], {})
         killed(step)
         assert life_cycle.apply(host).failures == [] and faults(host, 0) == {}
@@ -159,6 +159,7 @@ def test_a_kill_after_any_change_is_undone_by_the_other_command_or_finished_by_a
         (lambda host: enact(host, FEED + "[big]\nccxs = 2"), [], "no CCX is free, beside the workload feed"),
         (lambda host: enact(host, "".join(f"[{n}]\ncores = 1\nshare_l3 = on\n" for n in "ab")), ["a"], "stop b and"),
         (lambda host: host.put("/proc/cmdline", "systemd.cpu_affinity=0-7"), [], "Reboot"),
+        (lambda host: host.put("/sys/devices/system/cpu/isolated", "8-31"), [], "isolcpus=domain"),
         (lambda host: activate(host, PROFILE, ""), [], "isolation = dynamic"),
     ],
 )
@@ -168,6 +169,27 @@ def test_a_refused_loan_changes_nothing(host, prepare, names, words):
     with pytest.raises(UserError, match=words):
         lending.lend(host, names)
     assert (split(host), loans.read(host)) == (before, frozenset())
+
+
+def test_kernel_threads_stay_on_housekeeping_when_a_full_host_dissolves_a_partition(host):
+    enact(host, FEED + "[big]\nccxs = 2")
+    enact(host, FEED)
+    assert (host.mask_of(RCU), faults(host, 0)) == ("0-7", {})
+
+
+def test_reclaim_waits_for_the_plan_while_tuned_restarts(host, monkeypatch):
+    lending.lend(host, ["feed"])
+    plan = host.read(published.PLAN)
+    published.withdraw(host)
+    monkeypatch.setattr(host, "sleep", lambda _: host.put(published.PLAN, plan))
+    lending.reclaim(host, ["feed"])
+    assert split(host) == ("0-7", {SLICE: "8-15"})
+
+
+def test_a_partition_that_takes_a_pinned_tasks_cpu_says_so(host):
+    host.add_task(900, "sim", mask="22", cgroup="/machine.slice/a.scope")
+    host.add_task(901, "sim", mask="30", cgroup="/machine.slice/b.scope")
+    assert "(pid 900) on CPUs 22-23. Its partition takes" in " ".join(enact(host, FEED + "[b]\ncores = 1").notes)
 
 
 def test_a_ccx_with_a_pinned_task_is_not_lent(host):

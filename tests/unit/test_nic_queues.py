@@ -64,6 +64,21 @@ def test_a_count_above_the_limit_and_a_missing_nic_are_said(tmp_path):
     assert host.now == [4, 4, 0, 0]
 
 
+@pytest.mark.parametrize("error", [0, errno.ENOMEM])
+def test_a_count_that_the_driver_does_not_keep_resets_the_link_only_once(tmp_path, error):
+    class Stubborn(NicHost):
+        def ethtool(self, interface, words):
+            answer = super().ethtool(interface, [*words[:8], 4])
+            if error and words[8] == 6:
+                raise OSError(error, "Cannot allocate memory")
+            return answer
+
+    host = Stubborn(tmp_path)
+    assert host.apply(plan("6")).failures
+    assert ("Choose another count" in life_cycle.apply(host).failures[0], host.resets) == (True, 1)
+    assert host.apply(plan("4")).failures == []
+
+
 def test_a_driver_without_channels_fails_the_run(tmp_path):
     host = NicHost(tmp_path)
     host.refusal = errno.EOPNOTSUPP

@@ -35,7 +35,7 @@ def kubelet(*arguments, **options):
     [
         ("1.30", set(), None),
         ("v1.32.4", {L3, STRICT}, {"CPUManagerPolicyAlphaOptions": True}),
-        ("1.33", {L3, STRICT}, {"CPUManagerPolicyAlphaOptions": True}),
+        ("Kubernetes v1.33.4", {L3, STRICT}, {"CPUManagerPolicyAlphaOptions": True}),
         ("v1.34.1+k3s1", {L3, STRICT}, None),
     ],
 )
@@ -111,6 +111,13 @@ def test_dpdk_and_open_vswitch_get_the_same_cpus_and_memory(workloads, keys, mod
     ]
 
 
+@pytest.mark.parametrize(("others", "main"), [("workload", 136), ("housekeeping", 1)])
+def test_open_vswitch_gets_a_main_cpu_that_dpdk_can_name_or_a_warning(workloads, others, main):
+    text = f"[fwd]\nnode = 1\ncores = 2\nother_threads = {others}"
+    masks, said = printed("cpus", "fwd", "--format=ovs", *workloads(text), topology="pack:2 [numa] l3:16 core:8 pu:1")
+    assert (f"dpdk-lcore-mask={1 << main:#x}" in masks.split(":"), "lcores below 128" in said) == (True, main > 127)
+
+
 @pytest.mark.parametrize(
     ("name", "form", "status", "words"),
     [("one", "dpdk", 0, "only the main lcore"), ("one", "ovs", 2, "two cores"), ("free", "dpdk", 2, "for a workload")],
@@ -149,6 +156,7 @@ GOOD, BAD = 'reservedSystemCPUs: "0-7"', "reservedSystemCPUs: 0-1  # old"
         (BOTH, {"/k/main.yaml": BAD, "/k/d/50.conf": GOOD, "/k/d/60.conf.bak": BAD}, "passed", ""),
         (BOTH, {"/k/main.yaml": '{"a": 1, "reservedSystemCPUs": "0-3,4-7"}'}, "passed", ""),
         (BOTH, {"/k/main.yaml": GOOD, "/k/d/9.conf": BAD, "/k/d/50.conf": GOOD}, "failed", "/k/d/9.conf reserves"),
+        (BOTH, {"/k/main.yaml": "", "/k/d/50.conf": GOOD, "/k/d/site/1.conf": BAD}, "failed", "/k/d/site/1.conf"),
         (BOTH, {"/k/main.yaml": "# " + GOOD}, "failed", "reserves no CPU"),
         (BOTH + " --reserved-cpus=0", {"/k/main.yaml": GOOD}, "failed", "--reserved-cpus reserves CPUs 0"),
         (BOTH, {}, "unavailable", "/k/main.yaml"),

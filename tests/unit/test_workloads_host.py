@@ -277,7 +277,7 @@ def test_a_workloads_pages_add_to_those_of_the_boot(host):
 def test_a_refused_file_keeps_the_last_good_placement_through_a_reboot(running):
     before = drop_in(running), running.read(record.PATH)
     (failure,) = enact(running, "[feed]\nunts = feed").failures
-    assert "line 2: unknown key 'unts'" in failure and "The last good placement stays." in failure
+    assert "line 2: unknown key 'unts'" in failure and "The last good placement stays" in failure
     running.remove(journal.PATH)
     running.put(DEFAULT_IRQ, "ffffffff")
     start(running, pid=600)

@@ -65,9 +65,14 @@ def _around_others(
     others += [owner._replace(held=owner.held - staying[owner.name]) for owner in settled]
     guests = table.held(owner for owner in others if owner.kind == table.GUEST)
     found = place(earlier, Obstacles(guests, table.held(others), unready))
-    crowded = [placed for placed in found.workloads if placed.occupied & table.held(others)]
-    notes = [f"The cores of {each.name} are in use by {table.holding(others, each.occupied)}." for each in crowded]
-    return found._replace(warnings=found.warnings + notes)
+    crowded = [placed for placed in found.workloads if (placed.occupied | placed.partition) & table.held(others)]
+    return found._replace(warnings=found.warnings + [_about_crowd(placed, others) for placed in crowded])
+
+
+def _about_crowd(placed: Placed, others: List[table.Owner]) -> str:
+    users = table.holding(others, placed.occupied | placed.partition)
+    evicted = " Its partition takes those CPUs from them." if placed.partition else ""
+    return f"The cores of {placed.name} are in use by {users}.{evicted}"
 
 
 def recorded(host: Host, plan: Plan) -> Decision:
@@ -81,7 +86,7 @@ def _ready(workloads: Sequence[Placed], unready: CpuSet) -> List[Placed]:
 
 
 def about_refusal(refusal: UserError) -> str:
-    return f"{one_line(refusal)} The last good placement stays."
+    return f"{one_line(refusal)} The last good placement stays, as far as it still fits."
 
 
 def isolated_now(host: Host) -> CpuSet:

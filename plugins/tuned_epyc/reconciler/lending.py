@@ -10,7 +10,7 @@ from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import loans, table, this_host
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.reconciler import concerns, journal, reconcile
+from tuned_epyc.reconciler import concerns, journal, life_cycle, reconcile
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import Placed
@@ -22,6 +22,8 @@ def lend(host: Host, names: Sequence[str]) -> Outcome:
 
     def more(plan: Plan, workloads: List[Placed]) -> CpuSet:
         added = _of_stopped(host, _named(workloads, names), workloads) if names else _free(host, plan, workloads)
+        if added & host.cpus("isolated"):
+            raise UserError("the host booted with isolcpus=domain, so batch work would pile up on one CPU", "Reboot.")
         return loans.in_force(host, plan, workloads) | added
 
     return _change(host, more)
@@ -29,6 +31,8 @@ def lend(host: Host, names: Sequence[str]) -> Outcome:
 
 def reclaim(host: Host, names: Sequence[str]) -> Outcome:
     """Takes back the CCXs of the named workloads or, with no names, all that are lent."""
+    if host.exists(loans.PATH):  # A service may start while TuneD restarts, which withdraws the plan for a moment.
+        waiting.until(host, lambda: host.exists(published.PLAN), life_cycle.GRACE_SECONDS)
 
     def rest(_: Plan, workloads: List[Placed]) -> CpuSet:
         return loans.read(host) - union(placed.held for placed in _named(workloads, names)) if names else NO_CPUS
@@ -46,7 +50,9 @@ def _change(host: Host, lent: Callable[[Plan, List[Placed]], CpuSet]) -> Outcome
         if not this_host.has_partitions(host, plan):
             raise UserError("the host booted with isolation = boot, so no CCX can be lent yet", "Reboot.")
         loans.save(host, lent(plan, record.read(host)))
-        reconcile.reconcile_part(host, plan, locked, outcome, concerns.PARTITIONS)
+        # A change of partitions frees the kernel's threads, and a run that was killed may not have put them back.
+        for concern in (concerns.PARTITIONS, concerns.KTHREADS):
+            reconcile.reconcile_part(host, plan, locked, outcome, concern)
     return outcome
 
 

@@ -31,15 +31,20 @@ def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
     if not polling:
         fix = "Give it two cores or more, or set other_threads = housekeeping."
         raise UserError(f"{placed.name} has no CPU for a polling thread beside that of its other threads", fix)
-    found = {"pmd-cpu-mask": hex(sum(1 << cpu for cpu in polling))}
-    # Without this mask, Open vSwitch takes the first CPU that it starts on, which is as good.
-    found.update({"dpdk-lcore-mask": hex(1 << main)} if main < _MOST_LCORES else {})
+    found = {"pmd-cpu-mask": hex(sum(1 << cpu for cpu in polling)), "dpdk-lcore-mask": hex(1 << main)}
     found.update({"dpdk-socket-mem": _socket_memory(plan, placed)} if placed.pages else {})
-    return " ".join(f"other_config:{key}={value}" for key, value in found.items()), _about_memory(placed)
+    too_high = (
+        f"The main thread of {placed.name} is on CPU {main}, and Open vSwitch does not start if its DPDK takes only "
+        f"lcores below {_MOST_LCORES}, as most builds do. Use a node with lower CPUs, or set other_threads = "
+        "housekeeping with isolation = boot."
+    )
+    text = " ".join(f"other_config:{key}={value}" for key, value in found.items())
+    return text, [too_high] * (main >= _MOST_LCORES) + _about_memory(placed)
 
 
 def _lcores(plan: Plan, placed: Placed) -> _Lcores:
-    home = placed.start_cpus(plan.topology.nearest(placed.node, plan.housekeeping))
+    low = frozenset(cpu for cpu in plan.housekeeping if cpu < _MOST_LCORES)
+    home = placed.start_cpus(plan.topology.nearest(placed.node, low or plan.housekeeping))
     main = min(home - {plan.topology.boot_cpu} or home)
     others = home if placed.workload.other_threads == "housekeeping" else {main}
     return _Lcores(main, sorted(placed.cpus - others))

@@ -19,9 +19,11 @@ _KUBE_MIB, _SYSTEM_MIB, _EVICTION_MIB = 1024, 1024, 100
 
 
 def minor_version(text: str) -> int:
-    match = re.fullmatch(r"v?1\.([0-9]{1,3})(\.[0-9]+([-+].*)?)?", text.strip())
+    match = re.fullmatch(r"(?:Kubernetes )?v?1\.([0-9]{1,3})(\.[0-9]+([-+].*)?)?", text.strip())
     if not match:
-        raise UserError(f"{quoted(text)} is not a version of Kubernetes", "Write what `kubelet --version` shows: 1.34.")
+        raise UserError(
+            f"{quoted(text)} is not a version of Kubernetes", "Write what `kubelet --version` shows, or 1.34."
+        )
     if int(match.group(1)) < _DROP_INS:
         raise UserError(f"Kubernetes {text} is too old", f"Use 1.{_DROP_INS} or later, whose kubelet reads drop-ins.")
     return int(match.group(1))

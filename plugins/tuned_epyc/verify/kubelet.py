@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from typing import List
+from typing import Iterator, List
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import FAULTS, one_line
@@ -50,9 +50,8 @@ def _faults(context: Context, kubelet: Task) -> List[str]:
     host = context.host
     words = host.read(f"/proc/{kubelet.pid}/cmdline")
     main, folder, reserved = (_option(words, name) for name in ("config", "config-dir", "reserved-cpus"))
-    drop_ins = [name for name in host.names_if_present(folder) if name.endswith(".conf")] if folder else []
     source, changed = "--reserved-cpus", []
-    for path in [] if reserved else filter(None, [main, *(os.path.join(folder, name) for name in drop_ins)]):
+    for path in [] if reserved else filter(None, [main, *(_drop_ins(host, folder) if folder else [])]):
         for value in _SETTING.findall(host.read(path)):
             source, reserved = path, value
             changed = [f"{path} has changed since the kubelet started"] if _is_newer(host, path, kubelet) else []
@@ -60,6 +59,15 @@ def _faults(context: Context, kubelet: Task) -> List[str]:
     if cpus == context.plan.housekeeping:
         return changed
     return [f"{source} reserves CPUs {cpulist.to_text(cpus)}" if cpus else "the kubelet reserves no CPU by number"]
+
+
+def _drop_ins(host: Host, folder: str) -> Iterator[str]:
+    """The kubelet walks the folders below too, in the order of their names, and follows no link to a folder."""
+    for path in (os.path.join(folder, name) for name in host.names_if_present(folder)):
+        if os.path.isdir(host.path(path)) and not os.path.islink(host.path(path)):
+            yield from _drop_ins(host, path)
+        elif path.endswith(".conf"):
+            yield path
 
 
 def _option(words: str, name: str) -> str:

@@ -50,12 +50,13 @@ QUEUES = Concern(nic_queues, ["nic-queues"])
 # Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
 NAMED_THREADS = Concern(named_threads, ["named-affinity", "named-priority"])
+KTHREADS = Concern(kthreads, ["thread-affinity"])
 PARTITIONS = Concern(partitions, ["batch-cpus", "partition"])
 REST = [
     Concern(workloads, ["workloads"]),
     Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.
     Concern(workqueues, ["mask", "file"]),
-    Concern(kthreads, ["thread-affinity"]),
+    KTHREADS,
     Concern(priorities, ["thread-priority"]),
     Concern(scheduler, ["file"]),
     Concern(boost, ["file"]),

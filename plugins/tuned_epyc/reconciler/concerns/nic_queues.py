@@ -9,7 +9,7 @@ from typing import List, Optional
 
 from tuned_epyc.host import nics
 from tuned_epyc.host.nics import Channels
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import RUN_FOLDER, Host
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 
@@ -22,7 +22,20 @@ class QueuesKnob(Knob):
         return _text(nics.channels(host, str(self))[1]) if nics.exists(host, str(self)) else None
 
     def write(self, host: Host, value: str) -> None:
-        nics.set_channels(host, str(self), Channels(*map(int, value.split())))
+        """A try resets the link, and a link that comes up starts the unit. So a count that the driver does not keep
+        is tried only once in a boot, or the link would never stay up."""
+        mark = f"{RUN_FOLDER}/queues-not-taken.{self}"
+        if host.get(mark) == value:
+            raise OSError("the driver did not take that count, and each try resets the link. Choose another count.")
+        host.remove(mark)
+        try:
+            nics.set_channels(host, str(self), Channels(*map(int, value.split())))
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # The kernel gives that answer before it touches the link.
+                host.save(mark, value)
+            raise
+        if self.read(host) != value:
+            host.save(mark, value)
 
     def show(self, value: str) -> str:
         counts = zip(Channels._fields, value.split())

@@ -21,14 +21,15 @@ class Pin(NamedTuple):
 
 
 def find(host: Host, processes: List[Task]) -> Iterator[Pin]:
-    """The threads that may run on fewer CPUs than their cgroup allows."""
+    """The threads that may run on fewer CPUs than their cgroup allows, and the kernel's own. While partitions hold
+    every isolated CPU, a kernel thread on housekeeping CPUs has all that the root allows, and is still pinned."""
     online = host.cpus("online")
     movable = (task.pid for task in processes if task.is_kernel and task.is_movable)
     for pid, tid in [*((pid, pid) for pid in movable), *tasks.user_threads(host, processes)]:
         mask = tasks.allowed(host, pid, tid)
         if mask and not mask >= online:
             cgroup, task = tasks.cgroup(host, pid, tid), tasks.read(host, pid, tid)
-            if task and not mask >= cgroups.effective_cpus(host, cgroup):
+            if task and ((task.is_kernel and cgroup == "/") or not mask >= cgroups.effective_cpus(host, cgroup)):
                 yield Pin(task, cgroup, mask)
 
 
