@@ -116,6 +116,7 @@ def test_open_vswitch_gets_a_main_cpu_that_dpdk_can_name_or_a_warning(workloads,
     text = f"[fwd]\nnode = 1\ncores = 2\nother_threads = {others}"
     masks, said = printed("cpus", "fwd", "--format=ovs", *workloads(text), topology="pack:2 [numa] l3:16 core:8 pu:1")
     assert (f"dpdk-lcore-mask={1 << main:#x}" in masks.split(":"), "lcores below 128" in said) == (True, main > 127)
+    assert ("control threads" in said) == (others == "workload")
 
 
 @pytest.mark.parametrize(

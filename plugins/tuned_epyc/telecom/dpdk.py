@@ -1,6 +1,6 @@
 """A workload's CPUs and huge pages, as arguments for DPDK's EAL and as settings for Open vSwitch."""
 
-from typing import List, NamedTuple, Tuple
+from typing import Iterator, List, NamedTuple, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.errors import UserError
@@ -33,13 +33,20 @@ def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
         raise UserError(f"{placed.name} has no CPU for a polling thread beside that of its other threads", fix)
     found = {"pmd-cpu-mask": hex(sum(1 << cpu for cpu in polling)), "dpdk-lcore-mask": hex(1 << main)}
     found.update({"dpdk-socket-mem": _socket_memory(plan, placed)} if placed.pages else {})
-    too_high = (
-        f"The main thread of {placed.name} is on CPU {main}, and Open vSwitch does not start if its DPDK takes only "
-        f"lcores below {_MOST_LCORES}, as most builds do. Use a node with lower CPUs, or set other_threads = "
-        "housekeeping with isolation = boot."
-    )
     text = " ".join(f"other_config:{key}={value}" for key, value in found.items())
-    return text, [too_high] * (main >= _MOST_LCORES) + _about_memory(placed)
+    return text, [*_about_ovs_threads(placed, main), *_about_memory(placed)]
+
+
+def _about_ovs_threads(placed: Placed, main: int) -> Iterator[str]:
+    if main >= _MOST_LCORES:
+        yield (
+            f"The main thread of {placed.name} is on CPU {main}, and Open vSwitch does not start if its DPDK takes "
+            f"only lcores below {_MOST_LCORES}, as most builds do. Use a node with lower CPUs, or set other_threads = "
+            "housekeeping with isolation = boot."
+        )
+    # DPDK gives its control threads each CPU that the process starts on and that is no lcore, and a PMD's CPU is none.
+    if placed.workload.other_threads != "housekeeping":
+        yield f"DPDK's control threads will share the polling CPUs of {placed.name}. Set other_threads = housekeeping."
 
 
 def _lcores(plan: Plan, placed: Placed) -> _Lcores:
