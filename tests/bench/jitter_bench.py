@@ -1,4 +1,5 @@
-"""Counts what reaches a spinning isolated CPU in the guest: untuned, stock cpu-partitioning, and epyc-lowlatency.
+"""Counts what reaches a spinning isolated CPU in the guest: untuned, stock cpu-partitioning, and epyc-lowlatency
+with each kind of isolation.
 
 Each configuration is saved on its own, so one can be run again alone. Exits 1 if the results miss the goal.
 """
@@ -21,7 +22,11 @@ RESULTS = ROOT / "build" / "bench"
 # Isolated under both profiles.
 CPU = 5
 KERNELS = {"12": "6.1", "13": "6.12"}
-UNTUNED, STOCK, OURS = CONFIGURATIONS = ("untuned", "cpu-partitioning", "epyc-lowlatency")
+UNTUNED, STOCK, OURS, DYNAMIC = CONFIGURATIONS = ("untuned", "cpu-partitioning", "epyc-lowlatency", "dynamic")
+# With isolation = dynamic the spinner is this workload, which has CPU 5, and the other isolated CCX is lent.
+WORKLOAD = "[spin]\nnode = 0\nsiblings = use\n"
+# It starts processes, maps memory and writes files without a pause.
+BATCH = "while :; do head -c 1M /dev/urandom | gzip >/var/tmp/batch; sync /var/tmp/batch; done"
 MEASURES = ("interrupts", "preemptions")
 RESTART = "TuneD restart"
 # The restart comes last: under the stock profile it unpins the spinner.
@@ -59,21 +64,32 @@ def prepare(guest, configuration):
     if configuration == UNTUNED:
         guest.run("tuned-adm off", timeout=300)
         return
-    if configuration == OURS:
+    profile = STOCK if configuration == STOCK else OURS
+    if profile == OURS:
         guest.install_ours()
-    guest.run(f"tuned-adm profile {configuration}", timeout=300)
+    if configuration == DYNAMIC:
+        guest.write(f"/etc/tuned/{OURS}-variables.conf", "isolation = dynamic\n")
+        guest.write("/etc/tuned/epyc-workloads.conf", WORKLOAD)
+    guest.run(f"tuned-adm profile {profile}", timeout=300)
     guest.reboot()
     tickless = guest.run("cat /sys/devices/system/cpu/nohz_full").stdout.strip()
-    if tickless != {STOCK: "1-7,9-15", OURS: "4-7,12-15"}[configuration]:
+    if tickless != {STOCK: "1-7,9-15", OURS: "4-7,12-15"}[profile]:
         raise harness.GuestError(f"{configuration} did not take effect: nohz_full is {tickless!r}")
+    if configuration == DYNAMIC:
+        guest.run(f"epyc-tune lend && systemd-run --unit=batch --slice=epyc_batch.slice sh -c '{BATCH}'")
 
 
-def one_run(guest, rows):
+def one_run(guest, configuration):
     """Starts a new spinner for each run, since the previous spinner may have lost its affinity."""
-    start = f"systemd-run --quiet --collect --unit=spinner taskset -c {CPU} sh -c 'while :; do :; done'"
-    pid = guest.run(f"{start}; sleep 3; systemctl show --value -p MainPID spinner").stdout.strip()
-    counts = {row: one_row(guest, pid, row) for row in rows}
-    guest.run("systemctl stop spinner")
+    inside = "epyc-tune run --workload spin --" if configuration == DYNAMIC else ""
+    loop = f"taskset -c {CPU} sh -c 'while :; do :; done'"
+    guest.run(f"systemd-run --quiet --collect --unit=spinner {inside} {loop}")
+    pid = guest.run("systemctl show --value -p MainPID spinner").stdout.strip()
+    guest.run(f"until grep -qx sh /proc/{pid}/comm; do sleep 1; done; sleep 3")
+    counts = {row: one_row(guest, pid, row) for row in ROWS}
+    guest.run(f"kill {pid}; while test -e /proc/{pid}; do sleep 1; done; sleep 1")
+    if configuration == DYNAMIC:
+        guest.run("systemctl is-active batch && grep -qx 12-15 /sys/fs/cgroup/epyc_batch.slice/cpuset.cpus.effective")
     return counts
 
 
@@ -107,13 +123,13 @@ def measure(release, configuration, runs, trace):
         prepare(guest, configuration)
         result = {"kernel": guest.run("uname -r").stdout.strip(), "runs": []}
         for number in range(runs):
-            result["runs"].append(one_run(guest, ROWS))
+            result["runs"].append(one_run(guest, configuration))
             print(f"Debian {release}, {configuration}, run {number + 1}:", result["runs"][-1], file=sys.stderr)
         RESULTS.mkdir(parents=True, exist_ok=True)
         result_path(release, configuration).write_text(json.dumps(result, indent=1) + "\n")
         if trace:
             guest.run(START_TRACE, timeout=300)
-            one_run(guest, ROWS)
+            one_run(guest, configuration)
             log = guest.run(f"cat {TRACING}/trace", timeout=300).stdout
             result_path(release, configuration).with_suffix(".trace").write_text(log)
 
