@@ -1,6 +1,7 @@
 """isolation = dynamic on a fake host: partitions, loans, and what verify, status, run and jitter make of them."""
 
 import os
+import signal
 
 import pytest
 
@@ -146,7 +147,7 @@ def test_a_kill_after_any_change_is_undone_by_the_other_command_or_finished_by_a
         assert life_cycle.apply(host).failures == [] and faults(host, 0) == {}
         assert split(host) == states["lend" if loans.read(host) else "reclaim"]
         step += 1
-    assert step > 6
+    assert step > 6 and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 @pytest.mark.parametrize(

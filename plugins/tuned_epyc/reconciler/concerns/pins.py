@@ -37,13 +37,21 @@ def find(host: Host, processes: List[Task]) -> Iterator[Pin]:
 def kept(host: Host) -> Iterator[None]:
     """Holds off the SIGTERM of a restart of the unit, because only this process knows the pins to put back."""
     pins = list(find(host, tasks.processes(host)))
+    with _without_sigterm():
+        try:
+            yield
+        finally:
+            online = host.cpus("online")
+            for pin in pins:
+                _pin_again(host, pin, online)
+
+
+@contextlib.contextmanager
+def _without_sigterm() -> Iterator[None]:
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
     finally:
-        online = host.cpus("online")
-        for pin in pins:
-            _pin_again(host, pin, online)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
