@@ -34,7 +34,9 @@ def examples():
 def test_each_example_parses_and_runs_where_it_needs_no_special_machine(words, tmp_path):
     args = build_parser(words[:1]).parse_args(words)
     if words[0] in PORTABLE and not READERS_OWN.search(" ".join(words)) and ":" in (args.topology or ":"):
-        done = epyc_tune(words[0], "--topology", MACHINE, *words[1:], cwd=tmp_path)
+        # The steps for a Kubernetes node follow the one that puts this in its settings.
+        settings = ["--set", "isolation=dynamic"] if "--kubernetes-version" in words else []
+        done = epyc_tune(words[0], "--topology", MACHINE, *settings, *words[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stderr
 
 
