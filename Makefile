@@ -114,13 +114,14 @@ demo:
 	@printf '\n== Two sockets of 64 cores, laid out as in an EPYC 7702\n'
 	@scripts/epyc-tune plan --profile lowlatency --topology 'pack:2 [numa] l3:16 core:4 pu:2(indexes=2*128:1*2)'
 
+# vermin takes our module `file` for the builtin of Python 2, and would then skip each file that uses it.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tools/list-sources | xargs -d '\n' awk 'FNR == 1 && /^#!.*sh$$|^# shellcheck/ { print FILENAME } { nextfile }' \
 		| xargs -d '\n' shellcheck -x
 	$(BIN)/mypy plugins tools/manual.py
-	$(BIN)/vermin -q --eval-annotations --no-tips --violations -t=3.6- plugins scripts/epyc-* contrib/slurm/health-check
+	$(BIN)/vermin -q --eval-annotations --no-tips --violations -t=3.6- --exclude file plugins scripts/epyc-* contrib/slurm/health-check
 
 test: lint all
 	$(PYTEST) tests/unit
