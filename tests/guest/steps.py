@@ -6,6 +6,22 @@ import tempfile
 from pathlib import Path
 
 HOUSEKEEPING, ISOLATED = "0-3,8-11", "4-7,12-15"
+# For `python3 - N COMMAND`: the real command, killed just after its Nth change to the machine.
+KILLED = """
+import itertools, os, sys
+from tuned_epyc.cli.main import main
+from tuned_epyc.host.system import Host
+count = itertools.count(1)
+def fatal(method):
+    def call(*arguments):
+        method(*arguments)
+        if next(count) == int(sys.argv[1]):
+            os.kill(os.getpid(), 9)
+    return call
+for name in ("write", "save", "set_affinity", "set_scheduler"):
+    setattr(Host, name, fatal(getattr(Host, name)))
+sys.exit(main(sys.argv[2:]))
+"""
 
 _ROOT = Path(__file__).resolve().parents[2]
 _INSIDE = (Path(__file__).parent / "inside.py").read_text()

@@ -8,22 +8,6 @@ from steps import HOUSEKEEPING, activate, out, verify
 PROFILE = "epyc-lowlatency"
 SETTINGS = steps.settings_path(PROFILE)
 EDITED = "# ours\nhugepages = 8\n"
-# The real apply, killed just after its Nth change to the machine.
-KILLED_APPLY = """
-import itertools, os, sys
-from tuned_epyc.cli.main import main
-from tuned_epyc.host.system import Host
-count = itertools.count(1)
-def fatal(method):
-    def call(*arguments):
-        method(*arguments)
-        if next(count) == int(sys.argv[1]):
-            os.kill(os.getpid(), 9)
-    return call
-for name in ("write", "save", "set_affinity", "set_scheduler"):
-    setattr(Host, name, fatal(getattr(Host, name)))
-main(["apply"])
-"""
 
 
 def has_our_arguments(guest):
@@ -44,7 +28,7 @@ def test_a_killed_apply_can_be_finished_or_undone(guest, point, then):
     guest.run("systemctl stop irqbalance && systemctl mask --runtime epyc-tune")
     before = steps.snapshot(guest)
     activate(guest, PROFILE)
-    assert guest.run(f"python3 - {point}; echo $?", input=KILLED_APPLY).stdout == "137\n"
+    assert guest.run(f"python3 - {point} apply; echo $?", input=steps.KILLED).stdout == "137\n"
     if then == "apply":
         guest.run("epyc-tune apply & epyc-tune apply && wait $!")  # Two at once.
         verify(guest, 3)

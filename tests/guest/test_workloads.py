@@ -6,25 +6,13 @@ import json
 import pytest
 
 import steps
+from services import FILE, OWN_CPUS, SERVICE, UNIT, enact, pid_of, planned, status, threads
 from steps import activate, failed, out, verify
 from tuned_epyc import cpulist
 
 PROFILE = "epyc-lowlatency"
-FILE = "/etc/tuned/epyc-workloads.conf"
-OWN_CPUS = "awk '/Cpus_allowed_list/ {print $2}' /proc/self/status"
 LEFT_BEHIND = "find /etc/systemd /run/systemd/system /var/lib -name '*epyc-workload*' -o -name workloads.json"
 
-# Stands for a vendor's program: it names its threads, and pins nothing.
-SERVICE = """#!/usr/bin/python3
-import ctypes, sys, threading, time
-def work(name):
-    ctypes.CDLL(None).prctl(15, name.encode())
-    time.sleep(1e6)
-for name in sys.argv[1:]:
-    threading.Thread(target=work, args=(name,), daemon=True).start()
-time.sleep(1e6)
-"""
-UNIT = "[Service]\nExecStart={}\nRestart=always\n{}\n[Install]\nWantedBy=multi-user.target\n"
 FEED = "[feed]\nunits = feed.service\nthreads = fh-rx:fifo50 fh-dec*:fifo40\nshare_l3 = true\n"
 STRATEGY = "[strategy]\nunits = strategy\ncores = 1\nshare_l3 = true\n"
 RISK = "[risk]\nunits = risk\ncores = 1\nshare_l3 = true\n"
@@ -41,33 +29,6 @@ def _installed(guest):
     for name in ("strategy", "risk"):
         guest.write(f"/etc/systemd/system/{name}.service", UNIT.format("/bin/sleep infinity", ""))
     guest.run("systemctl daemon-reload; systemctl enable feed strategy")
-
-
-def planned(guest):
-    return {
-        w["name"]: w for w in json.loads(out(guest, "epyc-tune plan --profile lowlatency --format json"))["workloads"]
-    }
-
-
-def status(guest):
-    return json.loads(out(guest, "epyc-tune status --format json"))
-
-
-def enact(guest, text):
-    guest.write(FILE, text)
-    done = guest.run("epyc-tune apply")
-    return done.stdout + done.stderr
-
-
-def pid_of(guest, unit):
-    return out(guest, f"systemctl show --value -p MainPID {unit}")
-
-
-def threads(guest, unit):
-    """Each thread's name, with its CPUs and its real-time priority."""
-    show = "echo $(cat $t/comm) $(awk '/Cpus_allowed_list/ {print $2}' $t/status) $(cut -d' ' -f40 $t/stat)"
-    rows = out(guest, f"for t in /proc/{pid_of(guest, unit)}/task/*; do {show}; done").splitlines()
-    return {name: (cpus, int(priority)) for name, cpus, priority in map(str.split, rows)}
 
 
 def memory_policy(guest, unit):

@@ -136,6 +136,15 @@ class Guest:
         every_cpu = "for cpu in $(seq 0 15); do taskset -c $cpu sleep 0.01; done"
         self.run(f"until {FIND_NIC}; do sleep 1; done; {every_cpu}", timeout=45)
 
+    def add_igb(self):
+        """Add an igb NIC that leads nowhere, by a reboot. It also installs the driver, which the image leaves out."""
+        self.run("sed -i '/drivers.net.ethernet/d; /drivers.i2c/d' /etc/dpkg/dpkg.cfg.d/guest")
+        self.reinstall_kernel()
+        self.run("sync")
+        self.close()
+        self._qemu.devices += ["-netdev", "user,id=net2,restrict=on", "-device", "igb,netdev=net2,bus=port2,romfile="]
+        self.power_on()
+
     def set_link(self, interface, up):
         """Plug or pull the cable of a NIC from hotplug_nic()."""
         if self.run(f"cat /sys/class/net/{shlex.quote(interface)}/address").stdout.strip() != NIC_MAC:

@@ -84,6 +84,7 @@ class Qemu:
     def __init__(self, disk, folder, uefi):
         self._uefi = uefi
         self._drives = {"disk": disk, "variables": variables_of(disk)} if uefi else {"disk": disk}
+        self.devices = []  # More arguments for each later start. A saved state must have had the same.
         self.ssh_port = _free_port()
         self.console = folder / "console.log"
         self._errors = folder / "qemu.log"
@@ -101,6 +102,7 @@ class Qemu:
             *("-netdev", f"user,id=ssh,restrict=on,hostfwd=tcp:127.0.0.1:{self.ssh_port}-:22"),
             *("-chardev", f"file,id=console,path={self.console},append=on", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
+            *self.devices,
             *(("-loadvm", state) if state else ()),
         ]
         with ours, theirs, self._errors.open("w") as errors:
