@@ -174,6 +174,7 @@ def test_with_a_reboot_pending_only_cpus_that_are_isolated_now_are_used(shell):
 
 def test_before_the_first_boot_the_plan_is_used_with_a_warning(shell):
     shell.put(CPU_FOLDER + "/isolated", "")
+    shell.put("/proc/cmdline", "ro")
     shell.mask = M32.online
     assert shell("run -- true") == "8-15" and "No CPU is isolated until the next boot" in shell.said
     shell.put("/proc/cmdline", "ro isolcpus=managed_irq,16-31")

@@ -146,8 +146,9 @@ def test_a_shipped_file_sets_nothing_and_each_example_works(config, profile):
         examples = re.findall(r"^#(\S.*)", stream.read(), re.MULTILINE)
     assert len(examples) > 7
     for example in examples:
-        chosen = read(config(example), name)
-        assert chosen != settings.build(name), example
+        needed = "nic = eth0\n" if example.startswith("nic_queues") else ""
+        chosen = read(config(needed + example), name)
+        assert chosen != read(config(needed), name), example
         made = plan.make(M32 if example.startswith("ccx_map") else EPYC_7702, name, chosen)
         assert not warned(made.warnings, "boot_args_drop")
 
