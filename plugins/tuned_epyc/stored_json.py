@@ -27,21 +27,25 @@ def check_version(data: Any, newest: int) -> None:
         raise UserError(f"schema_version {data['schema_version']} is newer than {newest}", "Upgrade this package.")
 
 
-def field(data: Any, name: str, kind: Any) -> Any:
+def field(data: Any, name: str, kind: Any, defaults: bool = False) -> Any:
     """One field of a JSON object, checked against a type annotation such as List[str]."""
     if not isinstance(data, dict) or name not in data:
         raise ValueError(f"the field '{name}' is missing")
-    return typed(data[name], name, kind)
+    return typed(data[name], name, kind, defaults)
 
 
-def typed(value: Any, name: str, kind: Any) -> Any:
-    """Checks the value against a plain type, Optional, List or NamedTuple. `name` is for the message."""
+def typed(value: Any, name: str, kind: Any, defaults: bool = False) -> Any:
+    """Checks the value against a plain type, Optional, List or NamedTuple. `name` is for the message.
+
+    With `defaults`, a field that has a default may be missing, as it is from a file that is older than the field.
+    """
     if getattr(kind, "__origin__", None) is Union:
-        return None if value is None else typed(value, name, kind.__args__[0])
+        return None if value is None else typed(value, name, kind.__args__[0], defaults)
     if hasattr(kind, "__args__"):
-        return [typed(item, name, kind.__args__[0]) for item in typed(value, name, list)]
+        return [typed(item, name, kind.__args__[0], defaults) for item in typed(value, name, list)]
     if hasattr(kind, "_fields"):
-        return kind(*(field(value, JSON_NAMES.get(key, key), kind.__annotations__[key]) for key in kind._fields))
+        data = {**(kind._field_defaults if defaults else {}), **typed(value, name, dict)}
+        return kind(*(field(data, JSON_NAMES.get(k, k), kind.__annotations__[k], defaults) for k in kind._fields))
     if type(value) is not kind or (kind is int and not 0 <= value < 1 << 64):
         raise ValueError(f"the field '{name}' cannot hold {json.dumps(value):.40}")
     return value

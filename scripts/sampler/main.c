@@ -86,8 +86,9 @@ static uint64_t clock_ns(void)
 }
 
 /* Reads the TSC and the clock at nearly the same moment, by keeping the quickest of 100 tries. */
-static void read_clocks(uint64_t *tsc, uint64_t *ns)
+static struct clocks read_clocks(void)
 {
+	struct clocks found = {0, 0};
 	uint64_t best = UINT64_MAX;
 
 	for (int i = 0; i < 100; i++) {
@@ -95,20 +96,19 @@ static void read_clocks(uint64_t *tsc, uint64_t *ns)
 
 		if (spread < best) {
 			best = spread;
-			*tsc = before + spread / 2;
-			*ns = now;
+			found = (struct clocks){before + spread / 2, now};
 		}
 	}
+	return found;
 }
 
-static double ticks_per_ns(void)
+static double ticks_per_ns(struct clocks first)
 {
-	uint64_t tsc[2] = {0}, ns[2] = {0};
+	struct clocks later;
 
-	read_clocks(&tsc[0], &ns[0]);
 	usleep(20000);
-	read_clocks(&tsc[1], &ns[1]);
-	return (double)(tsc[1] - tsc[0]) / (double)(ns[1] - ns[0]);
+	later = read_clocks();
+	return (double)(later.tsc - first.tsc) / (double)(later.ns - first.ns);
 }
 
 static void create_samplers(const wide_set *cpus, struct request request)
@@ -231,6 +231,7 @@ int main(int argc, char **argv)
 {
 	wide_set cpus = {0};
 	struct request request;
+	struct clocks first = read_clocks(), last;
 	uint64_t duration_ns;
 
 	if (argc != 6)
@@ -240,17 +241,18 @@ int main(int argc, char **argv)
 	signal(SIGTERM, SIG_IGN);
 	parse_cpus(argv[1], &cpus);
 	duration_ns = number(argv[2], MAX_NS);
-	request.ticks_per_ns = ticks_per_ns();
+	request.ticks_per_ns = ticks_per_ns(first);
 	request.threshold = (uint64_t)((double)number(argv[3], MAX_NS) * request.ticks_per_ns + 0.5);
 	request.events = number(argv[4], MAX_EVENTS);
 	request.fifo_priority = (int)number(argv[5], 99);
 	create_samplers(&cpus, request);
 	run(duration_ns);
+	last = read_clocks();
 	for (int i = 0; i < count; i++) {
 		if (samplers[i].started)
 			finish(&samplers[i]);
 		if (samplers[i].tally)
-			print_tally(samplers[i].cpu, samplers[i].tally, request.ticks_per_ns);
+			print_tally(samplers[i].cpu, samplers[i].tally, request.ticks_per_ns, first, last);
 	}
 	return fflush(stdout) ? 2 : 0;
 }

@@ -30,7 +30,9 @@ uint64_t bucket_start(unsigned bucket)
 
 static struct slot sum(struct slot a, struct slot b)
 {
-	return (struct slot){a.count + b.count, a.total + b.total, a.longest > b.longest ? a.longest : b.longest};
+	struct slot longer = a.longest > b.longest ? a : b;
+
+	return (struct slot){a.count + b.count, a.total + b.total, longer.longest, longer.longest_at};
 }
 
 /* Doubles the width of a slot, so that the timeline fits a run of any length. */
@@ -38,14 +40,14 @@ static void fold(struct tally *tally)
 {
 	for (unsigned i = 0; i < SLOTS; i++)
 		tally->timeline[i] = i < SLOTS / 2 ? sum(tally->timeline[2 * i], tally->timeline[2 * i + 1])
-						   : (struct slot){0, 0, 0};
+						   : (struct slot){0, 0, 0, 0};
 	tally->slot_bits++;
 }
 
 static void record(struct tally *tally, uint64_t from, uint64_t length)
 {
 	uint64_t at = from - tally->start;
-	struct slot gap = {1, length, length};
+	struct slot gap = {1, length, length, at};
 
 	if (tally->all.count < tally->max_events)
 		tally->events[tally->all.count] = (struct event){at, length};

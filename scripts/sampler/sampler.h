@@ -18,7 +18,7 @@
 enum phase { WAIT, MEASURE, LINGER, LEAVE };
 
 struct slot {
-	uint64_t count, total, longest;
+	uint64_t count, total, longest, longest_at;
 };
 
 struct event {
@@ -42,6 +42,11 @@ struct request {
 	double ticks_per_ns;
 };
 
+/* The TSC and CLOCK_MONOTONIC_RAW at one moment. */
+struct clocks {
+	uint64_t tsc, ns;
+};
+
 struct sampler {
 	/* The only shared memory that the loop reads. Nothing writes to this cache line between MEASURE and LINGER. */
 	_Alignas(CACHE_LINE_PAIR) atomic_int phase;
@@ -61,6 +66,6 @@ static inline uint64_t ticks(void)
 
 void *measure(void *sampler);
 uint64_t bucket_start(unsigned bucket);
-void print_tally(int cpu, const struct tally *tally, double ticks_per_ns);
+void print_tally(int cpu, const struct tally *tally, double ticks_per_ns, struct clocks first, struct clocks last);
 
 #endif

@@ -17,6 +17,7 @@ from tuned_epyc.jitter.result import Bin, Cause, CpuResult, Run, Slot
 CPU = max(os.sched_getaffinity(0))
 # Forced, since anything may be pinned on a test machine.
 LIVE = ("jitter", "--cpus", CPU, "--force")
+OF_1_3 = f"{ROOT}/tests/unit/data/jitter-1.3.0.json"
 HOSTILE = "</td><script>&\033[2J"
 
 
@@ -100,6 +101,14 @@ def test_the_longest_gap_decides_the_status(tmp_path, limit, status):
         (["--events", "1000001"], "is not a number from"),
         (["--compare", "a", "b", "c"], "only two runs"),
         (["--load", "a", "--duration", "5"], "--duration has no effect"),
+        (["--load", "a", "--watch"], "--watch has no effect"),
+        (["--watch", "--max-us", "5"], "--max-us has no effect on a watch"),
+        (["--watch", "--fifo"], "--fifo has no effect on a watch"),
+        (["--watch", "--cpus", "0", "--workload", "feed"], "not allowed with"),
+        (["--watch", "--workload", "no-such"], "no workload 'no-such' is placed"),
+        (["--watch", "--compare", OF_1_3], "do not compare"),
+        (["--format", "prometheus"], "Add --watch"),
+        (["--output", "/dev/null"], "not a plain file"),
         (["--compare", "/no/such/run"], "cannot read the saved run"),
     ],
 )
@@ -159,6 +168,29 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path, count, bars):
     assert not page.attributes & {"src", "href"}
     assert "  task </td><script>&?[2J" in page.texts
     assert "77 µs on CPU 8" in page.texts
+
+
+def test_the_page_is_green_only_within_a_limit_and_sets_commands_as_code(tmp_path):
+    path = saved(tmp_path / "run")
+    path.write_text(path.read_text().replace('"remedy": "', '"remedy": "Run `epyc-tune apply`. '))
+    plain, judged = (epyc_tune("jitter", "--load", path, "--format", "html", *o).stdout for o in ((), ("--max-us", 99)))
+    assert ['class="passed"' in page for page in (plain, judged)] == [False, True]
+    assert "<code>epyc-tune apply</code>" in plain and "`" not in plain
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(holds(new[key], old[key]) for key in old)
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+def test_a_run_saved_by_1_3_loads_whole_and_compares():
+    with open(OF_1_3) as stream:
+        assert holds(json.loads(epyc_tune("jitter", "--load", OF_1_3, "--format", "json").stdout), json.load(stream))
+    for form in ("text", "html"):
+        done = epyc_tune(*LIVE, "--duration", 0.05, "--events", "--compare", OF_1_3, "--format", form)
+        assert (done.returncode, "Time lost" in done.stdout) == (0, True), done.stderr
+    assert "Length (ns)\n" in epyc_tune("jitter", "--load", OF_1_3).stdout
 
 
 def test_percentiles_and_bins_agree_with_the_raw_lengths():

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,9 +12,10 @@ from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import parse
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER, Host
-from tuned_epyc.jitter import causes, counters, preflight, session, summary
+from tuned_epyc.jitter import causes, counters, facts, preflight, session, summary
+from tuned_epyc.jitter.facts import Facts
 from tuned_epyc.jitter.sampler import Request
-from tuned_epyc.jitter.switches import Tracker, Visits
+from tuned_epyc.jitter.switches import FIXED, KERNEL, PINNED, Tracker, Visits
 
 FAIR_SERVER = "/sys/kernel/debug/sched/fair_server"
 
@@ -130,7 +132,7 @@ print("done", flush=True)
 sys.stdin.read()
 for cpu in cpus:
     figures = dict.fromkeys(["samples", "interruptions", "duration_ns", "threshold_ns", "total_ns", "max_ns"], 1)
-    print(json.dumps(dict(figures, cpu=cpu, histogram=[[1, 1]], timeline=[], events=[])))
+    print(json.dumps(dict(figures, cpu=cpu, histogram=[[1, 1]], timeline=[], events=[], clock=[0, 1])))
 """
 
 
@@ -148,21 +150,22 @@ def test_each_of_240_cpus_is_measured_or_named_and_fails_the_run(tmp_path):
     assert offline == "CPU 255 could not be measured: it is offline."
 
 
-def interrupts(nvme=0, timer=0, calls=0, shootdowns=0):
+def interrupts(nvme=0, timer=0, calls=0, shootdowns=0, polls=0):
     return counters.parse(
         f"""      CPU0       CPU17
       44:          7 {nvme}  IR-PCI-MSIX-0000:41:00.0   18-edge      nvme0q18
      LOC:        900 {timer}   Local timer interrupts
      CAL:          0 {calls}   Function call interrupts
      TLB:          0 {shootdowns}   TLB shootdowns
+     MCP:          0 {polls}   Machine check polls
      ERR:          3"""
     )
 
 
-def explain(now=None, gaps=0, **changes):
+def explain(now=None, gaps=0, known=None, **changes):
     now = now or interrupts()
     descriptions = {label: row.description for label, row in now.rows.items()}
-    seen = causes.Evidence(10, gaps, counters.risen(interrupts(), now, 17), descriptions, {}, {}, 0, True, False)
+    seen = causes.Evidence(10, gaps, counters.risen(interrupts(), now, 17), descriptions, {}, {}, 0, known or Facts())
     return {cause.name: cause for cause in causes.explain(seen._replace(**changes))}
 
 
@@ -192,33 +195,111 @@ def test_only_what_no_interrupt_explains_is_unexplained():
         (10000, {"fair_server": True}, "local timer: the tick was restarted", "fair server is on"),
         (30, {"fair_server": True}, "local timer", "fair_server = off"),
         (30, {"fair_server": None}, "local timer", "debugfs cannot be read"),
-        (1, {}, "local timer: rare", "tsc=reliable"),
+        (1, {"checks_tsc": True}, "local timer: rare", "tsc=nowatchdog"),
     ],
 )
 def test_the_timer_is_explained_by_its_rate(timer, changes, name, remedy):
-    assert remedy in explain(interrupts(timer=timer), **changes)[name].remedy
+    assert remedy in explain(interrupts(timer=timer), known=Facts(**changes))[name].remedy
 
 
 def test_the_fair_server_is_on_off_absent_or_unknown(host):
-    assert session.fair_server(host, 8) is None
+    assert facts.fair_server(host, 8) is None
     host.save("/sys/kernel/debug/sched/features", "")
-    assert session.fair_server(host, 8) is False
+    assert facts.fair_server(host, 8) is False
     host.save(FAIR_SERVER + "/cpu8/runtime", "50000000")
     host.save(FAIR_SERVER + "/cpu9/runtime", "0")
     host.save(FAIR_SERVER + "/cpu10/period", "as under lockdown, its runtime cannot be read")
-    assert [session.fair_server(host, cpu) for cpu in (8, 9, 10)] == [True, False, None]
+    assert [facts.fair_server(host, cpu) for cpu in (8, 9, 10)] == [True, False, None]
     assert "fair" not in explain(interrupts(timer=30))["local timer"].remedy
 
 
 def test_kernel_work_is_told_from_a_rival():
-    found = explain(tasks={"kworker/8:1-events": Visits(1, 5), "cron": Visits(2, 9)}, preemptions=3)
+    found = explain(tasks={"kworker/8:1-events": Visits(1, 5, FIXED), "cron": Visits(2, 9)}, preemptions=3)
     assert "Kernel work" in found["task kworker/8:1-events"].remedy
     assert "CPUAffinity" in found["task cron"].remedy
 
 
+def remedies(*args, **changes):
+    return " ".join(cause.remedy for cause in explain(*args, **changes).values())
+
+
+@pytest.mark.parametrize(
+    ("words", "seen", "applies"),
+    [
+        ("rcu_nocbs", {"softirqs": {"RCU": 1}}, {"offloads_rcu": False}),
+        ("load_balance", {"softirqs": {"SCHED": 1}}, {"balanced": True}),
+        ("timer_migration", {"softirqs": {"TIMER": 1}}, {"migrates_timers": False}),
+        ("KSM", {"now": interrupts(calls=1, shootdowns=1)}, {"page_movers": {"KSM"}}),
+        ("tsc=", {"now": interrupts(timer=1)}, {"checks_tsc": True}),
+        ("epyc-lowlatency", {"now": interrupts(nvme=1)}, {"planned": False}),
+        ("epyc-lowlatency", {"tasks": {"kswapd0": Visits(1, 1, KERNEL)}}, {"planned": False}),
+    ],
+)
+def test_a_remedy_is_given_only_where_it_would_change_something(words, seen, applies):
+    assert words not in remedies(**seen)
+    assert words in remedies(**seen, known=Facts(**applies))
+
+
+def test_the_machine_check_poll_is_blamed_only_if_its_counter_moved():
+    assert "mce=" not in remedies(interrupts(timer=1))
+    assert "mce=ignore_ce" in explain(interrupts(timer=1, polls=1))["local timer: rare"].remedy
+
+
+def test_the_facts_come_from_the_running_kernel(host):
+    host.save("/proc/cmdline", "rcu_nocbs=2 tsc=nowatchdog")
+    host.save("/sys/kernel/mm/ksm/run", "1")
+    host.save("/sys/kernel/mm/transparent_hugepage/enabled", "always madvise [never]")
+    host.save("/proc/swaps", "Filename Type\n")
+    found = facts.read(host, parse("1-2,8"))
+    assert [(found[cpu].offloads_rcu, found[cpu].planned) for cpu in (1, 2, 8)] == [(0, 0), (1, 0), (1, 1)]
+    assert (found[8].page_movers, found[8].checks_tsc) == ({"KSM"}, False)
+
+
+SWITCH, COMM, SAMPLER = 15, 3, 1
+
+
+def tracked(host, monkeypatch, *events):
+    """The causes on CPU 8 after these records of perf's, and the tracker's warning."""
+    monkeypatch.setitem(sys.modules, "perf", None)
+    tracker, queue = Tracker(host, parse("8"), parse("8-31")), []
+    tracker._perf = SimpleNamespace(RECORD_SWITCH_CPU_WIDE=SWITCH, RECORD_COMM=COMM, RECORD_FORK=7)
+    tracker._events = SimpleNamespace(read_on_cpu=lambda _: queue.pop(0) if queue else None)
+    tracker.begin({8: SAMPLER})
+    queue += events
+    tracker.end()
+    return tracker.visits[8], tracker.problem
+
+
+def visit(tid, name):
+    switches = [SimpleNamespace(type=SWITCH, sample_tid=each, sample_time=0) for each in (tid, SAMPLER)]
+    return switches[0], SimpleNamespace(type=COMM, tid=tid, comm=name), switches[1]
+
+
+def test_lost_events_are_counted(host, monkeypatch):
+    lost = SimpleNamespace(lost=700)
+    visits, problem = tracked(host, monkeypatch, lost, *visit(9, "cron"), lost)
+    assert (visits["cron"].times, "lost 1,400 records" in problem) == (1, True)
+
+
+def test_a_service_has_one_name_from_its_start(host, monkeypatch):
+    events = [*visit(9, "(ogsweeper)"), *visit(9, "(ogsweeper)"), *visit(9, "logsweeper"), *visit(10, "(sd-pam)")]
+    visits, _ = tracked(host, monkeypatch, *events)
+    assert {name: each.times for name, each in visits.items()} == {"logsweeper": 3, "(sd-pam)": 1}
+
+
+def test_only_a_stray_is_to_be_pinned(host, monkeypatch):
+    host.add_task("8", 8, flags=0x4200000, pid=6)
+    host.add_task("8", 8, pid=7)
+    host.add_task("0-31", 8, pid=8)
+    names = {0: "idle", 6: "cpuhp/6", 7: "trader", 8: "cron"}
+    visits, _ = tracked(host, monkeypatch, *(event for item in names.items() for event in visit(*item)))
+    assert visits["trader"].kind == PINNED
+    assert [name for name, cause in explain(tasks=visits).items() if "Pin " in cause.remedy] == ["task cron"]
+
+
 def test_without_perf_tasks_are_counted_and_the_package_is_named(host, monkeypatch):
     monkeypatch.setitem(sys.modules, "perf", None)
-    tracker = Tracker(host, parse("8"))
+    tracker = Tracker(host, parse("8"), parse("8-31"))
     tracker.begin({8: 1})
     tracker.end()
     assert "python3-perf" in tracker.problem

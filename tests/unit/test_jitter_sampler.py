@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from machines import ROOT
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
+from tuned_epyc.jitter import clock, gaps
 from tuned_epyc.jitter.sampler import Request, Sampler
 
 CPUS = frozenset(sorted(os.sched_getaffinity(0))[-2:])
@@ -88,8 +90,8 @@ def stall(sampler, seconds):
 
 def assert_adds_up(tally):
     assert tally["interruptions"] == sum(count for _, count in tally["histogram"])
-    assert tally["interruptions"] == sum(count for _, count, _ in tally["timeline"])
-    assert tally["max_ns"] == max(longest for _, _, longest in tally["timeline"])
+    assert tally["interruptions"] == sum(count for _, count, _, _ in tally["timeline"])
+    assert tally["max_ns"] == max(longest for _, _, longest, _ in tally["timeline"])
     assert tally["max_ns"] * 0.99 - 1 <= tally["histogram"][-1][0] <= tally["max_ns"]
     assert tally["threshold_ns"] * 0.99 - 1 <= tally["histogram"][0][0]
     assert tally["max_ns"] <= tally["total_ns"] <= tally["duration_ns"]
@@ -118,6 +120,24 @@ def test_stalls_are_seen_at_their_length(plain):
     for shortest, longest in stalls:
         # The margin is for the wait for a CPU, which can come just before a stall.
         assert any(shortest * 0.99 <= length <= longest + 10**8 for _, length in tally["events"])
+
+
+def test_a_gap_is_placed_at_its_time_of_day(plain):
+    calendar, times = clock.Calendar(), []
+
+    def during(sampler):
+        time.sleep(0.3)
+        times.append(datetime.now(timezone.utc))
+        stall(sampler, 0.5)
+        times.append(datetime.now(timezone.utc) - timedelta(seconds=0.5))
+
+    (tally,), _ = sample(plain, threshold_ns=10**8, events=100, during=during)
+    calendar.update()
+    timeline, events = gaps.placed(tally, calendar, None)
+    longest = max(events, key=lambda event: event.length_ns)
+    assert max(timeline, key=lambda slot: slot.max_ns).time == longest.time
+    # The gap may begin a little early, with a wait for the CPU.
+    assert times[0] - timedelta(seconds=0.1) <= datetime.strptime(longest.time, "%Y-%m-%dT%H:%M:%S.%f%z") <= times[1]
 
 
 def test_the_run_ends_by_itself_and_the_threshold_has_a_floor(plain):

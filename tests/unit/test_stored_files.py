@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tuned_epyc.bridge import published
 from tuned_epyc.cli.main import build_parser
 from tuned_epyc.errors import UserError
 from tuned_epyc.jitter import preflight
+from tuned_epyc.jitter import result as found
 from tuned_epyc.jitter import stored as stored_run
 from tuned_epyc.jitter.result import Bin, Cause, CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.machine import hwloc
@@ -40,6 +42,12 @@ MACHINE = GUEST._replace(
 CAUSE = Cause("task", "cron", "task cron", 3, 900, "Stop it.")
 CPU = CpuResult(8, 10**9, 10**7, 100, 3, *[500] * 5, 0, [CAUSE], [Bin(398, 3)], [Slot(5, 3, 500)], [Event(5, 500)])
 RUN = Run("2026-01-01T00:00:00Z", "n7", "6.12", "epyc-hpc", False, False, [CPU], [Failure(9, "offline")], ["Odd."])
+TIME = "2026-01-01T00:00:01.000000Z"
+CULPRIT = found.Culprit("ip", "", [812], "ssh.service", "other", "called f", "f", 3, 1, [8], TIME, TIME, "")
+BLAME = found.Blame([CULPRIT], [found.Sibling(8, 9, 10**9, TIME, TIME, ["gzip (pid 4)"])], 600, 0)
+SEEN = [found.Period(0, TIME, 3, 1, 1, "ip")], [found.Sighting(TIME, 3, "ip")]
+WATCHED = found.WatchedCpu(8, "feed", 3, 1, 1, TIME, TIME, [CAUSE], *SEEN)
+WATCH = found.Watch(*RUN[:4], False, 10**9, [WATCHED], RUN.unmeasured, RUN.warnings, BLAME)
 SUMMARY = {"schema_version": 1, "profile": "epyc-hpc", "irqs": 40, "cgroup_v1": False}
 
 
@@ -203,16 +211,19 @@ def test_the_message_names_the_plan_the_cause_and_the_fix(plan, path, value, cau
     assert "`systemctl restart tuned`" in caught.value.fix
 
 
-def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path):
-    good, path = stored_run.to_json(RUN, 1000), tmp_path / "run.json"
+@pytest.mark.parametrize("result", [RUN, WATCH], ids=["spin", "watch"])
+def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path, result):
+    good, path = stored_run.to_json(result, 1000), tmp_path / "run.json"
     derived = ("passed", "limit_ns", "max_ns", "per_second", "lost_percent", "loop_ns")
     forms = ("text", "json", "html")
     reports = {form: command("jitter", "--compare", path, path, "--format", form) for form in forms}
-    damages = broken(good, ("profile", "total_ns"), derived)
+    damages = broken(good, ("profile", "total_ns", "blame", "workload", "first", "last"), derived)
+    if result is RUN:  # A run saved by 1.3.0 lacks these fields.
+        damages = (each for each in damages if not re.search(r"'(time|cause|blame|mode)',?\) missing", each[0]))
     assert unexpected(damages, path.write_bytes, reports, path, "refused") == []
     assert unexpected(odd(good), path.write_bytes, reports, path, "refused", "accepted") == []
     path.write_text(json.dumps(with_new_fields(good)))
-    assert stored_run.load(str(path)) == RUN
+    assert stored_run.load(str(path)) == result
 
 
 def test_a_damaged_report_is_refused_or_gives_a_plan(tmp_path):

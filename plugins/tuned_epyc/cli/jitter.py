@@ -1,10 +1,13 @@
 """Spin on each isolated CPU, and report how often, for how long and by what the loop was
-interrupted. Ctrl-C ends the run early and still gives the report."""
+interrupted. With --watch, count what reaches the CPUs while their workload runs on. With
+--blame, name the process behind each interruption. Ctrl-C ends the run early and still gives
+the report."""
 
 import argparse
+import json
 import math
 import sys
-from typing import Callable, Optional, Tuple
+from typing import Callable, List, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
@@ -12,23 +15,35 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import page, preflight, sampler, session, stored, summary, text
+from tuned_epyc.jitter import comparison, metrics, page, preflight, sampler, session, stored, summary, text, watch
+from tuned_epyc.jitter.blame import instance
 from tuned_epyc.jitter.progress import Progress
-from tuned_epyc.jitter.result import Run
+from tuned_epyc.jitter.result import Result, Run, Watch
 from tuned_epyc.render import terminal
+from tuned_epyc.workloads import record
 
 EXAMPLE = """epyc-tune jitter --duration 60 --max-us 10
+epyc-tune jitter --watch --workload feed --duration 3600 --blame
 epyc-tune jitter --cpus 8-15 --format json > before.json
 epyc-tune jitter --cpus 8-15 --compare before.json --format html > jitter.html"""
 
 _DURATION_S, _THRESHOLD_NS, _EVENTS = 10, 100, 1000
 _YEAR_S, _MOST_EVENTS = 365 * 86400, 1000000
-_MEASURING = ("cpus", "duration", "threshold", "events", "fifo", "force")
+_MEASURING = ("cpus", "workload", "watch", "blame", "duration", "threshold", "events", "fifo", "force")
+_SPINNING = ("threshold", "max_us", "fifo", "force")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--cpus", metavar="LIST", help="the CPUs to measure, all at once (default: every isolated CPU)")
+    add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    choose("--cpus", metavar="LIST", help="the CPUs to measure, all at once (default: every isolated CPU)")
+    choose("--workload", metavar="NAME", help="measure this workload's CPUs")
+    add("--watch", action="store_const", const=True, help="do not spin: count interruptions beside the workload")
+    add(
+        "--blame",
+        action="store_const",
+        const=True,
+        help="trace who interrupts, and why; needs root, and itself interrupts every CPU before and after the run",
+    )
     add("--duration", metavar="S", type=_between(0.001, _YEAR_S), help=f"in seconds (default: {_DURATION_S})")
     add(
         "--threshold",
@@ -45,11 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=_EVENTS,
         type=_between(1, _MOST_EVENTS),
-        help=f"also list the first N gaps of each CPU (N defaults to {_EVENTS})",
+        help=f"also list the first N interruptions of each CPU, with their times (N defaults to {_EVENTS})",
     )
     add("--compare", metavar="FILE", nargs="+", help="compare a saved run's JSON with this run, or with a second file")
     add("--load", metavar="FILE", help="report on a run's JSON, and measure nothing")
-    options.add_format(parser, "text", "json", "html")
+    options.add_format(parser, "text", "json", "html", "prometheus")
+    options.add_output(parser)
 
 
 def _between(low: float, high: int) -> Callable[[str], float]:
@@ -66,61 +82,112 @@ def _between(low: float, high: int) -> Callable[[str], float]:
 
 
 def run(args: argparse.Namespace) -> int:
+    options.check_output(args.output)
     before, saved = _saved_runs(args)
-    found = saved or _measure(args)
+    _check_mode(args, before, isinstance(saved, Watch) if saved else bool(args.watch))
+    host = Host()
+    found = saved or (_watch(host, args) if args.watch else _spin(host, args))
     limit_ns = None if args.max_us is None else round(args.max_us * 1000)
-    passed = not summary.failures(found, limit_ns)
+    options.deliver(args.output, _rendered(host, args, found, before, limit_ns))
+    options.warn((saved.warnings if saved else []) + (comparison.mismatches(before, found) if before else []))
+    return EXIT_FAILED if summary.failures(found, limit_ns) else EXIT_OK
+
+
+def _rendered(
+    host: Host, args: argparse.Namespace, found: Result, before: Optional[Result], limit_ns: Optional[int]
+) -> str:
+    if args.format == "prometheus" and isinstance(found, Watch):
+        return metrics.report(host, found)
     if args.format == "json":
         earlier = {"before": stored.to_json(before, limit_ns)} if before else {}
-        options.print_json({**stored.to_json(found, limit_ns), **earlier})
-    elif args.format == "html":
-        print(page.report(found, before, limit_ns))
-    else:
-        print(text.report(found, before, limit_ns, terminal.wants_colour(sys.stdout)))
-    options.warn((saved.warnings if saved else []) + (summary.mismatches(before, found) if before else []))
-    return EXIT_OK if passed else EXIT_FAILED
+        return json.dumps({**stored.to_json(found, limit_ns), **earlier}, indent=2)
+    if args.format == "html":
+        return page.render(found, before, limit_ns)
+    return text.render(found, before, limit_ns, args.output is None and terminal.wants_colour(sys.stdout))
 
 
-def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Run], Optional[Run]]:
+def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Result], Optional[Result]]:
     """Loads the earlier and the later saved run before any measuring, so that a wrong file name wastes no long run."""
     earlier, *later = args.compare or [None]
     later += [] if args.load is None else [args.load]
     if len(later) > 1:
         raise UserError("only two runs can be compared", "Write --compare BEFORE.json AFTER.json.")
-    unused = [name for name in _MEASURING if getattr(args, name) is not None]
-    if later and unused:
-        raise UserError(f"--{unused[0]} has no effect on the saved run {later[0]}", "Leave that option out.")
+    if later:
+        _refuse(args, _MEASURING, f"the saved run {later[0]}")
     return None if earlier is None else stored.load(earlier), stored.load(later[0]) if later else None
 
 
-def _measure(args: argparse.Namespace) -> Run:
-    host, program = Host(), sampler.locate()
-    places = preflight.place(host, _cpus(args.cpus), bool(args.fifo))
-    request = _request(args, places.measured)
+def _check_mode(args: argparse.Namespace, before: Optional[Result], is_watch: bool) -> None:
+    if args.format == "prometheus" and (before or not args.watch):
+        raise UserError("--format prometheus shows one live watch", "Add --watch, and use no --load or --compare.")
+    if is_watch:
+        _refuse(args, _SPINNING, "a watch, which does not spin and so sees no gaps")
+    if before and isinstance(before, Watch) != is_watch:
+        problem = "a watch counts interrupts and a spinning run counts gaps, so the two do not compare"
+        raise UserError(problem, "Use --watch for both runs, or for neither.")
+
+
+def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise UserError(f"--{name.replace('_', '-')} has no effect on {what}", "Leave that option out.")
+
+
+def _spin(host: Host, args: argparse.Namespace) -> Run:
+    program = sampler.locate()
+    places = preflight.place(host, _cpus(host, args), bool(args.fifo))
+    events, threshold_ns = _events(args, places.measured), round(args.threshold or _THRESHOLD_NS)
+    request = sampler.Request(places.measured, _duration_ns(args), threshold_ns, events, bool(args.fifo))
     scope.enter(host, places.outside | places.controller)
     host.set_affinity(0, places.controller)
-    warnings = preflight.check(host, places, bool(args.force))
-    options.warn(warnings)
-    print(f"Measuring {summary.cpu_names(request.cpus)} for {summary.duration(request.duration_ns)}.", file=sys.stderr)
+    warnings = _announce(host, args, "Measuring", places.measured, preflight.check(host, places, bool(args.force)))
     with Progress(request.duration_ns / 1e9) as progress:
-        found = session.measure(host, program, request, places, progress.show)
+        found = session.measure(host, program, request, places, progress.show, bool(args.blame))
     if request.fifo and not found.cpus and not host.is_root():
         raise UserError(f"--fifo: {found.unmeasured[0].reason}", "Run it as root, or raise `ulimit -r` to 1.")
     options.warn(found.warnings)
     return found._replace(warnings=warnings + found.warnings)
 
 
-def _cpus(word: Optional[str]) -> Optional[CpuSet]:
+def _watch(host: Host, args: argparse.Namespace) -> Watch:
+    # The metrics timer runs under every profile, and some profiles isolate nothing.
+    places = preflight.place_watch(host, _cpus(host, args), may_be_empty=args.format == "prometheus")
+    request = watch.Request(_duration_ns(args), _events(args, places.measured), bool(args.blame))
+    host.set_affinity(0, places.controller)
+    warnings = _announce(host, args, "Watching", places.measured, preflight.check_watch(places))
+    with Progress(request.duration_ns / 1e9) as progress:
+        found = watch.watch(host, places, request, progress.show)
+    options.warn(found.warnings)
+    return found._replace(warnings=warnings + found.warnings)
+
+
+def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, warnings: List[str]) -> List[str]:
+    if args.blame:
+        instance.check(host)
+    warnings = warnings + instance.remove_abandoned(host)
+    options.warn(warnings)
+    if cpus and (args.output is None or sys.stderr.isatty()):
+        cost = " Turning tracing on and off interrupts every CPU of the machine." if args.blame else ""
+        print(f"{verb} {summary.cpu_names(cpus)} for {summary.duration(_duration_ns(args))}.{cost}", file=sys.stderr)
+    return warnings
+
+
+def _cpus(host: Host, args: argparse.Namespace) -> Optional[CpuSet]:
+    if args.workload is not None:
+        return record.named(record.read(host), args.workload).cpus
     try:
-        return None if word is None else cpulist.parse(word)
+        return None if args.cpus is None else cpulist.parse(args.cpus)
     except UserError as error:
         raise error.at("--cpus") from None
 
 
-def _request(args: argparse.Namespace, cpus: CpuSet) -> sampler.Request:
+def _duration_ns(args: argparse.Namespace) -> int:
+    return round(float(args.duration or _DURATION_S) * 1e9)
+
+
+def _events(args: argparse.Namespace, cpus: CpuSet) -> int:
     events = int(args.events or 0)
     if events * len(cpus) > _MOST_EVENTS:
         problem = f"--events {events} on {len(cpus)} CPUs is over the limit of {_MOST_EVENTS:,} in all"
         raise UserError(problem, f"Use --events {_MOST_EVENTS // len(cpus)}, or fewer CPUs.")
-    duration_ns, threshold_ns = round((args.duration or _DURATION_S) * 1e9), round(args.threshold or _THRESHOLD_NS)
-    return sampler.Request(cpus, duration_ns, threshold_ns, events, bool(args.fifo))
+    return events

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
+import stat
 import sys
 from typing import Iterable, List, Optional, Tuple
 
+from tuned_epyc import files
 from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
@@ -48,6 +51,34 @@ def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_format(parser: argparse.ArgumentParser, *formats: str) -> None:
     parser.add_argument("--format", choices=formats, default=formats[0], help="the output (default: %(default)s)")
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="replace this file with the result in one step, and print nothing; a missing folder is made",
+    )
+
+
+def check_output(path: Optional[str]) -> None:
+    """Call this first, so that a long run does not end with nowhere to put its result."""
+    if path is None:
+        return
+    # The output is renamed into place, which would destroy a link or a device such as /dev/stdout.
+    if not os.path.basename(path) or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode)):
+        raise UserError(f"--output {path} is not a plain file", "Name a file, or leave out --output.")
+    folder = os.path.dirname(path) or "."
+    files.make_folder(folder)
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"--output: cannot write to the folder {folder}", "Name another file, or run it as root.")
+
+
+def deliver(path: Optional[str], text: str) -> None:
+    if path is None:
+        print(text)
+    else:
+        files.replace(path, text + "\n")
 
 
 def topology_from(args: argparse.Namespace) -> Topology:

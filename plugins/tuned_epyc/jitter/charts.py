@@ -1,11 +1,12 @@
-"""The histogram and the timeline, as inline SVG. The page's style sheet colours them by class."""
+"""The histogram and the timelines, as inline SVG. The page's style sheet colours them by class."""
 
 import math
 from typing import Dict, List, Sequence, Tuple
 from xml.etree.ElementTree import Element, SubElement
 
 from tuned_epyc.jitter import result, summary
-from tuned_epyc.jitter.result import BINS_PER_DECADE, Run
+from tuned_epyc.jitter.result import BINS_PER_DECADE, Period, Run, Watch
+from tuned_epyc.render import terminal
 
 Series = Sequence[Tuple[str, Run]]  # Each run with the CSS class that colours it.
 
@@ -40,13 +41,45 @@ def timeline(style: str, run: Run, series: Series) -> Element:
     svg = _canvas("The longest interruption over time", _BOTTOM + 24)
     for power in range(first, last + 1):
         _y_gridline(svg, (power - first + 0.3) / (last - first + 0.3), summary.duration(10**power))
-    for fifth in range(6):
-        _x_gridline(svg, fifth / 5, summary.duration(run.duration_ns * fifth / 5) if fifth else "0")
-    for column, (length, cpu) in _peaks(run).items():
+    _time_axis(svg, run.duration_ns)
+    for column, (length, cpu, time, cause) in _peaks(run).items():
         height = (math.log10(max(length, 10**first)) - first + 0.3) / (last - first + 0.3)
-        tip = f"{summary.duration(length)} on CPU {cpu}"
+        tip = _tip(summary.duration(length), cpu, time, cause)
         _bar(svg, column * _WIDTH / _COLUMNS, _WIDTH / _COLUMNS, height, style, tip)
     return svg
+
+
+def watch_timeline(style: str, watch: Watch, watches: Sequence[Watch]) -> Element:
+    """Plots the busiest CPU of each time slot. The scale covers all of `watches`."""
+    top = len(str(max((_busy(slot) for each in watches for cpu in each.cpus for slot in cpu.timeline), default=1)))
+    svg = _canvas("Interruptions over time", _BOTTOM + 24)
+    for power in range(top + 1):
+        _y_gridline(svg, (power + 0.3) / (top + 0.3), f"{10**power:,}")
+    _time_axis(svg, watch.duration_ns)
+    slots = sorted((_busy(slot), cpu.cpu, slot) for cpu in watch.cpus for slot in cpu.timeline)
+    for column, (count, cpu, slot) in {_column(each[2].at_ns, watch.duration_ns): each for each in slots}.items():
+        tip = _tip(summary.counted(count, "interruption"), cpu, slot.time, slot.cause)
+        height = (math.log10(max(count, 1)) + 0.3) / (top + 0.3)
+        _bar(svg, column * _WIDTH / _COLUMNS, _WIDTH / _COLUMNS, height, style, tip)
+    return svg
+
+
+def _busy(slot: Period) -> int:
+    """A softirq or a preemption nearly always follows an interrupt, so their sum would count most things twice."""
+    return max(slot.interrupts, slot.softirqs, slot.preemptions)
+
+
+def _tip(what: str, cpu: int, time: str, cause: str) -> str:
+    return terminal.printable(f"{what} on CPU {cpu}{time and ' at '}{time}{cause and ': '}{cause}")
+
+
+def _time_axis(svg: Element, duration_ns: int) -> None:
+    for fifth in range(6):
+        _x_gridline(svg, fifth / 5, summary.duration(duration_ns * fifth / 5) if fifth else "0")
+
+
+def _column(at_ns: int, duration_ns: int) -> int:
+    return min(at_ns * _COLUMNS // max(duration_ns, 1), _COLUMNS - 1)
 
 
 def _counts(run: Run) -> Dict[int, int]:
@@ -54,12 +87,12 @@ def _counts(run: Run) -> Dict[int, int]:
     return {result.bin_number(start): count for start, count in merged}
 
 
-def _peaks(run: Run) -> Dict[int, Tuple[int, int]]:
-    peaks: Dict[int, Tuple[int, int]] = {}
+def _peaks(run: Run) -> Dict[int, Tuple[int, int, str, str]]:
+    peaks: Dict[int, Tuple[int, int, str, str]] = {}
     for cpu in run.cpus:
         for slot in cpu.timeline:
-            column = min(slot.at_ns * _COLUMNS // max(run.duration_ns, 1), _COLUMNS - 1)
-            peaks[column] = max(peaks.get(column, (0, 0)), (slot.max_ns, cpu.cpu))
+            column = _column(slot.at_ns, run.duration_ns)
+            peaks[column] = max(peaks.get(column, (0, 0, "", "")), (slot.max_ns, cpu.cpu, slot.time, slot.cause))
     return peaks
 
 

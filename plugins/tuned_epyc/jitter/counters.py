@@ -1,10 +1,12 @@
 """Parses the per-CPU counts in /proc/interrupts and /proc/softirqs, and finds how much they rose."""
 
-from typing import Dict, List, Mapping, NamedTuple
+from typing import Dict, List, Mapping, NamedTuple, Tuple
+
+from tuned_epyc.host.system import Host
 
 _WRAP = 1 << 32
 # A TLB shootdown is counted under CAL too, and a machine check poll runs from the timer, under LOC.
-_COUNTED_TWICE = ("TLB", "MCP")
+COUNTED_TWICE = ("TLB", "MCP")
 
 
 class Row(NamedTuple):
@@ -15,6 +17,12 @@ class Row(NamedTuple):
 class Counters(NamedTuple):
     columns: Dict[int, int]  # From CPU number to column. An offline CPU has no column.
     rows: Dict[str, Row]
+
+
+def read(host: Host) -> Tuple[Counters, Counters]:
+    """The interrupts and the softirqs. Both files are read before either is parsed, so that they show one moment."""
+    irqs, softirqs = host.read("/proc/interrupts"), host.read("/proc/softirqs")
+    return parse(irqs), parse(softirqs)
 
 
 def parse(text: str) -> Counters:
@@ -45,5 +53,5 @@ def risen(before: Counters, after: Counters, cpu: int) -> Dict[str, int]:
 
 def total(rises: Mapping[str, int]) -> int:
     """The number of interrupts, each counted once. The kernel counts a PMI under NMI too."""
-    once = sum(rise for label, rise in rises.items() if label not in _COUNTED_TWICE)
+    once = sum(rise for label, rise in rises.items() if label not in COUNTED_TWICE)
     return once - min(rises.get("PMI", 0), rises.get("NMI", 0))

@@ -1,10 +1,12 @@
-"""Renders a run as one self-contained HTML page, with no scripts."""
+"""Renders a run or a watch as one self-contained HTML page, with no scripts."""
 
-from typing import Optional
+import re
+from typing import List, Optional, Sequence, Tuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from tuned_epyc.jitter import charts, summary
-from tuned_epyc.jitter.result import Run
+from tuned_epyc.jitter import charts, comparison, report, summary
+from tuned_epyc.jitter.report import Report
+from tuned_epyc.jitter.result import Result, Run, Watch
 from tuned_epyc.render import terminal
 
 _STYLE = """
@@ -16,53 +18,71 @@ p { margin: .3em 0 } .note { opacity: .7 } div { overflow-x: auto }
 .passed { border-color: #2e9e5b } .failed { border-color: #d33 } .warning { border-color: #c9a400 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .6em; border-bottom: 1px solid var(--rule); text-align: right; vertical-align: top }
-th, td { white-space: pre } tr :first-child, .causes tr :last-child { text-align: left }
+th, td { white-space: pre } tr :first-child, .causes tr :last-child, .events tr :last-child { text-align: left }
+.words th, .words td, .events td:last-child { text-align: left; white-space: normal }
 .causes td:first-child, .causes td:nth-child(4), .causes td:last-child { white-space: normal }
 svg path { stroke: var(--rule) } svg text { font-size: 12px; fill: currentColor }
 .before { fill: var(--before); color: var(--before) } .after { fill: var(--after); color: var(--after) }
 """
 
 
-def report(run: Run, before: Optional[Run], limit_ns: Optional[int]) -> str:
+def render(run: Result, before: Optional[Result], limit_ns: Optional[int]) -> str:
+    shown, earlier = report.of(run, limit_ns), report.of(before, None) if before else None
     page = Element("html", lang="en")
     head, body = SubElement(page, "head"), SubElement(page, "body")
     SubElement(head, "meta", charset="utf-8")
     SubElement(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     _add(head, "title", f"Jitter on {run.hostname}")
     SubElement(head, "style").text = _STYLE
-    _verdict(body, run, limit_ns)
-    if before:
-        _comparison(body, before, run)
-    _charts(body, [("before", before), ("after", run)] if before else [("after", run)])
-    _table(body, "Causes", _causes(run), "causes")
-    _table(body, "Each CPU", summary.cpu_table(run))
-    _table(body, "Each CPU, before", summary.cpu_table(before) if before else [])
-    _table(body, "Events", summary.event_table(run))
+    _verdict(body, shown, limit_ns is not None, run.warnings)
+    if before and earlier:
+        _table(body, "Before and after", comparison.table(before, run))
+        _add(body, "p", f"Before: {earlier.heading}; {earlier.circumstances}", "note")
+        for line in comparison.mismatches(before, run):
+            _add(body, "p", line, "warning")
+    series = [("before", before), ("after", run)] if before else [("after", run)]
+    _charts(body, [(style, each) for style, each in series if isinstance(each, Run)])
+    _watch_charts(body, [(style, each) for style, each in series if isinstance(each, Watch)])
+    _table(body, "Culprits", [["Culprit", "Remedy"], *map(list, shown.culprits)], "words")
+    for note in shown.notes:
+        _add(body, "p", note, "note")
+    _table(body, "Causes", _causes(shown), "causes")
+    _table(body, "Each CPU", shown.cpus)
+    _table(body, "Each CPU, before", earlier.cpus if earlier else [])
+    _table(body, "Events", shown.events, "events" if shown.events and shown.events[0][-1] == "Cause" else "figures")
     return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html")
 
 
 def _add(parent: Element, tag: str, text: str, style: str = "") -> None:
-    SubElement(parent, tag, {"class": style} if style else {}).text = terminal.printable(text)
+    """Text between two backticks is a command, and is set as code."""
+    element = SubElement(parent, tag, {"class": style} if style else {})
+    element.text, *rest = re.split("`([^`]+)`", terminal.printable(text))
+    for command, after in zip(rest[::2], rest[1::2]):
+        code = SubElement(element, "code")
+        code.text, code.tail = command, after
 
 
-def _verdict(body: Element, run: Run, limit_ns: Optional[int]) -> None:
-    _add(body, "h1", summary.heading(run))
-    _add(body, "p", summary.circumstances(run), "note")
-    failures = summary.failures(run, limit_ns)
-    for line in failures or [summary.success(run, limit_ns)]:
-        _add(body, "p", line, "failed" if failures else "passed")
-    for line in run.warnings:
+def _verdict(body: Element, shown: Report, has_limit: bool, warnings: List[str]) -> None:
+    _add(body, "h1", shown.heading)
+    _add(body, "p", shown.circumstances, "note")
+    for line in shown.failures:
+        _add(body, "p", line, "failed")
+    if shown.success and not shown.failures:
+        _add(body, "p", shown.success, "passed" if has_limit else "")
+    for line in warnings:
         _add(body, "p", line, "warning")
 
 
-def _comparison(body: Element, before: Run, after: Run) -> None:
-    _table(body, "Before and after", summary.comparison(before, after))
-    _add(body, "p", f"Before: {summary.heading(before)}; {summary.circumstances(before)}", "note")
-    for line in summary.mismatches(before, after):
-        _add(body, "p", line, "warning")
+def _watch_charts(body: Element, series: Sequence[Tuple[str, Watch]]) -> None:
+    for style, watch in series:
+        _add(body, "h2", f"Timeline, {style}" if len(series) > 1 else "Timeline")
+        _add(body, "p", "The interruptions of the busiest CPU at each moment. Point at a bar for their cause.", "note")
+        body.append(charts.watch_timeline(style, watch, [each for _, each in series]))
 
 
 def _charts(body: Element, series: charts.Series) -> None:
+    if not series:
+        return
     _add(body, "h2", "Histogram")
     _add(body, "p", "How many interruptions had each length, over all CPUs.", "note")
     legend = SubElement(body, "p")
@@ -71,11 +91,11 @@ def _charts(body: Element, series: charts.Series) -> None:
     body.append(charts.histogram(series))
     for style, run in series:
         _add(body, "h2", f"Timeline, {style}" if len(series) > 1 else "Timeline")
-        _add(body, "p", "The longest interruption at each moment of the run. Point at a bar for its CPU.", "note")
+        _add(body, "p", "The longest interruption at each moment. Point at a bar for its time and cause.", "note")
         body.append(charts.timeline(style, run, series))
 
 
-def _causes(run: Run) -> summary.Table:
+def _causes(shown: Report) -> summary.Table:
     rows = [
         [
             c.name,
@@ -84,7 +104,7 @@ def _causes(run: Run) -> summary.Table:
             summary.cpu_names(c.cpus),
             c.remedy,
         ]
-        for c in summary.shared_causes(run)
+        for c in shown.causes
     ]
     return [["Cause", "Count", "Time", "Where", "Remedy"], *rows]
 

@@ -1,7 +1,7 @@
 """Before a run: picks the CPUs to measure and those for epyc-tune itself, and checks that the machine is quiet."""
 
 import os
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.bridge import published
@@ -33,6 +33,7 @@ class Places(NamedTuple):
     measured: CpuSet
     offline: CpuSet  # CPUs that the plan isolates, but that have since gone offline.
     cores: CpuSet  # The measured CPUs and their SMT siblings.
+    siblings: Sequence[Tuple[int, int]]  # Each measured CPU with an SMT sibling that other work could keep busy.
     controller: CpuSet  # Where epyc-tune itself runs during the measurement.
     partitions: Sequence[Visit] = ()
     left_out: CpuSet = NO_CPUS  # CPUs that would be measured by default, but are the home of a sampler.
@@ -44,20 +45,49 @@ class Places(NamedTuple):
 
 
 def place(host: Host, asked: Optional[CpuSet], fifo: bool) -> Places:
-    plan, online = published.read_plan(host), host.cpus("online")
-    planned = plan.isolated if plan else NO_CPUS
-    # The kernel's lists matter under a profile that is not ours, and while a changed plan waits for its reboot.
-    by_kernel = (host.cpus("isolated") | host.cpus("nohz_full")) & online
-    wanted = _default(planned or by_kernel, online) if asked is None else _checked(asked, online)
+    wanted, online = _wanted(host, asked), host.cpus("online")
     visits = _visits(host, wanted & online, keeps_home_free=asked is None)
     left_out = frozenset(visit.home for visit in visits if visit.home not in visit.measured) & wanted
-    measured, isolated = wanted & online - left_out, planned | by_kernel
-    cores = measured | cpulist.union(core for core in host.topology().cores if core & measured)
-    controller = _controller(scope.cpuset(host).reachable & online, isolated, measured, cores)
-    if fifo and controller & measured:
+    places = _around(host, wanted - left_out, scope.cpuset(host).reachable)
+    if fifo and places.controller & places.measured:
         raise UserError("--fifo would leave epyc-tune no CPU to end the run", "Leave a housekeeping CPU out of --cpus.")
-    profile = plan.profile if plan else None
-    return Places(profile, isolated, measured, wanted - online, cores, controller, visits, left_out)
+    siblings = [pair for pair in places.siblings if pair[1] not in places.measured]
+    return places._replace(siblings=siblings, partitions=visits, left_out=left_out)
+
+
+def place_watch(host: Host, asked: Optional[CpuSet], may_be_empty: bool) -> Places:
+    """A watch only reads counters, so it stays in its own cpuset, whichever CPUs it watches."""
+    is_empty = may_be_empty and asked is None and not isolated(host)
+    return _around(host, NO_CPUS if is_empty else _wanted(host, asked), scope.cpuset(host).cpus)
+
+
+def isolated(host: Host) -> CpuSet:
+    return _planned(host) | _isolated_by_kernel(host)
+
+
+def _planned(host: Host) -> CpuSet:
+    plan = published.read_plan(host)
+    return plan.isolated if plan else NO_CPUS
+
+
+def _isolated_by_kernel(host: Host) -> CpuSet:
+    """The kernel's lists matter under a profile that is not ours, and while a changed plan waits for its reboot."""
+    return (host.cpus("isolated") | host.cpus("nohz_full")) & host.cpus("online")
+
+
+def _wanted(host: Host, asked: Optional[CpuSet]) -> CpuSet:
+    online = host.cpus("online")
+    return _default(_planned(host) or _isolated_by_kernel(host), online) if asked is None else _checked(asked, online)
+
+
+def _around(host: Host, wanted: CpuSet, allowed: CpuSet) -> Places:
+    plan, online, reserved = published.read_plan(host), host.cpus("online"), isolated(host)
+    measured = wanted & online
+    touched = [core for core in host.topology().cores if core & measured]
+    cores = measured | cpulist.union(touched)
+    siblings = [(min(core & measured), cpu) for core in touched for cpu in sorted(core - {min(core & measured)})]
+    controller = _controller(allowed & online, reserved, measured, cores)
+    return Places(plan.profile if plan else None, reserved, measured, wanted - online, cores, siblings, controller)
 
 
 def _visits(host: Host, wanted: CpuSet, keeps_home_free: bool) -> List[Visit]:
@@ -73,11 +103,11 @@ def _visits(host: Host, wanted: CpuSet, keeps_home_free: bool) -> List[Visit]:
     return found
 
 
-def _default(isolated: CpuSet, online: CpuSet) -> CpuSet:
-    if not isolated & online:
+def _default(reserved: CpuSet, online: CpuSet) -> CpuSet:
+    if not reserved & online:
         fix = f"Name the CPUs to measure, as in --cpus {max(online)}, or activate epyc-lowlatency."
         raise UserError("no CPU of this machine is isolated", fix)
-    return isolated
+    return reserved
 
 
 def _checked(asked: CpuSet, online: CpuSet) -> CpuSet:
@@ -89,9 +119,9 @@ def _checked(asked: CpuSet, online: CpuSet) -> CpuSet:
     return asked
 
 
-def _controller(allowed: CpuSet, isolated: CpuSet, measured: CpuSet, cores: CpuSet) -> CpuSet:
+def _controller(allowed: CpuSet, reserved: CpuSet, measured: CpuSet, cores: CpuSet) -> CpuSet:
     """Picks CPUs for epyc-tune itself, avoiding the measured cores and any isolated CPU that a workload may use."""
-    system = allowed - isolated
+    system = allowed - reserved
     return system - cores or system - measured or system or allowed & measured or allowed
 
 
@@ -106,7 +136,7 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
     if workload and not force:
         raise UserError(
             f"the measurement would disturb {workload}",
-            "Stop the workload, choose other cores with --cpus, or add --force.",
+            "Add --watch to measure beside it, stop it, choose other cores with --cpus, or add --force.",
         )
     ticking = places.measured - host.cpus("nohz_full")
     load = float((host.get("/proc/loadavg") or "0").split()[0])
@@ -123,6 +153,13 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
         (places.controller & places.cores, "No core is left for epyc-tune itself, so it adds to the interruptions."),
     ]
     return [message for found, message in findings if found]
+
+
+def check_watch(places: Places) -> List[str]:
+    if not places.measured | places.offline:
+        return ["No CPU of this machine is isolated, so there is nothing to watch."]
+    shared = places.controller & places.measured
+    return [f"epyc-tune itself has to run on {cpu_names(shared)}, so it adds to the counts there."] if shared else []
 
 
 def _workload(host: Host, places: Places, owners: List[Owner]) -> str:

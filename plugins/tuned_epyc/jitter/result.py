@@ -1,9 +1,10 @@
-"""What a run found. The field names are those of the JSON."""
+"""What a run or a watch found. The field names are those of the JSON."""
 
 import math
-from typing import List, NamedTuple, Optional, Sequence, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
 
 IRQ, SOFTIRQ, TASK, UNEXPLAINED = "irq", "softirq", "task", "unexplained"
+WATCH = "watch"
 BINS_PER_DECADE = 5
 
 
@@ -25,11 +26,48 @@ class Slot(NamedTuple):
     at_ns: int
     interruptions: int
     max_ns: int
+    # The time of day and the cause of the longest gap. A field with a default is missing from runs saved by 1.3.0.
+    time: str = ""
+    cause: str = ""
 
 
 class Event(NamedTuple):
     at_ns: int
     length_ns: int
+    time: str = ""
+    cause: str = ""
+
+
+class Culprit(NamedTuple):
+    process: str  # Empty where the kernel acted by itself.
+    thread: str
+    pids: List[int]
+    unit: str
+    id: str
+    reason: str
+    function: str
+    interrupts: int
+    preemptions: int
+    cpus: List[int]
+    first: str
+    last: str
+    remedy: str
+
+
+class Sibling(NamedTuple):
+    cpu: int
+    sibling: int
+    busy_ns: int
+    first: str
+    last: str
+    tasks: List[str]
+
+
+class Blame(NamedTuple):
+    culprits: List[Culprit]
+    siblings: List[Sibling]
+    cost_interrupts: int
+    lost_records: int
 
 
 class CpuResult(NamedTuple):
@@ -77,6 +115,8 @@ class Run(NamedTuple):
     cpus: List[CpuResult]
     unmeasured: List[Failure]
     warnings: List[str]
+    blame: Optional[Blame] = None
+    mode: str = "spin"
 
     @property
     def duration_ns(self) -> int:
@@ -85,6 +125,58 @@ class Run(NamedTuple):
     @property
     def max_ns(self) -> int:
         return max((cpu.max_ns for cpu in self.cpus), default=0)
+
+
+class Period(NamedTuple):
+    at_ns: int
+    time: str
+    interrupts: int
+    softirqs: int
+    preemptions: int
+    cause: str
+
+
+class Sighting(NamedTuple):
+    time: str
+    times: int
+    cause: str
+
+
+class WatchedCpu(NamedTuple):
+    cpu: int
+    workload: Optional[str]
+    interrupts: int
+    softirqs: int
+    preemptions: int
+    first: Optional[str]  # The start of the first and of the last second in which anything was counted.
+    last: Optional[str]
+    causes: List[Cause]
+    timeline: List[Period]
+    events: List[Sighting]
+
+
+class Watch(NamedTuple):
+    started: str
+    hostname: str
+    kernel: str
+    profile: Optional[str]
+    stopped_early: bool
+    duration_ns: int
+    cpus: List[WatchedCpu]
+    unmeasured: List[Failure]
+    warnings: List[str]
+    blame: Optional[Blame]
+    mode: str = WATCH
+
+
+Result = Union[Run, Watch]
+
+
+def who(process: str, thread: str, pids: Sequence[int], unit: str) -> str:
+    if not process:
+        return "the kernel"
+    facts = [f"pid{'s' * (len(pids) > 1)} {' '.join(map(str, pids))}", *([unit] if unit else [])]
+    return f"{f'the thread {thread} of ' if thread else ''}{process} ({', '.join(facts)})"
 
 
 def percentile(buckets: Sequence[Tuple[int, int]], per_mille: int) -> int:

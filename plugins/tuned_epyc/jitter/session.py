@@ -1,24 +1,23 @@
 """One measurement: the sampler, with the kernel's counters read just before and just after."""
 
-import contextlib
 import os
-import signal
 import time
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Union
 
 from tuned_epyc import cpulist
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import causes, counters, result
+from tuned_epyc.jitter import causes, clock, counters, facts, gaps, result, stops
+from tuned_epyc.jitter.blame.judge import Tenants
+from tuned_epyc.jitter.blame.tracer import STEP_S, Tracer, tracing
 from tuned_epyc.jitter.preflight import Places
-from tuned_epyc.jitter.result import Cause, CpuResult, Event, Failure, Run, Slot
+from tuned_epyc.jitter.residents import Residents
+from tuned_epyc.jitter.result import CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, Team
 from tuned_epyc.jitter.switches import Tracker
-from tuned_epyc.reconciler.concerns.scheduler import FAIR_SERVER
 
 Progress = Callable[[float], None]
 
-_STEP_S = 0.1
 # On a nohz_full CPU the tick goes on for a few periods after a task starts. Those ticks must not count as jitter.
 _WAIT_FOR_TICK_STOP_S = 0.2
 
@@ -29,21 +28,40 @@ class Snapshot(NamedTuple):
     threads: Dict[int, Dict[str, str]]  # For each CPU, the fields of /proc/PID/task/TID/status of our thread there.
 
 
-def measure(host: Host, program: str, request: Request, places: Places, progress: Progress) -> Run:
-    started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    # Opening and closing perf events interrupts every CPU, so both happen outside the run.
-    tracker = Tracker(host, request.cpus)
-    with _stop_requests() as stops, Team(_samplers(host, program, request, places)) as sampler:
-        host.sleep(_WAIT_FOR_TICK_STOP_S)
-        tracker.begin(sampler.tids)
-        before = _snapshot(host, sampler)
-        stopped_early = _sample(sampler, tracker, stops, progress)
-        after = _snapshot(host, sampler)
-        tracker.end()
-        tallies = sampler.tallies()
+def measure(host: Host, program: str, request: Request, places: Places, progress: Progress, blame: bool = False) -> Run:
+    # Opening and closing perf events and tracepoints interrupts every CPU, so both happen outside the run.
+    tracker, log = Tracker(host, request.cpus, places.isolated), gaps.Log(request.cpus)
+    team = Team(_samplers(host, program, request, places))
+    pinned = Residents(host, request.cpus, places.isolated)
+    with stops.requests() as stopped, tracing(host, request.cpus, blame) as tracer:
+        with team:
+            host.sleep(_WAIT_FOR_TICK_STOP_S)
+            started, calendar = clock.started(), clock.Calendar()
+            tracker.begin(team.tids)
+            before = _snapshot(host, team)
+            if tracer:
+                tracer.begin(Tenants(set(team.tids.values()), pinned.includes), places.siblings, log.note)
+            stopped_early = _sample(team, [tracker, tracer] if tracer else [tracker], stopped, progress)
+            if tracer:
+                tracer.stop()
+            after = _snapshot(host, team)
+            calendar.update()
+            tracker.end()
+            tallies = team.tallies()
+        if tracer:
+            tracer.drain()
     moved = {**_unpinned(before), **_unpinned(after)}
-    errors = {**dict.fromkeys(places.offline, "it is offline"), **sampler.errors, **moved}
-    cpus = [_cpu_result(host, tally, before, after, tracker) for tally in tallies if tally["cpu"] not in errors]
+    errors = {**dict.fromkeys(places.offline, "it is offline"), **team.errors, **moved}
+    known = facts.read(host, request.cpus)
+    cpus = [
+        _cpu_result(
+            tally,
+            _evidence(tally, before, after, tracker, known[tally["cpu"]]),
+            *gaps.placed(tally, calendar, log if tracer else None),
+        )
+        for tally in tallies
+        if tally["cpu"] not in errors
+    ]
     return Run(
         started=started,
         hostname=os.uname().nodename,
@@ -53,7 +71,8 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
         stopped_early=stopped_early,
         cpus=cpus,
         unmeasured=[Failure(*item) for item in sorted(errors.items())],
-        warnings=[tracker.problem] if tracker.problem else [],
+        warnings=([tracker.problem] if tracker.problem else []) + (tracer.warnings() if tracer else []),
+        blame=tracer.result() if tracer else None,
     )
 
 
@@ -67,30 +86,19 @@ def _samplers(host: Host, program: str, request: Request, places: Places) -> Lis
     return found
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[List[int]]:
-    stops: List[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    earlier = [signal.signal(number, lambda received, _: stops.append(received)) for number in numbers]
-    try:
-        yield stops
-    finally:
-        for number, handler in zip(numbers, earlier):
-            signal.signal(number, handler)
-
-
-def _sample(sampler: Team, tracker: Tracker, stops: List[int], progress: Progress) -> bool:
+def _sample(sampler: Team, readers: List[Union[Tracker, Tracer]], stopped: List[int], progress: Progress) -> bool:
     """Runs the measurement, and returns whether a signal stopped it early."""
     sampler.start()
     began = time.monotonic()
-    while sampler.tids and not stops:
+    while sampler.tids and not stopped:
         progress(time.monotonic() - began)
-        if sampler.is_done(_STEP_S):
+        if sampler.is_done(STEP_S):
             return False
-        tracker.update()
+        for reader in readers:
+            reader.update()
     sampler.stop()
     sampler.is_done(None)
-    return bool(stops)
+    return bool(stopped)
 
 
 def _snapshot(host: Host, sampler: Team) -> Snapshot:
@@ -113,46 +121,35 @@ def _unpinned(snapshot: Snapshot) -> Dict[int, str]:
     }
 
 
-def _cpu_result(host: Host, tally: Dict[str, Any], before: Snapshot, after: Snapshot, tracker: Tracker) -> CpuResult:
-    first, last = (int(when.threads[tally["cpu"]]["nonvoluntary_ctxt_switches"]) for when in (before, after))
+def _cpu_result(tally: Dict[str, Any], seen: causes.Evidence, timeline: List[Slot], events: List[Event]) -> CpuResult:
     median, p99, p999 = (result.percentile(tally["histogram"], per_mille) for per_mille in (500, 990, 999))
+    counted = ("cpu", "duration_ns", "samples", "threshold_ns", "interruptions", "max_ns", "total_ns")
     return CpuResult(
-        **{
-            **tally,
-            "median_ns": median,
-            "p99_ns": p99,
-            "p999_ns": p999,
-            "preemptions": last - first,
-            "causes": _causes(host, tally, before, after, tracker, last - first),
-            "histogram": result.binned(tally["histogram"]),
-            "timeline": [Slot(*slot) for slot in tally["timeline"]],
-            "events": [Event(*event) for event in tally["events"]],
-        }
+        median_ns=median,
+        p99_ns=p99,
+        p999_ns=p999,
+        preemptions=seen.preemptions,
+        causes=causes.explain(seen),
+        histogram=result.binned(tally["histogram"]),
+        timeline=timeline,
+        events=events,
+        **{name: tally[name] for name in counted},
     )
 
 
-def _causes(
-    host: Host, tally: Dict[str, Any], before: Snapshot, after: Snapshot, tracker: Tracker, preemptions: int
-) -> List[Cause]:
+def _evidence(
+    tally: Dict[str, Any], before: Snapshot, after: Snapshot, tracker: Tracker, known: facts.Facts
+) -> causes.Evidence:
     cpu = tally["cpu"]
     irqs = counters.risen(before.irqs, after.irqs, cpu)
-    seen = causes.Evidence(
+    first, last = (int(when.threads[cpu]["nonvoluntary_ctxt_switches"]) for when in (before, after))
+    return causes.Evidence(
         seconds=tally["duration_ns"] / 1e9,
         interruptions=tally["interruptions"],
         irqs=irqs,
         descriptions={row: after.irqs.rows[row].description for row in irqs},
         softirqs=counters.risen(before.softirqs, after.softirqs, cpu),
         tasks=tracker.visits[cpu],
-        preemptions=preemptions,
-        tickless=cpu in host.cpus("nohz_full"),
-        fair_server=fair_server(host, cpu),
+        preemptions=last - first,
+        facts=known,
     )
-    return causes.explain(seen)
-
-
-def fair_server(host: Host, cpu: int) -> Optional[bool]:
-    """Whether the fair server is on for the CPU. None if unknown: without root or debugfs, or under lockdown."""
-    runtime = host.get(f"{FAIR_SERVER}/cpu{cpu}/runtime")
-    if runtime is not None:
-        return runtime != "0"
-    return False if host.exists(os.path.dirname(FAIR_SERVER)) and not host.exists(FAIR_SERVER) else None

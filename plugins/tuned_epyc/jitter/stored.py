@@ -4,14 +4,16 @@ from typing import Any, Dict, Optional
 
 from tuned_epyc import files, stored_json
 from tuned_epyc.jitter import summary
-from tuned_epyc.jitter.result import Run
+from tuned_epyc.jitter.result import WATCH, Result, Run, Watch
 
 SCHEMA_VERSION = 1
 LIMIT_MB = 256
 
 
-def to_json(run: Run, limit_ns: Optional[int]) -> Dict[str, Any]:
+def to_json(run: Result, limit_ns: Optional[int]) -> Dict[str, Any]:
     data = _plain(run)
+    if isinstance(run, Watch):
+        return {"schema_version": SCHEMA_VERSION, "passed": not run.unmeasured, **data}
     for cpu, entry in zip(run.cpus, data["cpus"]):
         entry.update({name: round(getattr(cpu, name), 6) for name in ("per_second", "lost_percent", "loop_ns")})
     passed = not summary.failures(run, limit_ns)
@@ -26,12 +28,12 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def load(path: str) -> Run:
+def load(path: str) -> Result:
     fix = "Save one with `epyc-tune jitter --format json > FILE`."
     return stored_json.load(files.read_limited(path, "saved run", LIMIT_MB), _from_json, path, "saved jitter run", fix)
 
 
-def _from_json(data: Any) -> Run:
+def _from_json(data: Any) -> Result:
     stored_json.check_version(data, SCHEMA_VERSION)
-    run: Run = stored_json.typed(data, "run", Run)
+    run: Result = stored_json.typed(data, "run", Watch if data.get("mode") == WATCH else Run, defaults=True)
     return run

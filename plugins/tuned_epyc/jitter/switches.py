@@ -7,24 +7,37 @@ from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 
 _PAGES = 64
 # perf reports this tid in the last record of an exiting task.
 _EXITING = -1
 _UNNAMED = "(ended before it was named)"
+_IDLE_NAME = "(idle, or in another container)"
+# systemd gives a new service a name in brackets until it runs the service's own program.
+STARTING = re.compile(r"\([^ ]+\)")
+
+# The kinds of task. A pinned task can run on no housekeeping CPU, and a fixed task cannot be moved.
+USER, PINNED, KERNEL, FIXED = "user", "pinned", "kernel", "fixed"
 
 
 class Visits(NamedTuple):
     times: int
     total_ns: int
+    kind: str = USER
 
 
 class Tracker:
     """Call update() often, because a task's name can be looked up only while the task lives."""
 
-    def __init__(self, host: Host, cpus: CpuSet) -> None:
+    def __init__(self, host: Host, cpus: CpuSet, reserved: CpuSet) -> None:
+        """`reserved` are the isolated CPUs. A task whose affinity lies within them was pinned on purpose."""
         self.problem = ""
+        self._lost = 0
+        self._reserved = reserved | cpus
+        self._kinds: Dict[str, str] = {}
+        self._starting: Dict[Tuple[int, int], Tuple[str, Visits]] = {}  # By CPU and tid.
         self.visits: Dict[int, Dict[str, Visits]] = {cpu: {} for cpu in cpus}
         self._host = host
         self._samplers: Dict[int, int] = {}
@@ -74,6 +87,10 @@ class Tracker:
         self.update()
         for cpu, (_, since) in list(self._running.items()):
             self._switch(cpu, self._samplers[cpu], since)
+        for (cpu, _), (name, visits) in self._starting.items():
+            self._add(cpu, name, visits)
+        if self._lost:
+            self.problem = f"Tasks switched too fast for perf, which lost {self._lost:,} records. Their counts are low."
 
     def _read(self, cpu: int) -> List[Any]:
         """Reads at most one buffer of records, so that a storm of context switches cannot keep us here for ever."""
@@ -81,14 +98,15 @@ class Tracker:
         return [event for _, event in zip(range(_PAGES * 128), events)]
 
     def _take(self, cpu: int, event: Any) -> None:
-        if event.type == self._perf.RECORD_SWITCH_CPU_WIDE and event.sample_tid != _EXITING:
+        # The perf module gives a record of lost events no `type`.
+        if hasattr(event, "lost"):
+            self._lost += event.lost
+        elif event.type == self._perf.RECORD_SWITCH_CPU_WIDE and event.sample_tid != _EXITING:
             self._switch(cpu, event.sample_tid, event.sample_time)
         elif event.type == self._perf.RECORD_COMM:
             self._names[event.tid] = _comm(event)
         elif event.type == self._perf.RECORD_FORK:
             self._names[event.tid] = self._name(event.ptid)
-        elif event.type == self._perf.RECORD_LOST:
-            self.problem = "Tasks switched faster than they could be recorded; their counts are too low."
 
     def _switch(self, cpu: int, tid: int, now_ns: int) -> None:
         """perf records each switch twice: once for the outgoing task, and once for the incoming task."""
@@ -98,12 +116,32 @@ class Tracker:
         self._running[cpu] = (tid, now_ns)
         if previous != self._samplers[cpu]:
             name = self._name(previous)
-            times, total_ns = self.visits[cpu].get(name, (0, 0))
-            self.visits[cpu][name] = Visits(times + 1, total_ns + max(now_ns - since, 0))
+            _, earlier = self._starting.pop((cpu, previous), ("", Visits(0, 0)))
+            visits = Visits(earlier.times + 1, earlier.total_ns + max(now_ns - since, 0))
+            if name not in self._kinds:
+                self._kinds[name] = self._kind(previous)
+            if STARTING.fullmatch(name):
+                self._starting[cpu, previous] = name, visits
+            else:
+                self._add(cpu, name, visits)
+
+    def _add(self, cpu: int, name: str, visits: Visits) -> None:
+        earlier = self.visits[cpu].get(name, Visits(0, 0))
+        self.visits[cpu][name] = Visits(
+            earlier.times + visits.times, earlier.total_ns + visits.total_ns, self._kinds[name]
+        )
+
+    def _kind(self, tid: int) -> str:
+        task, mask = tasks.read(self._host, tid, tid), tasks.allowed(self._host, tid, tid)
+        if not tid or (task and not task.is_movable):
+            return FIXED
+        if task and task.is_kernel:
+            return KERNEL
+        return PINNED if mask and mask <= self._reserved else USER
 
     def _name(self, tid: int) -> str:
         if tid not in self._names:
-            found: Optional[str] = self._host.get(f"/proc/{tid}/comm") if tid else "(idle, or in another container)"
+            found: Optional[str] = self._host.get(f"/proc/{tid}/comm") if tid else _IDLE_NAME
             # A kworker's name ends in +WORKQUEUE while it is busy and in -WORKQUEUE afterwards. Count both as one.
             self._names[tid] = re.sub(r"^(kworker/\S+?)\+", r"\1-", found or self._last_names.get(tid, _UNNAMED))
         return self._names[tid]

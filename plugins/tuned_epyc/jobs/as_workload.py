@@ -5,13 +5,13 @@ from typing import List, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
-from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope, systemd, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import memory
 from tuned_epyc.owners import claims, members, this_host
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.workloads import file, report
+from tuned_epyc.workloads import record, report
 from tuned_epyc.workloads.model import Placed, Placement
 
 
@@ -42,10 +42,7 @@ def _find(host: Host, plan: Plan, name: str) -> Placed:
     if not host.exists(published.PLAN):
         raise UserError("no epyc profile is active, so no workload is placed", "Run `epyc-verify` to see what to do.")
     decision = this_host.recorded(host, plan)
-    placed = {each.name: each for each in decision.placement.workloads}
-    if name not in placed:
-        fix = f"Add it to {file.PATH}, and run `sudo epyc-tune apply`."
-        raise UserError(f"no workload {quoted(name)} is placed", f"{suggest(name, placed)} {fix}" if placed else fix)
-    if placed[name] not in decision.ready:
-        raise UserError(f"{name} has CPUs {cpulist.to_text(placed[name].cpus)}, which are not isolated yet", "Reboot.")
-    return placed[name]
+    placed = record.named(decision.placement.workloads, name)
+    if placed not in decision.ready:
+        raise UserError(f"{name} has CPUs {cpulist.to_text(placed.cpus)}, which are not isolated yet", "Reboot.")
+    return placed

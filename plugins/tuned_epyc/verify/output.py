@@ -1,11 +1,12 @@
 """Formats verify's result as text, JSON or Prometheus metrics."""
 
 from collections import Counter
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
 from tuned_epyc.render import terminal
+from tuned_epyc.render.metrics import Sample, family
 from tuned_epyc.render.terminal import paint, printable, wrap
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, STATUSES, UNAVAILABLE, Check
 from tuned_epyc.verify.run import Result
@@ -91,22 +92,13 @@ def to_json(result: Result) -> Dict[str, Any]:
 
 def to_prometheus(result: Result) -> str:
     profile = result.plan.profile if result.plan else ""
-    metrics = {
-        "exit_status": ("0 verified, 1 failed, 3 a reboot is pending.", [("", result.exit_status)]),
-        "info": ("The profile.", [(_labels(profile=profile, active=" ".join(result.active)), 1)]),
-        "checks": ("How many checks have each status.", [(_labels(status=s), n) for s, n in _counts(result).items()]),
+    metrics: Dict[str, Tuple[str, List[Sample]]] = {
+        "exit_status": ("0 verified, 1 failed, 3 a reboot is pending.", [({}, result.exit_status)]),
+        "info": ("The profile.", [({"profile": profile, "active": " ".join(result.active)}, 1)]),
+        "checks": ("How many checks have each status.", [({"status": s}, n) for s, n in _counts(result).items()]),
         "check": (
             "1 for each check, with its status.",
-            [(_labels(id=c.id, status=_shown_as(c)), 1) for c in result.checks],
+            [({"id": c.id, "status": _shown_as(c)}, 1) for c in result.checks],
         ),
     }
-    lines = []
-    for name, (meaning, samples) in metrics.items():
-        lines += [f"# HELP epyc_verify_{name} {meaning}", f"# TYPE epyc_verify_{name} gauge"]
-        lines += [f"epyc_verify_{name}{labels} {value}" for labels, value in samples]
-    return "\n".join(lines)
-
-
-def _labels(**labels: str) -> str:
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
-    return "{" + ",".join(f'{name}="{value.translate(escapes)}"' for name, value in labels.items()) + "}"
+    return "\n".join(family(f"epyc_verify_{name}", "gauge", *rest) for name, rest in metrics.items())

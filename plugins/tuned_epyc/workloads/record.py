@@ -4,6 +4,7 @@ import json
 from typing import Any, Dict, List, Sequence
 
 from tuned_epyc import cpulist, stored_json
+from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.settings import Entry
 from tuned_epyc.stored_json import field
@@ -39,6 +40,14 @@ def to_text(workloads: Sequence[Placed]) -> str:
 def read(host: Host) -> List[Placed]:
     text = host.read_if_present(PATH)
     return [] if text is None else parse(text)
+
+
+def named(workloads: Sequence[Placed], name: str) -> Placed:
+    placed = {each.name: each for each in workloads}
+    if name not in placed:
+        fix = f"Add it to {file.PATH}, and run `sudo epyc-tune apply`."
+        raise UserError(f"no workload {quoted(name)} is placed", f"{suggest(name, placed)} {fix}" if placed else fix)
+    return placed[name]
 
 
 def parse(text: str) -> List[Placed]:

@@ -1,0 +1,106 @@
+"""A tracing instance of our own, which leaves the system's trace and other tools' instances alone."""
+
+import contextlib
+import errno
+import os
+import subprocess
+from typing import Iterator, List, Set
+
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import UserError
+from tuned_epyc.host.system import Host
+from tuned_epyc.jitter.blame import events
+
+INSTANCES = "/sys/kernel/tracing/instances"
+_PREFIX = "epyc-jitter-"
+# Removes the instance when its input ends, which happens however we end. The kernel refuses while our files are open.
+_REMOVER = "trap '' HUP INT TERM; read -r _; for _ in 1 2 3 4 5; do rmdir \"$1\" 2>&- && exit; sleep 0.2; done"
+
+
+class Instance:
+    """The buffers keep their default size. Resizing queues work on every CPU, and so hangs beside a FIFO task."""
+
+    def __init__(self, host: Host, folder: str, pipe: int) -> None:
+        self._host, self._folder, self._pipe = host, folder, pipe
+        self.enabled: Set[str] = set()
+
+    def set_up(self, cpus: CpuSet) -> None:
+        self.record(False)
+        self._write("trace_clock", "mono_raw")
+        # A new instance copies the options of the system's trace, and these would change the format.
+        for option in ("latency-format", "record-tgid", "raw", "hex", "bin", "fields", "stacktrace", "userstacktrace"):
+            with contextlib.suppress(FileNotFoundError):
+                self._write(f"options/{option}", "0")
+        for option in ("context-info", "irq-info"):
+            self._write(f"options/{option}", "1")
+        for event in events.EVENTS:
+            if self._host.exists(f"{self._folder}/events/{event.path}/enable"):
+                self._enable(event, [events.filter_text(template, cpus) for template in event.filters])
+
+    def _enable(self, event: events.Event, filters: List[str]) -> None:
+        first, *others = filters
+        try:
+            self._write(f"events/{event.path}/filter", first or "0")
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            if others:
+                return self._enable(event, others)
+            raise UserError(f"the kernel refuses our filter for {event.name}", "Name fewer ranges of CPUs.") from None
+        if event.with_stack:
+            self._write(f"events/{event.path}/trigger", "stacktrace" + (f" if {first}" if first else ""))
+        self._write(f"events/{event.path}/enable", "1")
+        return self.enabled.add(event.name)
+
+    def record(self, on: bool) -> None:
+        """Pauses or resumes, which interrupts no CPU."""
+        self._write("tracing_on", str(int(on)))
+
+    def read(self, most: int) -> bytes:
+        """Stops after `most` bytes, or when the buffers are empty."""
+        data = bytearray()
+        with contextlib.suppress(BlockingIOError):
+            for chunk in iter(lambda: os.read(self._pipe, 65536), b""):
+                data += chunk
+                if len(data) >= most:
+                    break
+        return bytes(data)
+
+    def _write(self, name: str, value: str) -> None:
+        self._host.write(f"{self._folder}/{name}", value)
+
+
+def check(host: Host) -> None:
+    if not host.is_root():
+        raise UserError("--blame needs root, to trace the kernel", "Use sudo, or leave out --blame.")
+    if not host.exists(INSTANCES):
+        fix = "Run `mount -t tracefs tracefs /sys/kernel/tracing`. Lockdown in confidentiality mode forbids tracing."
+        raise UserError(f"--blame needs the kernel's tracing, and {INSTANCES} is missing", fix)
+
+
+@contextlib.contextmanager
+def opened(host: Host) -> Iterator[Instance]:
+    folder = f"{INSTANCES}/{_PREFIX}{os.getpid()}"
+    command = ["sh", "-c", _REMOVER, "epyc-jitter-remover", host.path(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
+        os.mkdir(host.path(folder))
+        # The kernel wakes a waiting reader by interrupting the CPU that wrote the record, so we never wait.
+        pipe = os.open(host.path(f"{folder}/trace_pipe"), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield Instance(host, folder, pipe)
+        finally:
+            os.close(pipe)
+
+
+def remove_abandoned(host: Host) -> List[str]:
+    """Removes what a run left when its remover was killed with it, and returns warnings.
+
+    The kernel refuses to remove an instance that a live run is reading.
+    """
+    warnings = []
+    for name in host.names(INSTANCES):
+        if name.startswith(_PREFIX):
+            with contextlib.suppress(OSError):
+                os.rmdir(host.path(f"{INSTANCES}/{name}"))
+                warnings.append(f"An earlier --blame had left tracing on. Removing {name} interrupted every CPU.")
+    return warnings

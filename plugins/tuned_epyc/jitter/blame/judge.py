@@ -1,0 +1,200 @@
+"""Pairs each interrupt and preemption on a measured CPU with what set it off."""
+
+import re
+from typing import Callable, Container, Dict, NamedTuple, Optional, Sequence
+
+from tuned_epyc import cpulist
+from tuned_epyc.jitter import remedies
+from tuned_epyc.jitter.blame import reasons
+from tuned_epyc.jitter.blame.actors import Actor, Actors
+from tuned_epyc.jitter.blame.errands import Client, Errands
+from tuned_epyc.jitter.blame.events import VECTORS
+from tuned_epyc.jitter.blame.reasons import Reason
+from tuned_epyc.jitter.blame.records import Record
+from tuned_epyc.jitter.facts import Facts
+
+_KINDS = {"CAL": "a function call", "RES": "a request to reschedule", "IWI": "IRQ work"}
+_TICKS = ("tick_nohz_handler", "tick_nohz_highres_handler", "tick_sched_timer")
+_USER_TIMERS = ("hrtimer_wakeup", "it_real_fn", "posix_timer_fn", "timerfd_tmrproc", "io_timeout_fn")
+# With one of these functions on its stack, an IPI serves to put a task on the CPU.
+_ENQUEUES = re.compile(r"try_to_wake_up|ttwu_\w+|wake_up_new_task|move_queued_task|attach_task|enqueue_task\w*")
+
+
+class Origin(NamedTuple):
+    actor: Actor
+    reason: Reason
+
+
+class Verdict(NamedTuple):
+    cpu: int
+    at_ns: int
+    is_preemption: bool
+    origin: Origin
+
+
+class Tenants(NamedTuple):
+    threads: Container[int]  # The threads whose interruptions we count: the sampler's, or the pinned ones.
+    is_meant: Callable[[int, str], bool]  # Whether a process, given by pid and unit, was put on the CPUs on purpose.
+
+
+class _Cpu:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.sent: Dict[str, Origin] = {}  # The IPIs on their way here, by their row in /proc/interrupts.
+        self.open: Optional[Verdict] = None  # The latest interrupt. The records that follow may explain it better.
+        self.woken: Dict[int, Origin] = {}  # The tasks that wait for their turn.
+        self.second_task: Optional[Origin] = None  # What last put another task here, which restarts the tick.
+        self.work: Optional[Origin] = None  # The kernel work that was last queued here.
+        self.tick_need = "NONE"
+
+
+class Judge:
+    def __init__(
+        self,
+        actors: Actors,
+        facts: Dict[int, Facts],
+        tenants: Tenants,
+        sees_ipis: bool,
+        report: Callable[[Verdict], None],
+    ) -> None:
+        self._actors, self._errands = actors, Errands(actors)
+        self._cpus = {cpu: _Cpu(each) for cpu, each in facts.items()}
+        self._tenants, self._sees_ipis, self._report = tenants, sees_ipis, report
+
+    def take(self, record: Record) -> None:
+        self._errands.take(record)
+        fields, here = record.fields, self._cpus.get(record.cpu)
+        if record.event.startswith("ipi_send"):
+            self._ipi(record)
+        elif "cpu" in fields and int(fields["cpu"]) in self._cpus:
+            target = self._cpus[int(fields["cpu"])]
+            (self._work if "work" in fields else self._waking)(record, target)
+        elif here:
+            self._arrival(record, here)
+
+    def finish(self) -> None:
+        for here in self._cpus.values():
+            self._close(here)
+
+    def _ipi(self, record: Record) -> None:
+        fields = record.fields
+        targets = cpulist.from_mask(fields["mask"]) if "mask" in fields else {int(fields["cpu"])}
+        origin, enqueues = self._origin(record, reasons.OTHER), any(map(_ENQUEUES.fullmatch, record.stack))
+        for cpu in self._cpus.keys() & targets:
+            # An IPI with no function only makes the CPU reschedule, and one to the sender's own CPU is IRQ work.
+            row = "RES" if fields["function"] == "0x0" else "IWI" if cpu == record.cpu else "CAL"
+            self._cpus[cpu].sent[row] = (enqueues and self._cpus[cpu].second_task) or origin
+
+    def _origin(self, record: Record, otherwise: Reason) -> Origin:
+        """Whatever a measured CPU does in an interrupt belongs to that interrupt."""
+        here = self._cpus.get(record.cpu)
+        if record.in_interrupt and here and here.open:
+            return here.open.origin
+        return _origin(self._errands.client(record), record.stack, otherwise)
+
+    def _work(self, record: Record, target: _Cpu) -> None:
+        target.work = _origin(self._errands.of_item(record.fields["work"]), [record.fields["function"]], reasons.WORK)
+        if target.open and target.open.origin.reason.function == "delayed_work_timer_fn":
+            target.open = target.open._replace(origin=target.work)
+
+    def _waking(self, record: Record, target: _Cpu) -> None:
+        tid = int(record.fields["tid"])
+        woken = self._actors.actor(tid, record.at_ns)
+        if record.event == "sched_migrate_task" and tid in target.woken:
+            return
+        if woken.process == "kworker" and target.work:
+            # Where the stack shows no purpose that we know, the work's own function is the best clue.
+            origin = self._origin(record, reasons.OTHER)
+            origin = target.work if record.in_interrupt or origin.reason.id == "other" else origin
+        elif woken.is_kernel:
+            origin = self._origin(record, reasons.OTHER)
+        elif tid not in self._tenants.threads:
+            origin = self._ran(woken)
+        elif record.in_interrupt or record.event != "sched_waking":
+            # With kernel.timer_migration, a thread's own timer expires on another CPU and wakes it from there.
+            by_timer = any(name in _USER_TIMERS for name in record.stack)
+            origin = Origin(woken, reasons.OWN_TIMER if by_timer else reasons.WOKE_UP)
+        else:
+            origin = self._origin(record, reasons.WAKE.about(woken.thread or woken.process))
+        target.second_task = origin
+        if len(target.woken) < 64:
+            target.woken[tid] = origin
+        if not self._sees_ipis:
+            target.sent.update(
+                dict.fromkeys(["IWI"] if self._cpus.get(record.cpu) is target else VECTORS.values(), origin)
+            )
+
+    def _arrival(self, record: Record, here: _Cpu) -> None:
+        event, fields = record.event, record.fields
+        if event in VECTORS or event in ("irq_handler_entry", "nmi_handler"):
+            self._close(here)
+            here.open = Verdict(record.cpu, record.at_ns, False, self._interrupt(record, here))
+        elif (
+            event.endswith("timer_expire_entry") and here.open and here.open.origin.reason.id in ("timer-limit", "tick")
+        ):
+            here.open = here.open._replace(origin=self._timer(record, here) or here.open.origin)
+        elif event == "tick_stop":
+            here.tick_need = fields["dependency"]
+        elif event == "sched_switch":
+            self._close(here)
+            self._switch(record, here)
+
+    def _interrupt(self, record: Record, here: _Cpu) -> Origin:
+        fields = record.fields
+        if "irq" in fields:
+            reason = reasons.DEVICE.about(f"IRQ {fields['irq']} ({fields['device']})")
+            return Origin(Actor(), reason._replace(remedy=remedies.irq(fields["irq"], here.facts)))
+        if record.event == "nmi_handler":
+            return _origin(Client(), [fields["function"]], reasons.NMI)
+        row = VECTORS[record.event]
+        if row == "LOC":
+            return Origin(Actor(), reasons.TIMER_LIMIT._replace(remedy=remedies.timer_limit(here.facts)))
+        return here.sent.pop(row, None) or Origin(Actor(), reasons.UNTOLD.about(_KINDS[row]))
+
+    def _timer(self, record: Record, here: _Cpu) -> Optional[Origin]:
+        function, client = record.fields["function"], self._errands.of_item(record.fields["timer"])
+        if function in _TICKS:
+            return self._tick(record, here)
+        if function in _USER_TIMERS:
+            return _origin(client, [function], reasons.OWN_TIMER)
+        if record.event == "hrtimer_expire_entry":
+            # The kernel starts its own precise timers from whichever task happens to run.
+            return _origin(Client(), [function], reasons.KERNEL_TIMER)
+        # An ordinary timer runs from the tick. It costs an interrupt of its own only where the tick is stopped.
+        return _origin(client, [function], reasons.KERNEL_TIMER) if here.facts.tickless else None
+
+    def _tick(self, record: Record, here: _Cpu) -> Origin:
+        if not here.facts.tickless:
+            return Origin(Actor(), reasons.TICK._replace(remedy=remedies.tick(here.facts)))
+        if here.tick_need == "SCHED" and here.second_task:
+            return here.second_task
+        is_own = here.tick_need in ("POSIX_TIMER", "SCHED")
+        actor = self._actors.actor(record.tid, record.at_ns) if is_own else Actor()
+        return Origin(actor, reasons.TICK_NEEDS.get(here.tick_need, reasons.TICK))
+
+    def _switch(self, record: Record, here: _Cpu) -> None:
+        tid, leaving = int(record.fields["tid"]), self._actors.actor(record.tid, record.at_ns)
+        arriving, origin = self._actors.actor(tid, record.at_ns), here.woken.pop(tid, None)
+        if not self._sees_ipis and origin:
+            here.sent.clear()
+        if leaving.is_kernel or not record.fields["state"].startswith("R"):
+            return
+        if tid in self._tenants.threads and record.tid not in self._tenants.threads:
+            return
+        if not arriving.is_kernel:
+            origin = Origin(arriving, reasons.SHARED) if tid in self._tenants.threads else self._ran(arriving)
+            here.second_task = origin
+        self._report(Verdict(record.cpu, record.at_ns, True, origin or here.second_task or self._ran(arriving)))
+
+    def _ran(self, actor: Actor) -> Origin:
+        belongs = actor.is_kernel or self._tenants.is_meant(actor.pid, actor.unit)
+        return Origin(actor, reasons.RAN._replace(remedy="" if belongs else remedies.MOVE_TASK))
+
+    def _close(self, here: _Cpu) -> None:
+        if here.open:
+            self._report(here.open)
+            here.open = None
+
+
+def _origin(client: Client, stack: Sequence[str], otherwise: Reason) -> Origin:
+    return Origin(client.actor, reasons.of(stack, otherwise).about(client.module or "(unnamed)"))

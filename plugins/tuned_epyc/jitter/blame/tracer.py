@@ -1,0 +1,119 @@
+"""One run of --blame: turns tracing on, feeds its records to the judge, and turns it off."""
+
+import contextlib
+import math
+from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.host.system import Host
+from tuned_epyc.jitter import clock, counters, facts, result
+from tuned_epyc.jitter.blame import instance
+from tuned_epyc.jitter.blame.actors import Actors
+from tuned_epyc.jitter.blame.judge import Judge, Tenants, Verdict
+from tuned_epyc.jitter.blame.ledger import Ledger
+from tuned_epyc.jitter.blame.records import Reader
+from tuned_epyc.jitter.blame.siblings import Siblings
+from tuned_epyc.jitter.result import Blame
+
+Listener = Callable[[int, int, str], None]  # Gets the CPU, the raw time and the cause of each interruption.
+
+# A record is judged this long after its time. By then its task has run its program, and a module has shown its name.
+_HINDSIGHT_NS = clock.SECOND
+_MOST_BYTES = 1 << 19
+# How often to call update(). The sooner we look, the more culprits are still alive.
+STEP_S = 0.1
+
+_CANNOT_TELL = {
+    "ipi_send_cpu": "who sent a function call or a TLB shootdown, or who queued delayed work (Linux 6.4 can)",
+    "local_timer_entry": "when the CPU's timer or another CPU interrupted",
+    "tick_stop": "what kept the tick running",
+}
+
+
+class Tracer:
+    def __init__(self, host: Host, cpus: CpuSet, trace: instance.Instance) -> None:
+        self._host, self._trace = host, trace
+        self._facts = facts.read(host, cpus)
+        self._calendar, self._reader, self._actors = clock.Calendar(), Reader(), Actors(host)
+        self._ledger = Ledger(self._calendar)
+        self.cost = 0
+
+    def begin(self, tenants: Tenants, pairs: Sequence[Tuple[int, int]], listener: Listener) -> None:
+        self._listener, self._siblings = listener, Siblings(self._host, pairs, self._calendar)
+        self._judge = Judge(self._actors, self._facts, tenants, "ipi_send_cpu" in self._trace.enabled, self._report)
+        self._trace.record(True)
+
+    def update(self) -> bool:
+        """Reads a bounded amount, so that a storm cannot hold up the run. Returns whether more is waiting."""
+        self._calendar.update()
+        self._siblings.update(clock.SECOND)
+        return self._read()
+
+    def _read(self) -> bool:
+        now, data = clock.now(), self._trace.read(_MOST_BYTES)
+        records = self._reader.parse(data)
+        for record in records:
+            self._actors.learn(record)
+        is_behind = len(data) >= _MOST_BYTES
+        for record in self._reader.release((records[-1].at_ns if is_behind and records else now) - _HINDSIGHT_NS):
+            self._judge.take(record)
+        return is_behind
+
+    def stop(self) -> None:
+        self._trace.record(False)
+        self._siblings.update(0)
+
+    def drain(self) -> None:
+        while self._read():
+            pass
+        for record in self._reader.release(math.inf):
+            self._judge.take(record)
+        self._judge.finish()
+
+    def result(self) -> Blame:
+        return Blame(self._ledger.culprits(), self._siblings.result(), self.cost, self._reader.lost)
+
+    def warnings(self) -> List[str]:
+        found = [
+            f"This kernel cannot tell {what}."
+            for event, what in _CANNOT_TELL.items()
+            if event not in self._trace.enabled
+        ]
+        if self._reader.lost:
+            found.append(
+                f"The kernel traced faster than we could read, and {self._reader.lost:,} records were lost. "
+                "The culprits' counts are too low, and may be mixed up; the counts of each CPU are exact."
+            )
+        return found
+
+    def _report(self, verdict: Verdict) -> None:
+        self._ledger.add(verdict)
+        actor, reason = verdict.origin
+        who = result.who(actor.process, actor.thread, [actor.pid], actor.unit)
+        self._listener(verdict.cpu, verdict.at_ns, f"{who} {reason.text}")
+
+
+@contextlib.contextmanager
+def tracing(host: Host, cpus: CpuSet, wanted: bool) -> Iterator[Optional[Tracer]]:
+    """Turning a tracepoint on or off patches the kernel's code, which interrupts every CPU. We count how often."""
+    if not wanted:
+        yield None
+        return
+    before = _interrupts(host)
+    with instance.opened(host) as trace:
+        trace.set_up(cpus)
+        turning_on = _cost(before, _interrupts(host), cpus)
+        tracer = Tracer(host, cpus, trace)
+        yield tracer
+        before = _interrupts(host)
+    turning_off = _cost(before, _interrupts(host), cpus)
+    tracer.cost = max((count + turning_on.get(cpu, 0) for cpu, count in turning_off.items()), default=0)
+
+
+def _interrupts(host: Host) -> counters.Counters:
+    return counters.parse(host.read("/proc/interrupts"))
+
+
+def _cost(before: counters.Counters, after: counters.Counters, cpus: CpuSet) -> Dict[int, int]:
+    online = cpus & before.columns.keys() & after.columns.keys()
+    return {cpu: counters.risen(before, after, cpu).get("CAL", 0) for cpu in online}

@@ -1,0 +1,50 @@
+"""A watch as Prometheus metrics."""
+
+from collections import Counter
+from typing import Dict, List, Tuple
+
+from tuned_epyc.host.system import Host
+from tuned_epyc.jitter import counters, preflight
+from tuned_epyc.jitter.residents import Residents
+from tuned_epyc.jitter.result import Watch
+from tuned_epyc.render.metrics import Sample, family
+
+
+def report(host: Host, watch: Watch) -> str:
+    """The totals are the kernel's own counts since boot, so nothing is missed between two runs of the timer."""
+    labels = {cpu.cpu: {"cpu": str(cpu.cpu), "workload": cpu.workload or ""} for cpu in watch.cpus}
+    irqs, softirqs = counters.read(host)
+    # A sum over threads would fall when a thread ends, and Prometheus would take that for a restart of the count.
+    threads: List[Sample] = [
+        ({**labels[cpu], "thread": task.name, "tid": str(task.tid)}, count)
+        for task, cpu, count in Residents(host, frozenset(labels), preflight.isolated(host)).readings()
+        if cpu in labels
+    ]
+    families: List[Tuple[str, str, str, List[Sample]]] = [
+        ("interrupts_total", "counter", "Interrupts since boot.", _totals(irqs, labels)),
+        ("softirqs_total", "counter", "Softirqs since boot.", _totals(softirqs, labels)),
+        ("preemptions_total", "counter", "Preemptions of a pinned thread since it started.", threads),
+        ("watch_seconds", "gauge", "The length of this watch.", [({}, watch.duration_ns / 1e9)]),
+    ]
+    for name in ("interrupts", "softirqs", "preemptions"):
+        samples: List[Sample] = [(labels[cpu.cpu], getattr(cpu, name)) for cpu in watch.cpus]
+        families.append((f"watch_{name}", "gauge", f"{name.capitalize()} during this watch.", samples))
+    if watch.blame:
+        blamed: Dict[Tuple[str, str, str], int] = Counter()
+        for culprit in watch.blame.culprits:
+            blamed[culprit.process, culprit.unit, culprit.id] += culprit.interrupts
+        samples = [(dict(zip(("process", "unit", "reason"), key)), count) for key, count in blamed.items()]
+        families.append(("watch_blamed_interrupts", "gauge", "Interrupts during this watch, by culprit.", samples))
+    return "\n".join(family(f"epyc_jitter_{name}", kind, meaning, samples) for name, kind, meaning, samples in families)
+
+
+def _totals(counts: counters.Counters, labels: Dict[int, Dict[str, str]]) -> List[Sample]:
+    """Each interrupt counts once, so the sources can be summed. All devices share a source, since they are many."""
+    samples: List[Sample] = []
+    for cpu in sorted(labels.keys() & counts.columns.keys()):
+        sources: Dict[str, int] = Counter()
+        for label, row in counts.rows.items():
+            if label not in (*counters.COUNTED_TWICE, "PMI"):
+                sources["device" if label.isdigit() else label] += row.counts[counts.columns[cpu]]
+        samples += [({**labels[cpu], "source": source}, count) for source, count in sources.items() if count]
+    return samples

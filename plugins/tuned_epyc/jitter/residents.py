@@ -1,0 +1,72 @@
+"""The user threads that are pinned to watched CPUs, and how often they are preempted."""
+
+import re
+from collections import Counter
+from typing import Dict, Iterator, NamedTuple, Optional
+
+from tuned_epyc.bridge import published
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.host import tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.host.tasks import Task
+from tuned_epyc.owners import pinned, table
+from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.workloads import record
+
+_PREEMPTIONS = re.compile(r"\nnonvoluntary_ctxt_switches:\s*(\d+)")
+
+
+class Reading(NamedTuple):
+    task: Task
+    cpu: int
+    preemptions: int
+
+
+class Residents:
+    """The kernel counts preemptions for each thread, and not for each CPU."""
+
+    def __init__(self, host: Host, cpus: CpuSet, reserved: CpuSet) -> None:
+        """A thread counts if it can run only on the watched CPUs and the `reserved` ones."""
+        self._host, self._cpus, self._reserved = host, cpus, cpus | reserved
+        self._threads: Dict[int, Thread] = {}
+        self._counts: Dict[int, int] = {}
+        self.search()
+
+    def __contains__(self, tid: object) -> bool:
+        return tid in self._threads
+
+    def includes(self, pid: int, unit: str) -> bool:
+        """Whether the process has a thread here. A service still counts after a restart has changed its pid."""
+        return pid in self._pids or unit in self._services
+
+    def search(self) -> None:
+        """Goes through every thread of the machine. A thread's preemptions count from when it is found."""
+        masks = pinned.reaching(self._host, tasks.processes(self._host), self._cpus)
+        threads = pinned.describe(self._host, [each for each in masks if each[2] <= self._reserved])
+        self._threads = {thread.task.tid: thread for thread in threads}
+        self._pids = {thread.task.pid for thread in threads}
+        self._services = {thread.unit for thread in threads if thread.unit.endswith(".service")}
+        self._counts = {each.task.tid: self._counts.get(each.task.tid, each.preemptions) for each in self.readings()}
+
+    def readings(self) -> Iterator[Reading]:
+        for tid, thread in self._threads.items():
+            count = _PREEMPTIONS.search(self._host.get(f"/proc/{thread.task.pid}/task/{tid}/status") or "")
+            task = tasks.read(self._host, thread.task.pid, tid)
+            if count and task and task.started == thread.task.started:
+                yield Reading(task, thread._replace(task=task).cpu, int(count.group(1)))
+
+    def risen(self) -> Dict[int, int]:
+        """The preemptions on each CPU since the last call. They count for the CPU on which the thread last ran."""
+        rises: Dict[int, int] = Counter()
+        for task, cpu, count in self.readings():
+            rises[cpu] += max(count - self._counts.get(task.tid, count), 0)
+            self._counts[task.tid] = count
+        return rises
+
+
+def workloads(host: Host, cpus: CpuSet) -> Dict[int, Optional[str]]:
+    """The workload of each CPU. A CPU that is lent has none."""
+    plan = published.read_plan(host)
+    owners = table.with_loan(host, plan, record.read(host)) if plan else []
+    names = {cpu: owner.name for owner in owners if owner.kind == table.WORKLOAD for cpu in owner.cpus & owner.held}
+    return {cpu: names.get(cpu) for cpu in cpus}

@@ -1,0 +1,226 @@
+"""--blame on made-up traces. tests/guest/test_jitter_watch.py holds it against a real kernel."""
+
+import itertools
+import tracemalloc
+
+import pytest
+
+from test_jitter_command import Page
+from test_jitter_host import Machine
+from tuned_epyc.cpulist import parse
+from tuned_epyc.jitter import clock, gaps, page, text
+from tuned_epyc.jitter.blame import ledger
+from tuned_epyc.jitter.blame.judge import Tenants
+from tuned_epyc.jitter.blame.tracer import Tracer
+from tuned_epyc.jitter.result import Watch
+
+TRADER, SHELL, WORKER = 5000000, 300, 60
+ALL_EVENTS = {"ipi_send_cpu", "local_timer_entry", "tick_stop"}
+_microseconds = itertools.count(10**6)
+
+
+def line(tid, cpu, event, fields="", stack="", flags="d...."):
+    head = f"{'<...>':>16}-{tid:<7} [{cpu:03}] {flags} {next(_microseconds) / 1e6:12.6f}: "
+    frames = "".join(f" => {name}\n" for name in stack.split())
+    return f"{head}{event}: {fields}\n" + (f"{head}<stack trace>\n{frames}" if stack else "")
+
+
+def here(event, fields=""):
+    return line(TRADER, 8, event, fields, flags="d.h..")
+
+
+def call(tid, stack):
+    return line(tid, 0, "ipi_send_cpumask", "cpumask=00000000,00000300 callsite=a+0x1/0x2 callback=f+0x0/0x1", stack)
+
+
+def start(child, name, parent=SHELL):
+    fork = line(parent, 0, "task_newtask", f"pid={child} comm=sh clone_flags=1200000 oom_score_adj=0")
+    return fork + line(child, 0, "task_rename", f"oldcomm=sh newcomm={name} oom_score_adj=0")
+
+
+def switch(previous, state, following):
+    fields = f"prev_comm=a prev_pid={previous} prev_prio=120 prev_state={state} ==> next_comm=b next_pid={following}"
+    return line(previous, 8, "sched_switch", fields + " next_prio=120")
+
+
+def arrival():
+    return here("call_function_entry", "vector=252")
+
+
+def tick():
+    return here("local_timer_entry") + here("hrtimer_expire_entry", "hrtimer=1 function=tick_nohz_handler now=1")
+
+
+class Trace:
+    def __init__(self, chunks, enabled):
+        self.chunks, self.enabled = iter(chunks), enabled
+
+    def record(self, on):
+        pass
+
+    def read(self, _):
+        return next(self.chunks, "").encode()
+
+
+@pytest.fixture
+def host(tmp_path):
+    host = Machine(tmp_path)
+    for tid, name, unit, flags in (
+        (TRADER, "trader", "feed.service", 0),
+        (SHELL, "sh", "ssh.service", 0),
+        (WORKER, "kworker/0:1-events", "", 0x4200000),
+        (1, "systemd", "init.scope", 0),
+    ):
+        host.add_task("8", 8, flags=flags, name=name, pid=tid)
+        host.save(f"/proc/{tid}/task/{tid}/cgroup", f"0::/system.slice/{unit}" if unit else "0::/")
+    return host
+
+
+def begun(host, chunks, enabled=ALL_EVENTS):
+    tracer = Tracer(host, parse("8"), Trace(chunks, enabled))
+    tracer.begin(Tenants({TRADER}, lambda _, unit: unit == "feed.service"), [], lambda *_: None)
+    return tracer
+
+
+def blamed(host, *lines, enabled=ALL_EVENTS):
+    tracer = begun(host, ["".join(lines)], enabled)
+    tracer.drain()
+    return tracer
+
+
+def culprits(host, *lines, **options):
+    found = blamed(host, *lines, **options).result().culprits
+    return [(c.process, c.unit, c.reason, c.interrupts, c.preemptions) for c in found]
+
+
+def test_a_module_is_blamed_on_the_program_that_needed_it_though_all_have_ended(host):
+    tracer = blamed(
+        host,
+        start(812, "ip"),
+        line(812, 0, "workqueue_queue_work", "work struct=w1 function=helper workqueue=x req_cpu=8192 cpu=-1"),
+        line(WORKER, 0, "workqueue_execute_start", "work struct w1: function helper"),
+        start(813, "modprobe", WORKER),
+        call(813, "on_each_cpu_cond_mask text_poke_bp_batch load_module"),
+        arrival(),
+        line(813, 0, "module_load", "veth "),
+    )
+    watch = Watch("", "", "", None, False, 1, [], [], [], tracer.result())
+    shown = " ".join(text.render(watch, None, None, False).split())
+    assert "ip (pid 812, ssh.service) loaded the module veth: 1 interrupt on CPU 8, at " in shown
+    assert "Load it at boot." in Page(page.render(watch, None, None)).texts
+
+
+def test_delayed_work_acts_for_its_client_and_the_next_work_does_not(host):
+    timer = "timer=t1 function=delayed_work_timer_fn"
+    assert culprits(
+        host,
+        start(812, "perf"),
+        line(812, 0, "timer_start", timer),
+        line(SHELL, 1, "timer_expire_entry", timer, flags="d.s.."),
+        line(SHELL, 1, "workqueue_queue_work", "work struct=w function=f workqueue=x req_cpu=1 cpu=1", flags="d.s.."),
+        line(WORKER, 1, "workqueue_execute_start", "work struct w: function f"),
+        call(WORKER, "text_poke_bp_batch perf_sched_delayed"),
+        arrival(),
+        line(WORKER, 1, "workqueue_execute_start", "work struct other: function g"),
+        call(WORKER, "smp_call_function_many_cond on_each_cpu_cond_mask novel_thing worker_thread"),
+        arrival(),
+    ) == [("perf", "ssh.service", "used perf", 1, 0), ("kworker", "", "called the kernel function novel_thing", 1, 0)]
+
+
+def test_a_task_has_the_name_that_it_had_then_and_a_service_its_own_unit(host):
+    assert culprits(
+        host,
+        line(1, 0, "cgroup_notify_populated", "root=0 id=5 level=2 path=/system.slice/sweep.service val=1"),
+        start(812, "(logsweep)", parent=1),
+        call(812, "msr_read"),
+        arrival(),
+        line(812, 0, "task_rename", "pid=812 oldcomm=(logsweep) newcomm=logsweep oom_score_adj=0"),
+        call(812, "msr_read"),
+        arrival(),
+        line(812, 0, "task_rename", "pid=812 oldcomm=logsweep newcomm=sleep oom_score_adj=0"),
+    ) == [("logsweep", "sweep.service", "used the CPU's MSRs", 2, 0)]
+
+
+def test_a_bystander_and_an_earlier_sender_are_not_blamed(host):
+    sent = line(SHELL, 0, "ipi_send_cpu", "cpu=8 callsite=a callback=f+0x0/0x1", "net_rps_send_ipi", "d.s..")
+    assert [(process, reason[:28]) for process, _, reason, _, _ in culprits(host, sent, arrival(), arrival())] == [
+        ("", "called the kernel function n"),
+        ("", "got a function call, from a "),
+    ]
+
+
+def test_a_sender_that_is_read_after_its_interrupt_still_counts(host):
+    sent = call(SHELL, "msr_read")
+    assert culprits(host, arrival(), sent)[0][0] == "sh"
+
+
+def test_a_record_may_be_cut_anywhere_between_two_reads(host, monkeypatch):
+    monkeypatch.setattr(clock, "now", lambda: 0)
+    trace = call(SHELL, "on_each_cpu msr_read") + arrival()
+    for cut in range(1, len(trace), 7):
+        tracer = begun(host, [trace[:cut], trace[cut:]])
+        tracer.update()
+        tracer.drain()
+        assert [culprit.id for culprit in tracer.result().culprits] == ["msr"]
+
+
+@pytest.mark.parametrize(("parent", "is_told_to_move"), [(SHELL, True), (TRADER, False)])
+def test_a_rival_gets_its_preemption_and_the_ticks_that_it_brings(host, parent, is_told_to_move):
+    (culprit,) = (
+        blamed(
+            host,
+            start(812, "gzip", parent),
+            line(parent, 0, "sched_waking", "comm=gzip pid=812 prio=120 target_cpu=008", "try_to_wake_up"),
+            call(parent, "ttwu_queue_wakelist try_to_wake_up"),
+            arrival(),
+            here("tick_stop", "success=0 dependency=SCHED"),
+            switch(TRADER, "R", 812),
+            tick(),
+            switch(812, "R", TRADER),
+            tick(),
+        )
+        .result()
+        .culprits
+    )
+    assert (culprit.process, culprit.interrupts, culprit.preemptions) == ("gzip", 3, 1)
+    assert ("Pin " in culprit.remedy) == is_told_to_move
+
+
+@pytest.mark.parametrize("ignore_ce", ["0", "1"])
+def test_a_timer_with_nothing_due_points_at_the_machine_check_poll_only_if_that_runs(host, ignore_ce):
+    host.save("/sys/devices/system/machinecheck/machinecheck0/ignore_ce", ignore_ce)
+    (culprit,) = blamed(host, here("local_timer_entry")).result().culprits
+    assert (culprit.id, "mce=ignore_ce" in culprit.remedy) == ("timer-limit", ignore_ce == "0")
+
+
+def test_an_old_kernel_and_lost_records_are_reported(host):
+    tracer = blamed(host, "CPU:3 [LOST 1200 EVENTS]\n", "a name\nwith a newline\n", arrival(), enabled={"tick_stop"})
+    assert tracer.result().lost_records == 1200
+    old, _, lost = tracer.warnings()
+    assert "cannot tell who sent a function call" in old and "1,200 records were lost" in lost
+
+
+def test_memory_is_flat_though_every_culprit_is_new(host):
+    def chunk(first):
+        return "".join(start(n, f"job{n}") + call(n, f"f{n}") + arrival() for n in range(first, first + 500))
+
+    firsts, sizes = range(10000, 10000 + 34 * 500, 500), []
+    tracer = begun(host, map(chunk, firsts))
+    tracemalloc.start()
+    for _ in firsts:
+        tracer.update()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    tracer.drain()
+    assert max(sizes[17:]) < max(sizes[:17]) * 1.1
+    found = tracer.result().culprits
+    assert (len(found), found[0].id, sum(c.interrupts for c in found)) == (ledger.MOST_CULPRITS + 1, "many", 17000)
+
+
+def test_a_gap_gets_the_interruption_that_began_it(monkeypatch):
+    monkeypatch.setattr(gaps, "MOST_NOTED", 3)
+    log = gaps.Log(parse("8"))
+    for at_us, cause in ((10, "first"), (12, "second"), (50, "third"), (90, "fourth")):
+        log.note(8, at_us * 1000, cause)
+    found = [log.cause(8, at_us * 1000, at_us * 1000 + 5000)[:8] for at_us in (9, 30, 50, 90)]
+    assert found == ["first", gaps.UNTRACED[:8], "third", "not kept"]
