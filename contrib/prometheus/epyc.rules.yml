@@ -21,3 +21,10 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} has not been verified for 20 minutes. See epyc-metrics.service."
+      - alert: EpycWorkloadInterrupted
+        expr: sum without (source) (rate(epyc_jitter_interrupts_total{workload!=""}[15m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "CPU {{ $labels.cpu }} of {{ $labels.workload }} on {{ $labels.instance }} is interrupted more than once a second. Run epyc-tune jitter --watch there."

@@ -11,7 +11,19 @@ tests:
       - {series: 'node_textfile_mtime_seconds{instance="other", file="apt.prom"}', values: 0x6}
       - {series: 'epyc_verify_exit_status{instance="waiting"}', values: 3x300}
       - {series: 'epyc_verify_exit_status{instance="rebooted"}', values: 3x10 0x290}
+      - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="8", workload="feed", source="CAL"}', values: 0+200x9}
+      - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="8", workload="feed", source="LOC"}', values: 0+200x9}
+      - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="9", workload="feed", source="LOC"}', values: 0+10x9}
+      - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="7", workload="", source="LOC"}', values: 0+9000x9}
+      # One use of --blame.
+      - {series: 'epyc_jitter_interrupts_total{instance="b", cpu="8", workload="feed", source="CAL"}', values: 0x3 650x5}
     alert_rule_test:
+      - eval_time: 30m
+        alertname: EpycWorkloadInterrupted
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, cpu: "8", workload: feed}
+            exp_annotations:
+              summary: CPU 8 of feed on a is interrupted more than once a second. Run epyc-tune jitter --watch there.
       - {eval_time: 5m, alertname: EpycCheckFailed, exp_alerts: []}
       - eval_time: 15m
         alertname: EpycCheckFailed

@@ -22,7 +22,7 @@ def test_the_alerts_fire_when_they_should():
 
 
 def test_a_run_that_hangs_is_ended_before_the_next_is_due():
-    units = configparser.ConfigParser(interpolation=None)
+    units = configparser.ConfigParser(interpolation=None, strict=False)
     units.read(os.path.join(ROOT, "systemd", f"epyc-metrics.{kind}") for kind in ("service", "timer"))
     limit, period = units["Service"]["TimeoutStartSec"], units["Timer"]["OnUnitActiveSec"]
     assert int(limit.removesuffix("min")) < int(period.removesuffix("min"))
