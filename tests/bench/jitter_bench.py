@@ -43,21 +43,23 @@ ROWS = {
 }
 # Well over ssh's window of 2 MB, so that most of it arrives while we count.
 TRAFFIC = bytes(6 << 20)
-TRACING = "/sys/kernel/tracing"
-# Traces all that interrupts the CPU, and the stack of any task that sends it an IPI or queues work for it.
-START_TRACE = f"""set -e; cd {TRACING}
-online=0x$(awk '$3 == "__cpu_online_mask" {{ print $1 }}' /proc/kallsyms)
-echo 'p:call_one __smp_call_single_queue target=%di:s32' >>kprobe_events
-echo 'p:call_all on_each_cpu_cond_mask function=%si:symbol mask=%r8:x64' >>kprobe_events
-for event in events/irq_vectors/*_entry events/irq/*_entry events/sched/sched_switch events/timer/*_expire_entry \\
-    events/timer/tick_stop events/workqueue/workqueue_execute_start; do
-    echo 'CPU == {CPU}' >$event/filter; echo 1 >$event/enable
-done
-with_stack() {{ echo "$2" >events/$1/filter; echo "stacktrace if $2" >events/$1/trigger; echo 1 >events/$1/enable; }}
-with_stack kprobes/call_one 'target == {CPU}'
-with_stack workqueue/workqueue_queue_work 'req_cpu == {CPU}'
-with_stack kprobes/call_all "$([ $online = 0x ] && echo 'mask != 0' || echo "mask == $online")"
-"""
+NAMESPACE = "ip netns add n; ip link add name v0 type veth peer name v1 netns n; ip netns del n"
+SERVICE = "systemd-run --quiet --wait --collect"
+# Some of these interrupt every CPU, whatever the profile. They are a group of their own, with a weaker goal.
+HARDER_ROWS = {
+    "a module": "modprobe dummy; rmmod dummy",
+    "a namespace, loading veth": NAMESPACE,
+    "a namespace, veth loaded": NAMESPACE,
+    "perf stat": "perf stat true 2>&1",
+    "drop caches, compact": "sysctl vm.drop_caches=3 vm.compact_memory=1",
+    "sandboxed service": f"{SERVICE} -p PrivateNetwork=yes -p PrivateTmp=yes -p SystemCallFilter=@system-service true",
+    "timestamps": "python3 -c 'import socket; socket.socket().setsockopt(socket.SOL_SOCKET, 29, 1)'",
+    "sysctl -a": "sysctl -a 2>&1",
+    "memory pressure": f"{SERVICE} -p MemoryMax=16M dd if=/dev/vda of=/dev/null bs=1M count=64",
+}
+EVERYDAY, HARDER = "everyday", "harder"
+GROUPS = {EVERYDAY: (ROWS, CONFIGURATIONS), HARDER: (HARDER_ROWS, (STOCK, OURS))}
+BLAME = f"epyc-tune jitter --watch --blame --cpus {CPU} --duration 3000 --output /run/blame"
 
 
 def prepare(guest, configuration):
@@ -79,25 +81,24 @@ def prepare(guest, configuration):
         guest.run(f"epyc-tune lend && systemd-run --unit=batch --slice=epyc_batch.slice sh -c '{BATCH}'")
 
 
-def one_run(guest, configuration):
+def one_run(guest, configuration, rows):
     """Starts a new spinner for each run, since the previous spinner may have lost its affinity."""
     inside = "epyc-tune run --workload spin --" if configuration == DYNAMIC else ""
     loop = f"taskset -c {CPU} sh -c 'while :; do :; done'"
     guest.run(f"systemd-run --quiet --collect --unit=spinner {inside} {loop}")
     pid = guest.run("systemctl show --value -p MainPID spinner").stdout.strip()
     guest.run(f"until grep -qx sh /proc/{pid}/comm; do sleep 1; done; sleep 3")
-    counts = {row: one_row(guest, pid, row) for row in ROWS}
-    guest.run(f"kill {pid}; while test -e /proc/{pid}; do sleep 1; done; sleep 1")
+    counts = {row: one_row(guest, pid, row, command) for row, command in rows.items()}
+    guest.run(f"kill {pid}; while test -e /proc/{pid}; do sleep 1; done; modprobe -r veth; sleep 1")
     if configuration == DYNAMIC:
         guest.run("systemctl is-active batch && grep -qx 12-15 /sys/fs/cgroup/epyc_batch.slice/cpuset.cpus.effective")
     return counts
 
 
-def one_row(guest, pid, row):
+def one_row(guest, pid, row, command):
     """Counts until one second after the command, to catch work that the kernel defers."""
     look = f"cat /proc/{pid}/status; echo ===; cat /proc/interrupts"
-    mark = f"echo {row} 2>/dev/null >{TRACING}/trace_marker || true"
-    script = f"set -e; {mark}; {look}; echo ===; {{ {ROWS[row]}; }} >/dev/null; sleep 1; {look}"
+    script = f"set -e; {look}; echo ===; {{ {command}; }} >/dev/null; sleep 1; {look}"
     began = time.monotonic()
     output = guest.run(script, timeout=300, input=TRAFFIC if row == "network traffic" else None).stdout
     status_before, before, status_after, after = output.split("===\n")
@@ -118,28 +119,29 @@ def field(status, name):
     return re.search(rf"^{name}:\s*(\S+)", status, re.MULTILINE).group(1)
 
 
-def measure(release, configuration, runs, trace):
+def measure(release, configuration, groups, runs, blame):
     with harness.boot(release) as guest:
         prepare(guest, configuration)
-        result = {"kernel": guest.run("uname -r").stdout.strip(), "runs": []}
-        for number in range(runs):
-            result["runs"].append(one_run(guest, configuration))
-            print(f"Debian {release}, {configuration}, run {number + 1}:", result["runs"][-1], file=sys.stderr)
         RESULTS.mkdir(parents=True, exist_ok=True)
-        result_path(release, configuration).write_text(json.dumps(result, indent=1) + "\n")
-        if trace:
-            guest.run(START_TRACE, timeout=300)
-            one_run(guest, configuration)
-            log = guest.run(f"cat {TRACING}/trace", timeout=300).stdout
-            result_path(release, configuration).with_suffix(".trace").write_text(log)
+        for group in groups:
+            rows, path = GROUPS[group][0], result_path(release, configuration, group)
+            result = {"kernel": guest.run("uname -r").stdout.strip(), "runs": []}
+            for number in range(runs):
+                result["runs"].append(one_run(guest, configuration, rows))
+                print(f"Debian {release}, {configuration}, run {number + 1}:", result["runs"][-1], file=sys.stderr)
+            path.write_text(json.dumps(result, indent=1) + "\n")
+            if blame and configuration in (OURS, DYNAMIC):
+                guest.run(f"systemd-run --quiet --collect --unit=blame {BLAME}; sleep 20")
+                one_run(guest, configuration, rows)
+                path.with_suffix(".txt").write_text(guest.run("systemctl stop blame; cat /run/blame").stdout)
 
 
-def result_path(release, configuration):
-    return RESULTS / f"{release}-{configuration}.json"
+def result_path(release, configuration, group):
+    return RESULTS / f"{release}-{configuration}-{group}.json"
 
 
-def saved(release):
-    paths = {name: result_path(release, name) for name in CONFIGURATIONS}
+def saved(release, group):
+    paths = {name: result_path(release, name, group) for name in CONFIGURATIONS}
     return {name: json.loads(path.read_text())["runs"] for name, path in paths.items() if path.exists()}
 
 
@@ -147,7 +149,7 @@ def values(runs, row, what):
     return [run[row][what] for run in runs]
 
 
-def total(runs, what, rows=ROWS):
+def total(runs, what, rows):
     return sum(statistics.median(values(runs, row, what)) for row in rows)
 
 
@@ -156,20 +158,25 @@ def cell(numbers):
     return f"{statistics.median(numbers):,g}{spread}"
 
 
-def table(results):
+def table(results, rows):
     """In Markdown: the median and range of each row."""
     columns = [(name, what) for what in MEASURES for name in results]
     lines = [["During", *(f"{what.capitalize()}: {name}" for name, what in columns)], ["---", *["---:"] * len(columns)]]
-    lines += [[row, *(cell(values(results[name], row, what)) for name, what in columns)] for row in ROWS]
-    lines.append(["Sum of the medians", *(f"{total(results[name], what):,g}" for name, what in columns)])
+    lines += [[row, *(cell(values(results[name], row, what)) for name, what in columns)] for row in rows]
+    lines.append(["Sum of the medians", *(f"{total(results[name], what, rows):,g}" for name, what in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def shortfalls(release, results):
+def shortfalls(release, results, group):
     """The goals missed: no row above stock's range; in all, at most 1/3 of its interrupts, 1/10 of its preemptions."""
     if STOCK not in results or OURS not in results:
         return [f"the goal needs results for both {STOCK} and {OURS}"]
     stock, ours = results[STOCK], results[OURS]
+    if group == HARDER:
+        sums = {what: [total(runs, what, HARDER_ROWS) for runs in (ours, stock)] for what in MEASURES}
+        return [
+            f"the harder rows: {own:g} {what}, against {other:g}" for what, (own, other) in sums.items() if own > other
+        ]
     missed = [
         f"{row}: {cell(values(ours, row, what))} {what}, against {cell(values(stock, row, what))}"
         for row in ROWS
@@ -191,7 +198,10 @@ def parse_arguments():
     parser.add_argument("--release", nargs="+", choices=KERNELS, default=list(KERNELS), help="of Debian")
     parser.add_argument("--only", nargs="*", choices=CONFIGURATIONS, default=CONFIGURATIONS, help="none: just report")
     parser.add_argument("--runs", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--trace", action="store_true", help="one more run, uncounted, into a .trace file")
+    parser.add_argument("--group", nargs="+", choices=GROUPS, default=list(GROUPS), help="of rows")
+    parser.add_argument(
+        "--blame", action="store_true", help="one more run, uncounted, with its culprits in a .txt file"
+    )
     return parser.parse_args()
 
 
@@ -200,10 +210,13 @@ def main():
     missed = []
     for release in args.release:
         for configuration in args.only:
-            measure(release, configuration, args.runs, args.trace)
-        results = saved(release)
-        print(f"\nLinux {KERNELS[release]} (Debian {release}), emulated\n\n{table(results)}", flush=True)
-        missed += [f"Short on Linux {KERNELS[release]}: {line}" for line in shortfalls(release, results)]
+            groups = [group for group in args.group if configuration in GROUPS[group][1]]
+            if groups:
+                measure(release, configuration, groups, args.runs, args.blame)
+        for group in args.group:
+            results, kernel = saved(release, group), KERNELS[release]
+            print(f"\nLinux {kernel} (Debian {release}), emulated\n\n{table(results, GROUPS[group][0])}", flush=True)
+            missed += [f"Short on Linux {kernel}: {line}" for line in shortfalls(release, results, group)]
     print("\n" + ("\n".join(missed) or "The goal is met."))
     return 1 if missed else 0
 

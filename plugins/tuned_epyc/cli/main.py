@@ -23,7 +23,7 @@ COMMANDS = {
     "reset": "take out all tuning, boot arguments included",
     "verify": "compare the running machine with what the profile asks for",
     "report": "save the topology, settings, plan and verify's result in one archive",
-    "jitter": "measure interruptions on isolated CPUs, and name their causes",
+    "jitter": "measure or watch interruptions on isolated CPUs, and name who caused them",
     "vm": "place virtual machines on CCXs",
     "pin": "print CPU bindings for MPI, OpenMP and Slurm",
     "run": "start a job in the least busy CCX, or a program as a workload",
