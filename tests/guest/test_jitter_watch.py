@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ SPINNING, SLEEPING, SIBLING = 5, 6, 4
 INSTANCES = "/sys/kernel/tracing/instances"
 # The kernel takes these by itself, whatever else is going on.
 BACKGROUND = ("reloaded the CPU's timer", "polled for machine checks")
+JITTER_PID = "$(pgrep -f '^[^ ]*python3 .*epyc-tune jitter')"
 CALL = f"dd if=/dev/cpu/{SPINNING}/cpuid of=/dev/null bs=16 count={{}} status=none"
 
 
@@ -26,7 +28,8 @@ def chore(name):
     return f"echo {name} >/run/trader; sleep 2", "the thread logger of trader", "trader.service"
 
 
-# Each source: the command, the process and unit that must be named, the words of the reason, and the CPU it reaches.
+# Each source: its command; the process, unit and words of the reason that must be named; and the CPU that it reaches.
+# Each command runs as a service of its own, which is the unit where none is given.
 SOURCES = {
     "module load": ("modprobe dummy", "modprobe", None, "loaded the module dummy"),
     "module unload": ("rmmod dummy", "rmmod", None, "unloaded the module dummy"),
@@ -53,10 +56,6 @@ def isolated(guest):
     guest.install_ours()
     guest.run("tuned-adm profile epyc-lowlatency", timeout=300)
     guest.reboot()
-    prepare(guest)
-
-
-def prepare(guest):
     guest.run("systemctl stop irqbalance; modprobe -a msr cpuid")
     guest.put(Path(__file__).parent / "trader.py", "/root/trader.py")
 
@@ -87,7 +86,7 @@ def jitter(guest, options):
         steps.wait_for(guest, "grep -qs ' of 3000 s' /run/progress")
         yield report
     finally:
-        guest.run("pkill -INT -f '[e]pyc-tune jitter'", check=False)
+        guest.run(f"kill -INT {JITTER_PID}", check=False)
         steps.wait_for(guest, "! systemctl is-active -q jitter", 240)
         shown = out(guest, "cat /run/progress; rm /run/progress")
     assert "Traceback" not in shown, shown
@@ -101,6 +100,10 @@ def counted(guest, command):
     (start, before), (end, after) = (half.split("\n", 1) for half in halves.split("===\n"))
     before, after = counters.parse(before), counters.parse(after)
     return {cpu: counters.risen(before, after, cpu) for cpu in after.columns}, start, end
+
+
+def moment(text):
+    return datetime.strptime(text, "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()
 
 
 def rows(cpu):
@@ -133,8 +136,9 @@ def test_a_watch_beside_a_fifo_task_agrees_exactly_with_the_kernel(guest):
         least, most = counters.total(inner[cpu["cpu"]]), counters.total(counters.risen(before, after, cpu["cpu"]))
         assert least <= cpu["interrupts"] <= most <= least + 2
         assert sum(slot["interrupts"] for slot in cpu["timeline"]) == cpu["interrupts"]
-    assert all(report["started"][:19] <= e["time"] <= end for e in spinning["events"] if "call" in e["cause"])
-    assert start < spinning["last"]
+    # A count has the time at which its second began.
+    calls = [moment(event["time"]) for event in spinning["events"] if "call" in event["cause"]]
+    assert moment(start) - 1.5 < min(calls) <= max(calls) < moment(end)
 
 
 def test_preemptions_are_counted_exactly(guest):
@@ -227,7 +231,7 @@ def test_no_kill_leaves_tracing_on_for_good(guest):
 
 def test_memory_stays_flat_under_a_storm(guest):
     storm = f"while :; do {CALL.format(3000)}; echo -n wwwwwwww >/run/sleeper; /bin/true; done"
-    size = "awk '/VmRSS/ {print $2}' /proc/$(pgrep -f '[p]ython3 .*epyc-tune jitter')/status"
+    size = f"awk '/VmRSS/ {{print $2}}' /proc/{JITTER_PID}/status"
     with trader(guest), jitter(guest, f"--watch --blame --cpus {SPINNING},{SLEEPING} --events") as report:
         guest.run(f"systemd-run -q --collect --unit=storm sh -c '{storm}'")
         try:
