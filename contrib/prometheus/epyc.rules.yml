@@ -23,7 +23,8 @@ groups:
           summary: "{{ $labels.instance }} has not been verified for 20 minutes. See epyc-metrics.service."
       - alert: EpycWorkloadInterrupted
         expr: sum without (source) (rate(epyc_jitter_interrupts_total{workload!=""}[15m])) > 1
-        for: 10m
+        # This is longer than the rate's window, so that one burst does not fire the alert.
+        for: 20m
         labels:
           severity: warning
         annotations:

@@ -44,7 +44,7 @@ SOURCES = {
     "mprotect": (*chore("mprotect"), "changed the protection of memory"),
     "madvise": (*chore("madvise"), "gave memory back"),
     "membarrier": (*chore("membarrier"), "called membarrier"),
-    "rival": (f"timeout 1 taskset -c {SPINNING} sha1sum /dev/zero || true", ("sha1sum", "taskset"), None, "ran on"),
+    "rival": (f"timeout 2 taskset -c {SPINNING} sha1sum /dev/zero || true", ("sha1sum", "taskset"), None, "ran on"),
     "wake-up": (times(20, "echo -n w | tee /run/sleeper"), "tee", None, "woke sleeper", SLEEPING),
     "timer": ("echo -n t >/run/sleeper", "the thread sleeper of trader", "trader.service", "set a timer", SLEEPING),
     "unknown": (CALL.format(20), "dd", None, "called the kernel function cpuid_read"),
@@ -182,7 +182,7 @@ def blame_sources(guest):
 def test_each_source_is_blamed_on_its_process_and_reason_or_the_report_says_that_it_cannot_be(guest, sees_senders):
     scores, report = blame_sources(guest)
     print(*(f"{name}: {right} of {total} {others}" for name, (total, right, others) in scores.items()), sep="\n")
-    expected = SOURCES if sees_senders else ("drop caches", "statistics", "rival", "wake-up", "timer")
+    expected = SOURCES if sees_senders else ("statistics", "rival", "wake-up", "timer")
     assert {name: scores[name] for name in expected if not 0 < 0.95 * scores[name][0] <= scores[name][1]} == {}
     assert any("cannot tell who sent a function call" in warning for warning in report["warnings"]) != sees_senders
     if not sees_senders:

@@ -64,6 +64,7 @@ def sleeper():
         for _ in range(60 * (byte == b"t")):
             libc.usleep(10000)
         if byte == b"p":
+            touched().close()  # Unmapping empties the CPU's list of new pages, so the next page stays on the list.
             kept.append(touched(mmap.PAGESIZE))
 
 

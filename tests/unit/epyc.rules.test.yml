@@ -15,10 +15,11 @@ tests:
       - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="8", workload="feed", source="LOC"}', values: 0+200x9}
       - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="9", workload="feed", source="LOC"}', values: 0+10x9}
       - {series: 'epyc_jitter_interrupts_total{instance="a", cpu="7", workload="", source="LOC"}', values: 0+9000x9}
-      # One use of --blame.
-      - {series: 'epyc_jitter_interrupts_total{instance="b", cpu="8", workload="feed", source="CAL"}', values: 0x3 650x5}
+      # One burst.
+      - {series: 'epyc_jitter_interrupts_total{instance="b", cpu="8", workload="feed", source="CAL"}', values: 0x2 5000x6}
     alert_rule_test:
-      - eval_time: 30m
+      - {eval_time: 25m, alertname: EpycWorkloadInterrupted, exp_alerts: []}
+      - eval_time: 35m
         alertname: EpycWorkloadInterrupted
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, cpu: "8", workload: feed}

@@ -1,6 +1,5 @@
 """--blame on made-up traces. tests/guest/test_jitter_watch.py holds it against a real kernel."""
 
-import itertools
 import tracemalloc
 
 import pytest
@@ -16,11 +15,16 @@ from tuned_epyc.jitter.result import Watch
 
 TRADER, SHELL, WORKER = 5000000, 300, 60
 ALL_EVENTS = {"ipi_send_cpu", "local_timer_entry", "tick_stop"}
-_microseconds = itertools.count(10**6)
+_clock = [1.0]
+
+
+def pause(seconds):
+    _clock[0] += seconds
+    return ""
 
 
 def line(tid, cpu, event, fields="", stack="", flags="d...."):
-    head = f"{'<...>':>16}-{tid:<7} [{cpu:03}] {flags} {next(_microseconds) / 1e6:12.6f}: "
+    head = f"{'<...>':>16}-{tid:<7} [{cpu:03}] {flags} {_clock[0]:12.6f}: " + pause(1e-6)
     frames = "".join(f" => {name}\n" for name in stack.split())
     return f"{head}{event}: {fields}\n" + (f"{head}<stack trace>\n{frames}" if stack else "")
 
@@ -183,14 +187,53 @@ def test_a_rival_gets_its_preemption_and_the_ticks_that_it_brings(host, parent, 
         .culprits
     )
     assert (culprit.process, culprit.interrupts, culprit.preemptions) == ("gzip", 3, 1)
-    assert ("Pin " in culprit.remedy) == is_told_to_move
+    assert ("housekeeping" in culprit.remedy) == is_told_to_move
 
 
 @pytest.mark.parametrize("ignore_ce", ["0", "1"])
 def test_a_timer_with_nothing_due_points_at_the_machine_check_poll_only_if_that_runs(host, ignore_ce):
     host.save("/sys/devices/system/machinecheck/machinecheck0/ignore_ce", ignore_ce)
+    pause(40)
     (culprit,) = blamed(host, here("local_timer_entry")).result().culprits
     assert (culprit.id, "mce=ignore_ce" in culprit.remedy) == ("timer-limit", ignore_ce == "0")
+
+
+def waking(waker, tid, stack="try_to_wake_up"):
+    return line(waker, 0, "sched_waking", f"comm=x pid={tid} prio=120 target_cpu=008", stack)
+
+
+def test_a_task_that_has_left_is_not_blamed_for_a_later_quota(host):
+    visit = start(812, "gzip") + waking(SHELL, 812) + switch(TRADER, "R", 812) + switch(812, "Z", TRADER)
+    later = pause(1) + here("tick_stop", "success=0 dependency=SCHED") + tick() + switch(TRADER, "R", 0)
+    assert [(c.process, c.id) for c in blamed(host, visit, later).result().culprits] == [
+        ("gzip", "ran"),
+        ("trader", "tick"),
+        ("trader", "throttled"),
+    ]
+
+
+@pytest.mark.parametrize(("seconds", "first"), [(0, "stat-refresh"), (2, "untold")])
+def test_on_an_old_kernel_a_wake_up_explains_one_call_that_follows_at_once(host, seconds, first):
+    wake = waking(SHELL, WORKER, "try_to_wake_up vmstat_refresh") + pause(seconds)
+    found = blamed(host, wake, here("reschedule_entry"), arrival(), enabled=set()).result().culprits
+    assert [culprit.id for culprit in found] == [first, "untold"]
+
+
+def test_a_program_that_bpf_merely_observes_did_not_load_it(host):
+    wake = waking(SHELL, TRADER, "try_to_wake_up bpf_trampoline_123 ftrace_call perf_event_wakeup")
+    assert culprits(host, wake, call(SHELL, "ttwu_queue_wakelist"), arrival())[0][2] == "woke trader"
+
+
+def test_a_timer_from_before_the_run_belongs_to_the_thread_that_it_wakes(host):
+    expiry = here("local_timer_entry") + here("hrtimer_expire_entry", "hrtimer=9 function=hrtimer_wakeup now=1")
+    wake = here("sched_waking", f"comm=x pid={TRADER} prio=120 target_cpu=008")
+    assert culprits(host, expiry, wake) == [("trader", "feed.service", "set a timer", 1, 0)]
+
+
+@pytest.mark.parametrize(("interval", "remedy"), [("1", "Raise vm.stat_interval."), ("3600", "")])
+def test_a_culprit_gets_no_remedy_that_is_in_force(host, interval, remedy):
+    host.save("/proc/sys/vm/stat_interval", interval)
+    assert blamed(host, call(WORKER, "vmstat_shepherd"), arrival()).result().culprits[0].remedy == remedy
 
 
 def test_an_old_kernel_and_lost_records_are_reported(host):

@@ -193,6 +193,16 @@ def test_a_run_saved_by_1_3_loads_whole_and_compares():
     assert "Length (ns)\n" in epyc_tune("jitter", "--load", OF_1_3).stdout
 
 
+def test_a_time_has_its_date_unless_the_run_started_that_day():
+    times = [summary.time_of_day(f"2026-01-0{day}T09:30:00.000001Z", "2026-01-01T08:00:00Z") for day in (1, 2)]
+    assert times == ["09:30:00", "2026-01-02 09:30:00"]
+
+
+def test_a_refused_run_makes_no_folder(tmp_path):
+    assert epyc_tune("jitter", "--watch", "--fifo", "--output", tmp_path / "a" / "b").returncode == 2
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_percentiles_and_bins_agree_with_the_raw_lengths():
     chance = random.Random(5)
     for size in (1, 2, 999, 1000, 1001):

@@ -240,6 +240,10 @@ def test_a_remedy_is_given_only_where_it_would_change_something(words, seen, app
     assert words in remedies(**seen, known=Facts(**applies))
 
 
+def test_a_watch_does_not_take_a_workloads_timers_for_the_tick():
+    assert "own sleeps" in explain(interrupts(timer=1000), gaps=None)["local timer"].remedy
+
+
 def test_the_machine_check_poll_is_blamed_only_if_its_counter_moved():
     assert "mce=" not in remedies(interrupts(timer=1))
     assert "mce=ignore_ce" in explain(interrupts(timer=1, polls=1))["local timer: rare"].remedy

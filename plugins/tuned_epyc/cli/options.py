@@ -5,6 +5,7 @@ import json
 import os
 import stat
 import sys
+from pathlib import Path
 from typing import Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
@@ -68,10 +69,9 @@ def check_output(path: Optional[str]) -> None:
     # The output is renamed into place, which would destroy a link or a device such as /dev/stdout.
     if not os.path.basename(path) or (os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode)):
         raise UserError(f"--output {path} is not a plain file", "Name a file, or leave out --output.")
-    folder = os.path.dirname(path) or "."
-    files.make_folder(folder)
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"--output: cannot write to the folder {folder}", "Name another file, or run it as root.")
+    folder = next(str(each) for each in Path(path).absolute().parents if os.path.lexists(each))
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise UserError(f"--output: cannot make a file in {folder}", "Name another file, or run it as root.")
 
 
 def deliver(path: Optional[str], text: str) -> None:

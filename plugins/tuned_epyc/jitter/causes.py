@@ -1,7 +1,7 @@
 """Turns what the kernel counted on a CPU into causes, each with its remedy."""
 
 import re
-from typing import Dict, List, NamedTuple
+from typing import Dict, List, NamedTuple, Optional
 
 from tuned_epyc.jitter import counters, remedies
 from tuned_epyc.jitter.facts import Facts
@@ -11,7 +11,7 @@ from tuned_epyc.jitter.switches import Visits
 
 class Evidence(NamedTuple):
     seconds: float
-    interruptions: int  # The gaps that the sampler saw. A watch sees none.
+    interruptions: Optional[int]  # The gaps that the sampler saw. None for a watch.
     irqs: Dict[str, int]
     descriptions: Dict[str, str]  # The description in /proc/interrupts of each row in irqs.
     softirqs: Dict[str, int]
@@ -54,7 +54,7 @@ def explain(seen: Evidence) -> List[Cause]:
         for row, count in seen.softirqs.items()
     ]
     # A softirq or task gets the CPU only after an interrupt, so only interrupts count as explaining a gap.
-    left = seen.interruptions - counters.total(seen.irqs)
+    left = (seen.interruptions or 0) - counters.total(seen.irqs)
     if left > 0:
         causes.append(Cause(UNEXPLAINED, "", "unexplained (firmware or hypervisor)", left, None, remedies.FIRMWARE))
     return sorted(causes, key=lambda cause: (-cause.times, cause.name))
@@ -77,6 +77,8 @@ def _timer(count: int, seen: Evidence) -> Cause:
     rate = count / max(seen.seconds, 1e-9)
     if not seen.facts.tickless:
         name, remedy = "local timer: the tick", remedies.tick(seen.facts)
+    elif seen.interruptions is None and rate >= _RARE_RATE:
+        name, remedy = "local timer", remedies.timer(seen.facts, remedies.OWN_TIMERS)
     elif rate >= _TICK_RATE:
         name, remedy = "local timer: the tick was restarted", remedies.timer(seen.facts, remedies.RESTARTED_TICK)
     elif rate >= _RARE_RATE:

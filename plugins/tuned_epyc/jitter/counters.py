@@ -10,7 +10,7 @@ COUNTED_TWICE = ("TLB", "MCP")
 
 
 class Row(NamedTuple):
-    counts: List[int]
+    counts: List[str]  # A large machine has a million counts, and only those of the measured CPUs are converted.
     description: str
 
 
@@ -34,8 +34,8 @@ def parse(text: str) -> Counters:
         words = rest.split()
         counts = words[: len(columns)]
         # ERR and MIS have one count for the whole machine.
-        if len(counts) == len(columns) and all(map(str.isdigit, counts)):
-            rows[label.strip()] = Row(list(map(int, counts)), " ".join(words[len(columns) :]))
+        if len(counts) == len(columns) and "".join(counts).isdigit():
+            rows[label.strip()] = Row(counts, " ".join(words[len(columns) :]))
     return Counters(columns, rows)
 
 
@@ -43,8 +43,8 @@ def risen(before: Counters, after: Counters, cpu: int) -> Dict[str, int]:
     """How much each row's count rose on the CPU. Leaves out the rows that did not change."""
     rises = {}
     for label, row in after.rows.items():
-        now = row.counts[after.columns[cpu]]
-        earlier = before.rows[label].counts[before.columns[cpu]] if label in before.rows else 0
+        now = int(row.counts[after.columns[cpu]])
+        earlier = int(before.rows[label].counts[before.columns[cpu]]) if label in before.rows else 0
         # A count wraps at 32 bits, and starts anew when its driver is reloaded.
         rise = (now - earlier) % _WRAP
         rises[label] = rise if now >= earlier or rise < _WRAP // 2 else now

@@ -26,6 +26,7 @@ class Facts(NamedTuple):
     checks_tsc: bool = False
     polls_machine_checks: bool = True
     nmi_watchdog: bool = False
+    seldom_folds_statistics: bool = True
     page_movers: FrozenSet[str] = frozenset()  # The features that move or unmap a process's pages, and are on.
     managed_irqs: FrozenSet[str] = frozenset()
 
@@ -41,6 +42,7 @@ def read(host: Host, cpus: CpuSet) -> Dict[int, Facts]:
         checks_tsc=not {"tsc=nowatchdog", "tsc=reliable"} & set(words),
         polls_machine_checks=host.get(f"{_MCE}/ignore_ce") == "0" and host.get(f"{_MCE}/check_interval") != "0",
         nmi_watchdog=host.get("/proc/sys/kernel/nmi_watchdog") == "1",
+        seldom_folds_statistics=int(host.get("/proc/sys/vm/stat_interval") or 1) >= 3600,
         page_movers=_page_movers(host),
         managed_irqs=frozenset(name for name in irqs if interrupts.is_read_only(host, int(name))),
     )

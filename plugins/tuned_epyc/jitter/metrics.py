@@ -39,12 +39,11 @@ def report(host: Host, watch: Watch) -> str:
 
 
 def _totals(counts: counters.Counters, labels: Dict[int, Dict[str, str]]) -> List[Sample]:
-    """Each interrupt counts once, so the sources can be summed. All devices share a source, since they are many."""
-    samples: List[Sample] = []
-    for cpu in sorted(labels.keys() & counts.columns.keys()):
-        sources: Dict[str, int] = Counter()
-        for label, row in counts.rows.items():
-            if label not in (*counters.COUNTED_TWICE, "PMI"):
-                sources["device" if label.isdigit() else label] += row.counts[counts.columns[cpu]]
-        samples += [({**labels[cpu], "source": source}, count) for source, count in sources.items() if count]
-    return samples
+    """Each interrupt counts once, so the sources can be summed."""
+    rows = {source: row for source, row in counts.rows.items() if source not in (*counters.COUNTED_TWICE, "PMI")}
+    return [
+        ({**labels[cpu], "source": source}, int(row.counts[counts.columns[cpu]]))
+        for cpu in sorted(labels.keys() & counts.columns.keys())
+        for source, row in rows.items()
+        if row.counts[counts.columns[cpu]] != "0"
+    ]

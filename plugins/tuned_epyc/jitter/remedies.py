@@ -13,9 +13,10 @@ RESTARTED_TICK = (
     "The tick runs while a second task is runnable, and for perf sampling, a CPU-time limit or timer, "
     "a cgroup CPU quota, or an unstable TSC. `--blame` shows which."
 )
+OWN_TIMERS = "A workload's own sleeps and timeouts do this, and so does a restarted tick. `--blame` shows which."
 MACHINE_CHECK_POLL = "boot_args_add = mce=ignore_ce stops the poll, and the log of corrected errors."
 TSC_CHECK = "tsc=nowatchdog stops the kernel's checks of the TSC."
-MOVE_TASK = "Pin the task to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
+_MOVE_TASK = "Pin the task to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
 
 _ISOLATE = "Use a CPU that epyc-lowlatency isolates."
 _HARDWARE_ERROR = "Look for hardware errors in `journalctl -k`."
@@ -98,9 +99,14 @@ def timer_limit(facts: Facts) -> str:
     return f"It cannot wait for the next machine check poll in one step. {MACHINE_CHECK_POLL}"
 
 
+def is_done(reason_id: str, facts: Facts) -> bool:
+    """Whether the usual remedy for one of blame's reasons is in force already."""
+    return {"vmstat": facts.seldom_folds_statistics, "deadline-timer": facts.fair_server is False}.get(reason_id, False)
+
+
 def task(name: str, kind: str, facts: Facts) -> str:
     if kind == USER:
-        return MOVE_TASK
+        return _MOVE_TASK
     if kind == PINNED:
         return "The task was put here on purpose. If it is your workload, `--watch` measures without competing with it."
     if (kind == KERNEL and not name.startswith("irq/")) or name.startswith("kworker/u"):

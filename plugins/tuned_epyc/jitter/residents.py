@@ -36,7 +36,7 @@ class Residents:
         return tid in self._threads
 
     def includes(self, pid: int, unit: str) -> bool:
-        """Whether the process has a thread here. A service still counts after a restart has changed its pid."""
+        """Whether the process has a thread here, or is a workload's. A service still counts after a restart."""
         return pid in self._pids or unit in self._services
 
     def search(self) -> None:
@@ -46,6 +46,7 @@ class Residents:
         self._threads = {thread.task.tid: thread for thread in threads}
         self._pids = {thread.task.pid for thread in threads}
         self._services = {thread.unit for thread in threads if thread.unit.endswith(".service")}
+        self._services.update(unit for placed in record.read(self._host) for unit in placed.workload.units)
         self._counts = {each.task.tid: self._counts.get(each.task.tid, each.preemptions) for each in self.readings()}
 
     def readings(self) -> Iterator[Reading]:

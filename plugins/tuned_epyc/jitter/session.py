@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.host import scope
@@ -41,7 +41,7 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
             before = _snapshot(host, team)
             if tracer:
                 tracer.begin(Tenants(set(team.tids.values()), pinned.includes), places.siblings, log.note)
-            stopped_early = _sample(team, [tracker, tracer] if tracer else [tracker], stopped, progress)
+            stopped_early = _sample(team, tracker, tracer, stopped, progress)
             if tracer:
                 tracer.stop()
             after = _snapshot(host, team)
@@ -86,16 +86,16 @@ def _samplers(host: Host, program: str, request: Request, places: Places) -> Lis
     return found
 
 
-def _sample(sampler: Team, readers: List[Union[Tracker, Tracer]], stopped: List[int], progress: Progress) -> bool:
+def _sample(sampler: Team, tracker: Tracker, tracer: Optional[Tracer], stopped: List[int], progress: Progress) -> bool:
     """Runs the measurement, and returns whether a signal stopped it early."""
     sampler.start()
-    began = time.monotonic()
+    began, is_behind = time.monotonic(), False
     while sampler.tids and not stopped:
         progress(time.monotonic() - began)
-        if sampler.is_done(STEP_S):
+        if sampler.is_done(0 if is_behind else STEP_S):
             return False
-        for reader in readers:
-            reader.update()
+        tracker.update()
+        is_behind = bool(tracer and tracer.update())
     sampler.stop()
     sampler.is_done(None)
     return bool(stopped)

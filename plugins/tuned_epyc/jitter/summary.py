@@ -41,8 +41,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def time_of_day(time: str) -> str:
-    return time[len("2026-01-31T") :][: len("12:00:00")]
+def time_of_day(time: str, started: str) -> str:
+    """To the second. The date is left out on the day when the run started."""
+    day, _, rest = time.partition("T")
+    return rest[:8] if started.startswith(day) else f"{day} {rest[:8]}"
 
 
 def heading(run: Run) -> str:

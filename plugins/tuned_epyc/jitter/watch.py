@@ -48,10 +48,10 @@ class _Watcher:
             next_ns = (self.duration_ns // SECOND + 1) * SECOND
             if elapsed_ns >= next_ns:
                 self._read()
-            elif self._read_ns - self._searched_ns >= _SEARCH_EVERY_NS:
+            if self._read_ns - self._searched_ns >= _SEARCH_EVERY_NS:
                 self._searched_ns = self._read_ns
                 self._threads.search()
-            elif not (self._tracer and self._tracer.update()):
+            if not (self._tracer and self._tracer.update()) and elapsed_ns < next_ns:
                 self._host.sleep(min(STEP_S, (min(next_ns, duration_ns) - elapsed_ns) / SECOND))
         self._read()
         if self._tracer:
@@ -84,7 +84,7 @@ class _Watcher:
     def _cpu(self, cpu: int, seen: History, known: facts.Facts, workload: Optional[str]) -> WatchedCpu:
         seconds = self.duration_ns / SECOND
         evidence = causes.Evidence(
-            seconds, 0, seen.irqs, self._descriptions, seen.softirqs, {}, seen.preemptions, known
+            seconds, None, seen.irqs, self._descriptions, seen.softirqs, {}, seen.preemptions, known
         )
         return WatchedCpu(
             cpu=cpu,

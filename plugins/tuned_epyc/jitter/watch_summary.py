@@ -23,7 +23,7 @@ def cpu_table(watch: Watch) -> Table:
             str(cpu.cpu),
             cpu.workload or "-",
             *(f"{count:,}" for count in (cpu.interrupts, cpu.softirqs, cpu.preemptions)),
-            *(time_of_day(time) if time else "-" for time in (cpu.first, cpu.last)),
+            *(time_of_day(time, watch.started) if time else "-" for time in (cpu.first, cpu.last)),
         ]
         for cpu in watch.cpus
     ]

@@ -11,8 +11,11 @@ from tuned_epyc.jitter.blame.errands import Client, Errands
 from tuned_epyc.jitter.blame.events import VECTORS
 from tuned_epyc.jitter.blame.reasons import Reason
 from tuned_epyc.jitter.blame.records import Record
+from tuned_epyc.jitter.blame.scene import Origin, Scene, Verdict
 from tuned_epyc.jitter.facts import Facts
 
+_LONG_WAIT_NS = 10 * 10**9
+_UNLESS_YOURS = "Unless it is your workload, keep it on housekeeping CPUs, with taskset or CPUAffinity= in its unit."
 _KINDS = {"CAL": "a function call", "RES": "a request to reschedule", "IWI": "IRQ work"}
 _TICKS = ("tick_nohz_handler", "tick_nohz_highres_handler", "tick_sched_timer")
 _USER_TIMERS = ("hrtimer_wakeup", "it_real_fn", "posix_timer_fn", "timerfd_tmrproc", "io_timeout_fn")
@@ -20,32 +23,9 @@ _USER_TIMERS = ("hrtimer_wakeup", "it_real_fn", "posix_timer_fn", "timerfd_tmrpr
 _ENQUEUES = re.compile(r"try_to_wake_up|ttwu_\w+|wake_up_new_task|move_queued_task|attach_task|enqueue_task\w*")
 
 
-class Origin(NamedTuple):
-    actor: Actor
-    reason: Reason
-
-
-class Verdict(NamedTuple):
-    cpu: int
-    at_ns: int
-    is_preemption: bool
-    origin: Origin
-
-
 class Tenants(NamedTuple):
     threads: Container[int]  # The threads whose interruptions we count: the sampler's, or the pinned ones.
     is_meant: Callable[[int, str], bool]  # Whether a process, given by pid and unit, was put on the CPUs on purpose.
-
-
-class _Cpu:
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-        self.sent: Dict[str, Origin] = {}  # The IPIs on their way here, by their row in /proc/interrupts.
-        self.open: Optional[Verdict] = None  # The latest interrupt. The records that follow may explain it better.
-        self.woken: Dict[int, Origin] = {}  # The tasks that wait for their turn.
-        self.second_task: Optional[Origin] = None  # What last put another task here, which restarts the tick.
-        self.work: Optional[Origin] = None  # The kernel work that was last queued here.
-        self.tick_need = "NONE"
 
 
 class Judge:
@@ -58,7 +38,7 @@ class Judge:
         report: Callable[[Verdict], None],
     ) -> None:
         self._actors, self._errands = actors, Errands(actors)
-        self._cpus = {cpu: _Cpu(each) for cpu, each in facts.items()}
+        self._cpus = {cpu: Scene(each) for cpu, each in facts.items()}
         self._tenants, self._sees_ipis, self._report = tenants, sees_ipis, report
 
     def take(self, record: Record) -> None:
@@ -83,7 +63,8 @@ class Judge:
         for cpu in self._cpus.keys() & targets:
             # An IPI with no function only makes the CPU reschedule, and one to the sender's own CPU is IRQ work.
             row = "RES" if fields["function"] == "0x0" else "IWI" if cpu == record.cpu else "CAL"
-            self._cpus[cpu].sent[row] = (enqueues and self._cpus[cpu].second_task) or origin
+            waking = self._cpus[cpu].second_task(record.at_ns) if enqueues else None
+            self._cpus[cpu].send([row], waking or origin, record.at_ns)
 
     def _origin(self, record: Record, otherwise: Reason) -> Origin:
         """Whatever a measured CPU does in an interrupt belongs to that interrupt."""
@@ -92,39 +73,43 @@ class Judge:
             return here.open.origin
         return _origin(self._errands.client(record), record.stack, otherwise)
 
-    def _work(self, record: Record, target: _Cpu) -> None:
+    def _work(self, record: Record, target: Scene) -> None:
         target.work = _origin(self._errands.of_item(record.fields["work"]), [record.fields["function"]], reasons.WORK)
         if target.open and target.open.origin.reason.function == "delayed_work_timer_fn":
             target.open = target.open._replace(origin=target.work)
 
-    def _waking(self, record: Record, target: _Cpu) -> None:
-        tid = int(record.fields["tid"])
-        woken = self._actors.actor(tid, record.at_ns)
-        if record.event == "sched_migrate_task" and tid in target.woken:
+    def _waking(self, record: Record, target: Scene) -> None:
+        tid, is_local = int(record.fields["tid"]), self._cpus.get(record.cpu) is target
+        if record.event == "sched_migrate_task" and target.woken.get(tid):
             return
-        if woken.process == "kworker" and target.work:
+        origin = self._waker(record, tid, target)
+        target.join(origin)
+        target.woken.set(tid, origin)
+        if is_local and record.in_interrupt and target.open and target.open.origin.reason.id == "timer":
+            # A timer that was set before the run has no known owner, until it wakes that owner.
+            actor = target.open.origin.actor
+            owner = actor if actor.pid else self._actors.actor(tid, record.at_ns)
+            target.open = target.open._replace(origin=target.open.origin._replace(actor=owner))
+        if not self._sees_ipis:
+            target.send(["IWI"], origin, record.at_ns)
+            target.send([] if is_local else ["CAL", "RES"], origin, record.at_ns)
+
+    def _waker(self, record: Record, tid: int, target: Scene) -> Origin:
+        woken = self._actors.actor(tid, record.at_ns)
+        if woken.is_kernel:
+            origin = self._origin(record, reasons.OTHER)
             # Where the stack shows no purpose that we know, the work's own function is the best clue.
-            origin = self._origin(record, reasons.OTHER)
-            origin = target.work if record.in_interrupt or origin.reason.id == "other" else origin
-        elif woken.is_kernel:
-            origin = self._origin(record, reasons.OTHER)
-        elif tid not in self._tenants.threads:
-            origin = self._ran(woken)
-        elif record.in_interrupt or record.event != "sched_waking":
+            is_work = woken.process == "kworker" and (record.in_interrupt or origin.reason.id == "other")
+            return target.work if is_work and target.work else origin
+        if tid not in self._tenants.threads:
+            return self._ran(woken)
+        if record.in_interrupt or record.event != "sched_waking":
             # With kernel.timer_migration, a thread's own timer expires on another CPU and wakes it from there.
             by_timer = any(name in _USER_TIMERS for name in record.stack)
-            origin = Origin(woken, reasons.OWN_TIMER if by_timer else reasons.WOKE_UP)
-        else:
-            origin = self._origin(record, reasons.WAKE.about(woken.thread or woken.process))
-        target.second_task = origin
-        if len(target.woken) < 64:
-            target.woken[tid] = origin
-        if not self._sees_ipis:
-            target.sent.update(
-                dict.fromkeys(["IWI"] if self._cpus.get(record.cpu) is target else VECTORS.values(), origin)
-            )
+            return Origin(woken, reasons.OWN_TIMER if by_timer else reasons.WOKE_UP)
+        return self._origin(record, reasons.WAKE.about(woken.thread or woken.process))
 
-    def _arrival(self, record: Record, here: _Cpu) -> None:
+    def _arrival(self, record: Record, here: Scene) -> None:
         event, fields = record.event, record.fields
         if event in VECTORS or event in ("irq_handler_entry", "nmi_handler"):
             self._close(here)
@@ -139,7 +124,7 @@ class Judge:
             self._close(here)
             self._switch(record, here)
 
-    def _interrupt(self, record: Record, here: _Cpu) -> Origin:
+    def _interrupt(self, record: Record, here: Scene) -> Origin:
         fields = record.fields
         if "irq" in fields:
             reason = reasons.DEVICE.about(f"IRQ {fields['irq']} ({fields['device']})")
@@ -148,10 +133,13 @@ class Judge:
             return _origin(Client(), [fields["function"]], reasons.NMI)
         row = VECTORS[record.event]
         if row == "LOC":
-            return Origin(Actor(), reasons.TIMER_LIMIT._replace(remedy=remedies.timer_limit(here.facts)))
-        return here.sent.pop(row, None) or Origin(Actor(), reasons.UNTOLD.about(_KINDS[row]))
+            # A timer that was cancelled also leaves an interrupt with nothing due, but that comes after no long wait.
+            has_waited, here.timer_ns = record.at_ns - here.timer_ns > _LONG_WAIT_NS, record.at_ns
+            remedy = remedies.timer_limit(here.facts) if has_waited else ""
+            return Origin(Actor(), reasons.TIMER_LIMIT._replace(remedy=remedy))
+        return here.sender(row, record.at_ns) or Origin(Actor(), reasons.UNTOLD.about(_KINDS[row]))
 
-    def _timer(self, record: Record, here: _Cpu) -> Optional[Origin]:
+    def _timer(self, record: Record, here: Scene) -> Optional[Origin]:
         function, client = record.fields["function"], self._errands.of_item(record.fields["timer"])
         if function in _TICKS:
             return self._tick(record, here)
@@ -163,37 +151,48 @@ class Judge:
         # An ordinary timer runs from the tick. It costs an interrupt of its own only where the tick is stopped.
         return _origin(client, [function], reasons.KERNEL_TIMER) if here.facts.tickless else None
 
-    def _tick(self, record: Record, here: _Cpu) -> Origin:
+    def _tick(self, record: Record, here: Scene) -> Origin:
         if not here.facts.tickless:
             return Origin(Actor(), reasons.TICK._replace(remedy=remedies.tick(here.facts)))
-        if here.tick_need == "SCHED" and here.second_task:
-            return here.second_task
+        second_task = here.second_task(record.at_ns)
+        if here.tick_need == "SCHED" and second_task:
+            return second_task
         is_own = here.tick_need in ("POSIX_TIMER", "SCHED")
         actor = self._actors.actor(record.tid, record.at_ns) if is_own else Actor()
         return Origin(actor, reasons.TICK_NEEDS.get(here.tick_need, reasons.TICK))
 
-    def _switch(self, record: Record, here: _Cpu) -> None:
+    def _switch(self, record: Record, here: Scene) -> None:
         tid, leaving = int(record.fields["tid"]), self._actors.actor(record.tid, record.at_ns)
-        arriving, origin = self._actors.actor(tid, record.at_ns), here.woken.pop(tid, None)
-        if not self._sees_ipis and origin:
-            here.sent.clear()
-        if leaving.is_kernel or not record.fields["state"].startswith("R"):
+        arriving, origin = self._actors.actor(tid, record.at_ns), here.woken.pop(tid)
+        is_runnable, tenants = record.fields["state"].startswith("R"), self._tenants.threads
+        if origin and not self._sees_ipis:
+            here.forget_ipis(list(_KINDS))
+        if not is_runnable:
+            here.leave(record.at_ns)
+        if leaving.is_kernel or not is_runnable or (tid in tenants and record.tid not in tenants):
             return
-        if tid in self._tenants.threads and record.tid not in self._tenants.threads:
-            return
-        if not arriving.is_kernel:
-            origin = Origin(arriving, reasons.SHARED) if tid in self._tenants.threads else self._ran(arriving)
-            here.second_task = origin
-        self._report(Verdict(record.cpu, record.at_ns, True, origin or here.second_task or self._ran(arriving)))
+        if not tid:
+            origin = Origin(leaving, reasons.THROTTLED)
+        elif not arriving.is_kernel:
+            origin = Origin(arriving, reasons.SHARED) if tid in tenants else self._ran(arriving)
+        origin = origin or here.second_task(record.at_ns) or self._ran(arriving)
+        here.join(origin)
+        self._pass_on(Verdict(record.cpu, record.at_ns, True, origin), here)
 
     def _ran(self, actor: Actor) -> Origin:
         belongs = actor.is_kernel or self._tenants.is_meant(actor.pid, actor.unit)
-        return Origin(actor, reasons.RAN._replace(remedy="" if belongs else remedies.MOVE_TASK))
+        return Origin(actor, reasons.RAN._replace(remedy="" if belongs else _UNLESS_YOURS))
 
-    def _close(self, here: _Cpu) -> None:
+    def _close(self, here: Scene) -> None:
         if here.open:
-            self._report(here.open)
+            self._pass_on(here.open, here)
             here.open = None
+
+    def _pass_on(self, verdict: Verdict, here: Scene) -> None:
+        actor, reason = verdict.origin
+        if remedies.is_done(reason.id, here.facts):
+            verdict = verdict._replace(origin=Origin(actor, reason._replace(remedy="")))
+        self._report(verdict)
 
 
 def _origin(client: Client, stack: Sequence[str], otherwise: Reason) -> Origin:

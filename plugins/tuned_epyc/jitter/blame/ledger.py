@@ -4,7 +4,7 @@ from typing import Dict, List, Set, Tuple
 
 from tuned_epyc.jitter.blame import reasons
 from tuned_epyc.jitter.blame.actors import Actor
-from tuned_epyc.jitter.blame.judge import Origin, Verdict
+from tuned_epyc.jitter.blame.scene import Origin, Verdict
 from tuned_epyc.jitter.clock import Calendar
 from tuned_epyc.jitter.result import Culprit
 

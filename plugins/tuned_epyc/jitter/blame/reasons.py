@@ -35,13 +35,24 @@ _BY_FUNCTION = (
     ("cleanup_net", "netns", "removed a network namespace", "Keep containers until the workload stops."),
     (r"unregister_netdevice\w*", "netdev", "removed a network interface", "Keep it until the workload stops."),
     (
-        r"\w+_sys_perf_event_open perf_(event_\w+|sched_delayed|ioctl|read|release|swevent_hrtimer)",
+        r"\w+_sys_perf_event_open perf_event_(release_kernel|exit_task|init_task) "
+        "perf_(sched_delayed|ioctl|read|swevent_hrtimer)",
         "perf",
         "used perf",
         "Start a profiler before the workload, and leave it running.",
     ),
-    (r"__sys_bpf bpf_\w+ do_seccomp", "bpf", "loaded or freed a BPF program or seccomp filter", _OFF_HOURS),
-    (r"tracepoint_\w+ ftrace_\w+ \w*register_kprobe", "tracing", "turned tracing on or off", _OFF_HOURS),
+    (
+        "__sys_bpf bpf_prog_free_deferred bpf_link_release do_seccomp",
+        "bpf",
+        "loaded or freed a BPF program or seccomp filter",
+        _OFF_HOURS,
+    ),
+    (
+        r"tracepoint_(add_func|probe_unregister) ftrace_(startup|shutdown) \w*(register|arm)_kprobe",
+        "tracing",
+        "turned tracing on or off",
+        _OFF_HOURS,
+    ),
     ("netstamp_clear", "timestamps", "turned packet timestamps on or off", "Keep one socket with timestamps open."),
     ("drop_caches_sysctl_handler", "drop-caches", "dropped the caches", _OFF_HOURS),
     ("set_max_huge_pages", "huge-pages", "changed the count of huge pages", "Reserve them at boot."),
@@ -76,7 +87,7 @@ _BY_FUNCTION = (
     ),
     (r"sched_cfs_\w+_timer", "cpu-quota", "ran the timer of a cgroup's CPU quota", "Remove CPUQuota= or cpu.max."),
     ("drain_all_stock", "cgroup-drain", "drained a memory cgroup, to remove or limit it", _OFF_HOURS),
-    ("proc_sys_call_handler", "sysctl", "changed a sysctl", "Set it at boot."),
+    ("proc_sys_call_handler", "sysctl", "wrote or read a sysctl", _OFF_HOURS),
     (r"\w*sched_setaffinity cpuset_\w+", "affinity", "changed the CPUs of a task", _OFF_HOURS),
     ("invalidate_bh_lrus", "block-device", "closed a block device or unmounted a file system", _OFF_HOURS),
     (r"_*lru_add_drain_all", "page-lists", "made the CPUs drain their lists of pages", _OFF_HOURS),
@@ -96,6 +107,7 @@ WAKE = Reason("wake-up", "woke {}", "A thread that polls needs no waking.")
 RAN = Reason("ran", "ran on the CPU")
 WOKE_UP = Reason("woke-up", "woke up on the CPU", "A thread that polls needs no waking.")
 SHARED = Reason("shared", "shared the CPU with another pinned task", "Give each thread a CPU of its own.")
+THROTTLED = Reason("throttled", "was throttled", "Remove its CPUQuota=, or set kernel.sched_rt_runtime_us to -1.")
 OWN_TIMER = Reason("timer", "set a timer", "Keep timers and sleeps in threads on housekeeping CPUs.")
 KERNEL_TIMER = Reason("kernel-timer", "set the kernel timer {}")
 TICK = Reason("tick", "ran the tick")

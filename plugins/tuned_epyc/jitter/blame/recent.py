@@ -5,18 +5,17 @@ from typing import Dict, Generic, Optional, TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-_GENERATION = 4096
-
 
 class Recent(Generic[K, V]):
-    """Keeps at least the last 4,096 entries that were set or read, and at most twice as many."""
+    """Keeps at least the last `size` entries that were set or read, and at most twice as many."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 4096) -> None:
+        self._size = size
         self._new: Dict[K, V] = {}
         self._old: Dict[K, V] = {}
 
     def set(self, key: K, value: V) -> None:
-        if len(self._new) >= _GENERATION:
+        if len(self._new) >= self._size:
             self._old, self._new = self._new, {}
         self._new[key] = value
 

@@ -9,9 +9,10 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import clock, counters, facts, result
 from tuned_epyc.jitter.blame import instance
 from tuned_epyc.jitter.blame.actors import Actors
-from tuned_epyc.jitter.blame.judge import Judge, Tenants, Verdict
+from tuned_epyc.jitter.blame.judge import Judge, Tenants
 from tuned_epyc.jitter.blame.ledger import Ledger
 from tuned_epyc.jitter.blame.records import Reader
+from tuned_epyc.jitter.blame.scene import Verdict
 from tuned_epyc.jitter.blame.siblings import Siblings
 from tuned_epyc.jitter.result import Blame
 
