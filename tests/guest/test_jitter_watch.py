@@ -257,8 +257,13 @@ def test_the_timer_writes_the_counters_of_a_workload_and_anyone_may_watch_it(gue
     assert (refused.returncode, "needs root" in refused.stderr) == (2, True)
 
 
-def test_compaction_leaves_locked_memory_alone(guest):
+def test_compaction_spares_locked_memory(guest):
+    # Dropping this cache later leaves holes, into which compaction can move the workload's pages.
+    guest.run("find /usr/share -type f | head -2000 | xargs cat >/dev/null")
+    allow = "vm.compact_unevictable_allowed"
     with trader(guest):
         guest.run("echo mlockall >/run/trader; sleep 5; sysctl vm.drop_caches=3; sleep 1")
-        risen, _, _ = counted(guest, "sysctl vm.compact_memory=1")
-    assert "TLB" not in risen[SPINNING]
+        ours, _, _ = counted(guest, "sysctl vm.compact_memory=1")
+        default, _, _ = counted(guest, f"sysctl {allow}=1 vm.compact_memory=1 {allow}=0")
+    print("Shootdowns:", ours[SPINNING], "and with the kernel's default:", default[SPINNING])
+    assert 5 * ours[SPINNING].get("TLB", 0) < default[SPINNING]["TLB"]

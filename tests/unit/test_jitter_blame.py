@@ -1,6 +1,7 @@
 """--blame on made-up traces. tests/guest/test_jitter_watch.py holds it against a real kernel."""
 
 import tracemalloc
+from collections import Counter
 
 import pytest
 
@@ -212,11 +213,11 @@ def test_a_task_that_has_left_is_not_blamed_for_a_later_quota(host):
     ]
 
 
-@pytest.mark.parametrize(("seconds", "first"), [(0, "stat-refresh"), (2, "untold")])
-def test_on_an_old_kernel_a_wake_up_explains_one_call_that_follows_at_once(host, seconds, first):
+@pytest.mark.parametrize(("seconds", "counts"), [(0, {"stat-refresh": 2, "untold": 1}), (2, {"untold": 3})])
+def test_on_an_old_kernel_a_wake_up_explains_one_ipi_of_each_kind_that_follows_at_once(host, seconds, counts):
     wake = waking(SHELL, WORKER, "try_to_wake_up vmstat_refresh") + pause(seconds)
-    found = blamed(host, wake, here("reschedule_entry"), arrival(), enabled=set()).result().culprits
-    assert [culprit.id for culprit in found] == [first, "untold"]
+    found = blamed(host, wake, here("reschedule_entry"), arrival(), arrival(), enabled=set()).result().culprits
+    assert Counter(culprit.id for culprit in found for _ in range(culprit.interrupts)) == counts
 
 
 def test_a_program_that_bpf_merely_observes_did_not_load_it(host):

@@ -64,7 +64,7 @@ class Judge:
             # An IPI with no function only makes the CPU reschedule, and one to the sender's own CPU is IRQ work.
             row = "RES" if fields["function"] == "0x0" else "IWI" if cpu == record.cpu else "CAL"
             waking = self._cpus[cpu].second_task(record.at_ns) if enqueues else None
-            self._cpus[cpu].send([row], waking or origin, record.at_ns)
+            self._cpus[cpu].send(row, waking or origin, record.at_ns)
 
     def _origin(self, record: Record, otherwise: Reason) -> Origin:
         """Whatever a measured CPU does in an interrupt belongs to that interrupt."""
@@ -91,8 +91,9 @@ class Judge:
             owner = actor if actor.pid else self._actors.actor(tid, record.at_ns)
             target.open = target.open._replace(origin=target.open.origin._replace(actor=owner))
         if not self._sees_ipis:
-            target.send(["IWI"], origin, record.at_ns)
-            target.send([] if is_local else ["CAL", "RES"], origin, record.at_ns)
+            # One wake-up can cost an IPI of each kind: to queue the task, to reschedule, and to restart the tick.
+            for row in ["IWI"] if is_local else _KINDS:
+                target.send(row, origin, record.at_ns)
 
     def _waker(self, record: Record, tid: int, target: Scene) -> Origin:
         woken = self._actors.actor(tid, record.at_ns)
@@ -166,7 +167,7 @@ class Judge:
         arriving, origin = self._actors.actor(tid, record.at_ns), here.woken.pop(tid)
         is_runnable, tenants = record.fields["state"].startswith("R"), self._tenants.threads
         if origin and not self._sees_ipis:
-            here.forget_ipis(list(_KINDS))
+            here.forget_ipis()
         if not is_runnable:
             here.leave(record.at_ns)
         if leaving.is_kernel or not is_runnable or (tid in tenants and record.tid not in tenants):

@@ -60,7 +60,7 @@ _BY_FUNCTION = (
         "compact_node compact_zone kcompactd",
         "compaction",
         "compacted memory",
-        _LOCK + " With vm.compact_unevictable_allowed at 0, it then stays put.",
+        _LOCK + " Compaction skips it while vm.compact_unevictable_allowed is 0.",
     ),
     ("vmstat_refresh", "stat-refresh", "refreshed the memory statistics", "Leave vm.stat_refresh alone."),
     ("vmstat_shepherd vmstat_update", "vmstat", "folded the memory statistics", "Raise vm.stat_interval."),

@@ -1,7 +1,7 @@
 """What is under way on one measured CPU. Each clue expires, so that nobody is blamed for what comes much later."""
 
 import math
-from typing import Dict, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, NamedTuple, Optional, Tuple
 
 from tuned_epyc.jitter.blame.actors import Actor
 from tuned_epyc.jitter.blame.reasons import Reason
@@ -35,22 +35,20 @@ class Scene:
         self.work: Optional[Origin] = None  # The kernel work that was last queued here.
         self.tick_need = "NONE"
         self.timer_ns = 0  # When the CPU's timer last fired.
-        self._sent: Dict[str, Tuple[Origin, int, Sequence[str]]] = {}
+        self._sent: Dict[str, Tuple[Origin, int]] = {}
         self._second_task: Optional[Origin] = None
         self._second_until_ns = math.inf
 
-    def send(self, rows: Sequence[str], origin: Origin, at_ns: int) -> None:
-        """An IPI is on its way, and will count in one of these rows of /proc/interrupts. A later IPI merges with it."""
-        self._sent.update(dict.fromkeys(rows, (origin, at_ns, rows)))
+    def send(self, row: str, origin: Origin, at_ns: int) -> None:
+        """An IPI is on its way, and will count in this row of /proc/interrupts. A later IPI merges with it."""
+        self._sent[row] = origin, at_ns
 
     def sender(self, row: str, at_ns: int) -> Optional[Origin]:
-        origin, sent_ns, rows = self._sent.get(row, (None, 0, ()))
-        self.forget_ipis(rows)
+        origin, sent_ns = self._sent.pop(row, (None, 0))
         return origin if at_ns - sent_ns <= _IPI_NS else None
 
-    def forget_ipis(self, rows: Sequence[str]) -> None:
-        for row in rows:
-            self._sent.pop(row, None)
+    def forget_ipis(self) -> None:
+        self._sent.clear()
 
     def join(self, origin: Origin) -> None:
         """Another task has come to the CPU, which restarts the tick."""
