@@ -80,6 +80,17 @@ def test_a_rival_is_left_alone_unless_forced_and_then_named(guest):
     assert causes["task rival"]["total_ns"] > 500_000_000
 
 
+def test_records_that_perf_loses_on_a_busy_cpu_are_counted(guest):
+    guest.run(f"systemd-run -q --collect --unit=busy taskset -c {CPU} perf bench sched pipe -l 100000000")
+    # While jitter is stopped, nothing empties perf's buffer.
+    pause = f"{SAMPLER_PID}; sleep 3; parent=$(($(ps -o ppid= $pid))); kill -STOP $parent; sleep 5; kill -CONT $parent"
+    try:
+        run = json.loads(guest.run(f"({pause}) >&2 & {JITTER} --force --duration 12 & wait").stdout)
+    finally:
+        guest.run("systemctl stop busy")
+    assert any(re.search(r"lost [0-9,]+ records", warning) for warning in run["warnings"]), run["warnings"]
+
+
 def test_a_restarted_tick_is_named(guest):
     # The kernel checks a limit on CPU time from the tick.
     causes = causes_during(guest, f"{SAMPLER_PID}; prlimit --pid $pid --cpu=1000")
