@@ -5,9 +5,10 @@ import re
 from typing import Dict, List, Optional
 
 from tuned_epyc import cmdline
+from tuned_epyc.bridge import published
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host.system import Host
-from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
+from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, none_of, unavailable
 from tuned_epyc.verify.values import meets
 
 # TuneD applies these folders again after the profile. Of two files with the same name, the first folder's wins.
@@ -20,6 +21,8 @@ _THP_OPTIONS = {
 }
 # The kernel zeroes the ratio when the bytes are set, and the other way round.
 _TWINS = {"vm.dirty_ratio": "vm.dirty_bytes", "vm.dirty_background_ratio": "vm.dirty_background_bytes"}
+# Release 1.3.0 did not set these. An upgrade restarts nothing, so they must not fail a host until TuneD has seen them.
+_NEWER = ("vm.compaction_proactiveness", "vm.compact_unevictable_allowed")
 
 
 def checks(host: Host, active: Active, pending: bool) -> List[Check]:
@@ -57,8 +60,16 @@ def _sysctl(host: Host, name: str, expected: str) -> Check:
     if override:
         fix = f"Take the line out of {override} and run `systemctl restart tuned`, or set the value in a child profile."
         return Check(check_id, FAILED, expected, f"{actual}, set by {override}", fix)
+    if not good and name in _NEWER and _was_upgraded(host):
+        fix = "The upgraded profile sets this. Run `systemctl restart tuned`, or reboot."
+        return Check(check_id, ADVICE, expected, actual, fix)
     fix = f"Run `sysctl -w {name}='{expected.lstrip('<>')}'`, and find what changed the value."
     return judged(check_id, good, expected, actual, fix)
+
+
+def _was_upgraded(host: Host) -> bool:
+    """Whether this package was installed after TuneD last loaded the profile."""
+    return host.exists(published.PLAN) and os.stat(__file__).st_ctime > os.stat(host.path(published.PLAN)).st_mtime
 
 
 def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:

@@ -12,7 +12,9 @@ from .ssh import Ssh
 
 SSH_READY = "guest-accepts-ssh"
 BOOT_TIMEOUT = 600
-APT_INSTALL = "DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends"
+# Where a test has edited a settings file that the new package changes, dpkg asks. We give its default answer: keep it.
+KEEP_SETTINGS = "-o Dpkg::Options::=--force-confold"
+APT_INSTALL = f"DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends {KEEP_SETTINGS}"
 DEBS = "/var/tmp/debs"
 NIC_MAC = "52:54:00:00:00:01"
 FIND_NIC = f"grep -ls {NIC_MAC} /sys/class/net/*/address"
