@@ -57,7 +57,7 @@ _BY_FUNCTION = (
     ("drop_caches_sysctl_handler", "drop-caches", "dropped the caches", _OFF_HOURS),
     ("set_max_huge_pages", "huge-pages", "changed the count of huge pages", "Reserve them at boot."),
     (
-        "compact_node compact_zone kcompactd",
+        "sysctl_compaction_handler compact_node compact_zone kcompactd",
         "compaction",
         "compacted memory",
         _LOCK + " Compaction skips it while vm.compact_unevictable_allowed is 0.",
