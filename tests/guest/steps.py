@@ -61,6 +61,14 @@ def activate(guest, profile):
     return done.stdout + done.stderr
 
 
+def boot_isolated(guest):
+    """Boots into epyc-lowlatency, and stops irqbalance, which would move IRQs during a test."""
+    guest.install_ours()
+    guest.run("tuned-adm profile epyc-lowlatency", timeout=300)
+    guest.reboot()
+    guest.run("systemctl stop irqbalance")
+
+
 def verify(guest, status, prefix=""):
     """The checks by id, after seeing that verify ended with this status."""
     done = guest.run(f"{prefix} epyc-verify --format json", check=False)

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+import steps
+
 CPU = 5
 JITTER = f"epyc-tune jitter --cpus {CPU} --duration 3 --format json"
 FAIR_SERVER = f"/sys/kernel/debug/sched/fair_server/cpu{CPU}/runtime"
@@ -13,11 +15,7 @@ SAMPLER_PID = "until pid=$(pgrep -x epyc-sampler); do sleep 0.2; done"
 
 @pytest.fixture(scope="module", autouse=True)
 def isolated(guest):
-    guest.install_ours()
-    guest.run("tuned-adm profile epyc-lowlatency", timeout=300)
-    guest.reboot()
-    # irqbalance would move back the IRQ that a test steers to the measured CPU.
-    guest.run("systemctl stop irqbalance")
+    steps.boot_isolated(guest)
 
 
 def causes_during(guest, disturbance, options=""):

@@ -53,10 +53,8 @@ SOURCES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def isolated(guest):
-    guest.install_ours()
-    guest.run("tuned-adm profile epyc-lowlatency", timeout=300)
-    guest.reboot()
-    guest.run("systemctl stop irqbalance; modprobe -a msr cpuid")
+    steps.boot_isolated(guest)
+    guest.run("modprobe -a msr cpuid")
     guest.put(Path(__file__).parent / "trader.py", "/root/trader.py")
 
 

@@ -141,6 +141,8 @@ def test_each_of_240_cpus_is_measured_or_named_and_fails_the_run(tmp_path):
     host.save(CPU_FOLDER + "/online", "0-254")
     host.save("/sampler", STAND_IN.format(python=sys.executable, root=tmp_path))
     program.chmod(0o755)
+    for name in ("interrupts", "softirqs"):
+        host.save(f"/proc/{name}", "")
     places = preflight.place(host, None, False)
     run = session.measure(host, str(program), Request(places.measured, 1, 1, 0, False), places, lambda _: None)
     assert places.controller == parse("0-3,64-67,128-131,192-195")

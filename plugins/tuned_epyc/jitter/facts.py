@@ -33,7 +33,7 @@ class Facts(NamedTuple):
 
 def read(host: Host, cpus: CpuSet) -> Dict[int, Facts]:
     plan, words = published.read_plan(host), cmdline.for_kernel(cmdline.split(host.get("/proc/cmdline") or ""))
-    tickless, unbalanced = host.cpus("nohz_full"), host.cpus("isolated") | cgroups.unbalanced(host)
+    tickless, unbalanced = host.cpus("nohz_full"), cgroups.unbalanced(host)
     # The kernel offloads the RCU callbacks of every nohz_full CPU, whether or not rcu_nocbs names it.
     offloaded = tickless | _rcu_nocbs(words, cpus)
     irqs = (name for name in host.names("/proc/irq") if name.isdigit())

@@ -32,14 +32,14 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
     # Opening and closing perf events and tracepoints interrupts every CPU, so both happen outside the run.
     tracker, log = Tracker(host, request.cpus, places.isolated), gaps.Log(request.cpus)
     team = Team(_samplers(host, program, request, places))
-    pinned = Residents(host, request.cpus, places.isolated)
+    pinned = Residents(host, request.cpus, places.isolated) if blame else None
     with stops.requests() as stopped, tracing(host, request.cpus, blame) as tracer:
         with team:
             host.sleep(_WAIT_FOR_TICK_STOP_S)
             started, calendar = clock.started(), clock.Calendar()
             tracker.begin(team.tids)
             before = _snapshot(host, team)
-            if tracer:
+            if tracer and pinned:
                 tracer.begin(Tenants(set(team.tids.values()), pinned.includes), places.siblings, log.note)
             stopped_early = _sample(team, tracker, tracer, stopped, progress)
             if tracer:
@@ -103,9 +103,8 @@ def _sample(sampler: Team, tracker: Tracker, tracer: Optional[Tracer], stopped: 
 
 def _snapshot(host: Host, sampler: Team) -> Snapshot:
     """Reads every file before parsing any, so that the counters cover little more than the run itself."""
-    irqs, softirqs = host.get("/proc/interrupts") or "", host.get("/proc/softirqs") or ""
     texts = {cpu: host.get(f"/proc/{sampler.pids[cpu]}/task/{tid}/status") or "" for cpu, tid in sampler.tids.items()}
-    return Snapshot(counters.parse(irqs), counters.parse(softirqs), {cpu: _fields(t) for cpu, t in texts.items()})
+    return Snapshot(*counters.read(host), {cpu: _fields(t) for cpu, t in texts.items()})
 
 
 def _fields(status: str) -> Dict[str, str]:

@@ -35,22 +35,26 @@ class Instance:
             self._write(f"options/{option}", "1")
         for event in events.EVENTS:
             if self._host.exists(f"{self._folder}/events/{event.path}/enable"):
-                self._enable(event, [events.filter_text(template, cpus) for template in event.filters])
+                self._enable(event, cpus)
 
-    def _enable(self, event: events.Event, filters: List[str]) -> None:
-        first, *others = filters
-        try:
-            self._write(f"events/{event.path}/filter", first or "0")
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            if others:
-                return self._enable(event, others)
-            raise UserError(f"the kernel refuses our filter for {event.name}", "Name fewer ranges of CPUs.") from None
+    def _enable(self, event: events.Event, cpus: CpuSet) -> None:
+        condition = self._set_filter(event, cpus)
         if event.with_stack:
-            self._write(f"events/{event.path}/trigger", "stacktrace" + (f" if {first}" if first else ""))
+            self._write(f"events/{event.path}/trigger", "stacktrace" + (f" if {condition}" if condition else ""))
         self._write(f"events/{event.path}/enable", "1")
-        return self.enabled.add(event.name)
+        self.enabled.add(event.name)
+
+    def _set_filter(self, event: events.Event, cpus: CpuSet) -> str:
+        """Sets the first of the event's filters that this kernel accepts, and returns it."""
+        for template in event.filters:
+            condition = events.filter_text(template, cpus)
+            try:
+                self._write(f"events/{event.path}/filter", condition or "0")
+                return condition
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+        raise UserError(f"the kernel refuses our filter for {event.name}", "Name fewer ranges of CPUs.")
 
     def record(self, on: bool) -> None:
         """Pauses or resumes, which interrupts no CPU."""

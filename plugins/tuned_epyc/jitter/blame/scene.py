@@ -1,4 +1,4 @@
-"""What is under way on one measured CPU. Each clue expires, so that nobody is blamed for what comes much later."""
+"""What is under way on one measured CPU. An IPI or a second task explains only what follows soon."""
 
 import math
 from typing import Dict, NamedTuple, Optional, Tuple

@@ -100,21 +100,18 @@ def tracing(host: Host, cpus: CpuSet, wanted: bool) -> Iterator[Optional[Tracer]
     if not wanted:
         yield None
         return
-    before = _interrupts(host)
+    before, _ = counters.read(host)
     with instance.opened(host) as trace:
         trace.set_up(cpus)
-        turning_on = _cost(before, _interrupts(host), cpus)
+        turning_on = _calls_since(host, before, cpus)
         tracer = Tracer(host, cpus, trace)
         yield tracer
-        before = _interrupts(host)
-    turning_off = _cost(before, _interrupts(host), cpus)
+        before, _ = counters.read(host)
+    turning_off = _calls_since(host, before, cpus)
     tracer.cost = max((count + turning_on.get(cpu, 0) for cpu, count in turning_off.items()), default=0)
 
 
-def _interrupts(host: Host) -> counters.Counters:
-    return counters.parse(host.read("/proc/interrupts"))
-
-
-def _cost(before: counters.Counters, after: counters.Counters, cpus: CpuSet) -> Dict[int, int]:
+def _calls_since(host: Host, before: counters.Counters, cpus: CpuSet) -> Dict[int, int]:
+    after, _ = counters.read(host)
     online = cpus & before.columns.keys() & after.columns.keys()
     return {cpu: counters.risen(before, after, cpu).get("CAL", 0) for cpu in online}
