@@ -15,6 +15,7 @@ from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, metrics, preflight, watch
 from tuned_epyc.jitter.clock import SECOND
 from tuned_epyc.jitter.history import SLOTS, History
+from tuned_epyc.jitter.residents import Residents
 
 WATCH = ("jitter", "--watch", "--cpus", CPU, "--duration", 0.2)
 
@@ -64,6 +65,17 @@ def test_each_rise_is_counted_once_and_placed_in_its_second(tmp_path, monkeypatc
     ]
     assert [event.times for event in busy.events] == [3, 2, 1, 4, 3]
     assert (quiet.interrupts, quiet.first, quiet.timeline) == (0, None, [])
+
+
+def test_a_visitor_that_one_search_happens_to_catch_is_no_resident(tmp_path):
+    host = Machine(tmp_path)
+    host.add_task("8", 8, "R", pid=10)
+    found = Residents(host, parse("8"), parse("8-31"))
+    host.add_task("8", 8, "R", pid=11)
+    found.search()
+    assert (10 in found, 11 in found, found.includes(11, "")) == (True, False, False)
+    found.search()
+    assert (11 in found, found.includes(11, "")) == (True, True)
 
 
 def test_a_cpu_that_goes_offline_fails_the_watch(tmp_path, monkeypatch):

@@ -30,22 +30,25 @@ class Residents:
         self._host, self._cpus, self._reserved = host, cpus, cpus | reserved
         self._threads: Dict[int, Thread] = {}
         self._counts: Dict[int, int] = {}
-        self.search()
+        self.search(is_first=True)
 
     def __contains__(self, tid: object) -> bool:
-        return tid in self._threads
+        """Whether the thread was here at the start, or at the last two searches. A brief visitor is no resident."""
+        return tid in self._settled
 
     def includes(self, pid: int, unit: str) -> bool:
         """Whether the process has a thread here, or is a workload's. A service still counts after a restart."""
         return pid in self._pids or unit in self._services
 
-    def search(self) -> None:
+    def search(self, is_first: bool = False) -> None:
         """Goes through every thread of the machine. A thread's preemptions count from when it is found."""
         masks = pinned.reaching(self._host, tasks.processes(self._host), self._cpus)
         threads = pinned.describe(self._host, [each for each in masks if each[2] <= self._reserved])
+        settled = [thread for thread in threads if is_first or thread.task.tid in self._threads]
         self._threads = {thread.task.tid: thread for thread in threads}
-        self._pids = {thread.task.pid for thread in threads}
-        self._services = {thread.unit for thread in threads if thread.unit.endswith(".service")}
+        self._settled = {thread.task.tid for thread in settled}
+        self._pids = {thread.task.pid for thread in settled}
+        self._services = {thread.unit for thread in settled if thread.unit.endswith(".service")}
         self._services.update(unit for placed in record.read(self._host) for unit in placed.workload.units)
         self._counts = {each.task.tid: self._counts.get(each.task.tid, each.preemptions) for each in self.readings()}
 
