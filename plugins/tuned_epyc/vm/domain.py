@@ -10,6 +10,7 @@ from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.vm import request
 from tuned_epyc.vm.guest import Shape
+from tuned_epyc.vm.wishes import NONE, Wishes
 
 LIMIT_MB = 4
 
@@ -39,6 +40,8 @@ class Domain(NamedTuple):
     devices: Tuple[str, ...]  # PCI addresses.
     default_pages: bool = False  # <hugepages/> names no size, so the guest gets the host's default size.
     running: bool = False
+    hypervisor: str = "libvirt"  # Or proxmox, or xen: the format of the guest's file.
+    wishes: Wishes = NONE  # The marks in the file, and its mode of SEV.
 
     @property
     def cpus(self) -> CpuSet:

@@ -8,6 +8,7 @@ from typing import Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tup
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.vm.pool import Claim, Pool
+from tuned_epyc.vm.wishes import NONE, Wishes
 
 _MOST_XAPIC_ID = 254
 
@@ -48,6 +49,7 @@ class Guest(NamedTuple):
     whole_ccxs: bool  # Each guest die is a whole host CCX, so the host's cache layout can be passed through.
     floating: bool
     devices: Tuple[Device, ...]
+    wishes: Wishes = NONE
 
     @property
     def memory(self) -> int:
