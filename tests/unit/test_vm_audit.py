@@ -6,7 +6,7 @@ from machines import EPYC_7702, plan_for
 from test_vm_placement import place
 from tuned_epyc.host.system import Host
 from tuned_epyc.units import GIB
-from tuned_epyc.vm import audit, domain, supply
+from tuned_epyc.vm import audit, domain, memory, supply
 from tuned_epyc.vm.formats import libvirt
 
 PLAN = plan_for(EPYC_7702, "kvm-host")
@@ -105,17 +105,15 @@ def test_defined_guests_count_against_the_memory_of_their_node():
 def test_a_guest_that_names_no_page_size_counts_against_the_hosts_pages():
     settings = {"hugepages": "200G", "hugepage_size": "1G"}
     bare = edited(xmls("vcpus=8,memory=4G", **settings)[0], "<page size='1048576' unit='KiB'/>", "")
-    assert supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None).free_bytes == (
-        96 * GIB,
-        100 * GIB,
-    )
+    pool = supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None)
+    assert pool.free_bytes[GIB] == (96 * GIB, 100 * GIB)
 
 
 def test_on_a_live_host_it_gets_the_kernels_default_size(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("HugePages_Surp:        0\nHugepagesize:    1048576 kB\n")
     bare = edited(SMALL, "<nosharepages/>", "<hugepages/>")
-    assert supply.pool_for(PLAN, [], Host(str(tmp_path)), bare).page_bytes == GIB
+    assert memory.with_page_size(PLAN, Host(str(tmp_path)), bare).page_bytes == GIB
 
 
 def test_free_huge_pages_of_a_live_host(tmp_path):
@@ -128,6 +126,6 @@ def test_free_huge_pages_of_a_live_host(tmp_path):
     running = known._replace(running=True)
 
     def room(defined, retuned=None):
-        return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes]
+        return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes[GIB]]
 
     assert (room([]), room([known]), room([running]), room([running], known)) == ([10, 40], [6, 40], [10, 40], [14, 40])

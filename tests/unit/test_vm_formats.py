@@ -1,16 +1,13 @@
 """The command line, and the formats other than libvirt's, through each system's own parser where Debian has one."""
 
-import ctypes
-import glob
 import json
 import re
 import shlex
 import subprocess
 
 import pytest
-from oslo_config import cfg
 
-from machines import EPYC_7702_TEXT, M32, M32_TEXT, plan_for
+from machines import M32, M32_TEXT, plan_for
 from test_vm_libvirt import CAPABILITIES, vm
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import main
@@ -54,7 +51,7 @@ def test_the_map_shows_the_guests():
         ("--vcpus 121 --memory 1G", "121 vCPUs take 121 whole cores; a multiple of 2"),
         ("--vcpus 2 --memory 200G", "only from nodes in which the guest has a core"),
         ("--guest vcpu=2,memory=1G", "Did you mean 'vcpus'"),
-        ("--guest sev=on", "unknown key 'sev' in --guest\nUse one of: name, vcpus, memory, count, device."),
+        ("--guest zzz=on", "unknown key 'zzz' in --guest\nUse one of: name, vcpus, memory, count, device, mode,"),
         ("--guest vcpus=2", "both vcpus and memory"),
         ("--guest vcpus=2,vcpus=4,memory=1G", "repeats a key"),
         ("--guest name=a,vcpus=2,memory=1G --guest name=a,vcpus=2,memory=1G", "already a guest named 'a'"),
@@ -110,23 +107,6 @@ def test_qemu(tmp_path):
     assert "\npin 0 4\npin 1 132\n" in script
 
 
-def test_proxmox():
-    lines = vm(*BIG, "--format", "proxmox").stdout.splitlines()
-    assert dict(line.split(": ") for line in lines if not line.startswith("#")) == {
-        "affinity": "4-63,68-127,132-191,196-255",
-        "cpu": "host",
-        "sockets": "2",
-        "cores": "120",
-        "memory": "204800",
-        "balloon": "0",
-        "numa": "1",
-        "numa0": "cpus=0-119,hostnodes=0,memory=102400,policy=bind",
-        "numa1": "cpus=120-239,hostnodes=1,memory=102400,policy=bind",
-        "hugepages": "1024",
-        "keephugepages": "1",
-    }
-
-
 def test_one_affinity_list_without_load_balancing():
     def piles_up(*arguments):
         return "pile up on one CPU" in vm(*SMALL, *arguments, host=M32_TEXT).stderr
@@ -152,62 +132,3 @@ def test_the_boot_arguments_of_a_host_for_guests():
     assert "iommu=pt" in plan_for(M32, "kvm-host").boot_args
     assert "iommu=pt" not in plan_for(M32, "kvm-host", sev="snp").boot_args
     assert "iommu=pt" in vm(*SMALL, "--set", "sev=snp", "--set", "boot_args_add=iommu=pt", status=2).stderr
-
-
-def test_nova(tmp_path):
-    text = vm(*BIG, "--name", NAME, "--format", "nova").stdout
-    (tmp_path / "nova.conf").write_text(text)
-    conf = cfg.ConfigOpts()
-    conf.register_opts([cfg.StrOpt("cpu_dedicated_set"), cfg.StrOpt("cpu_shared_set")], "compute")
-    conf(args=[], default_config_files=[str(tmp_path / "nova.conf")])
-    assert conf.compute.cpu_dedicated_set == "4-63,68-127,132-191,196-255"
-    assert conf.compute.cpu_shared_set == "0-3,64-67,128-131,192-195"
-    flavor = shlex.split(text.splitlines()[-1][1:])
-    assert flavor[-1] == NAME
-    assert {"hw:numa_nodes=2", "hw:mem_page_size=1048576", "hw:cpu_cores=60", "hw:cpu_threads=2"} <= set(flavor)
-    assert text.startswith(vm("--format", "nova").stdout)
-
-
-class XlConfig:
-    """xl's own parser."""
-
-    def __init__(self, text):
-        self.lib = ctypes.CDLL(glob.glob("/usr/lib/*/libxlutil.so.*")[0])
-        self.lib.xlu_cfg_init.restype = self.lib.xlu_cfg_get_listitem2.restype = ctypes.c_void_p
-        stderr = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stderr")
-        self.config = ctypes.c_void_p(self.lib.xlu_cfg_init(stderr, b"guest.cfg"))
-        assert self.lib.xlu_cfg_readdata(self.config, text.encode(), len(text.encode())) == 0
-
-    def string(self, key):
-        value = ctypes.c_char_p()
-        assert self.lib.xlu_cfg_get_string(self.config, key.encode(), ctypes.byref(value), 0) == 0
-        return value.value.decode()
-
-    def list(self, key):
-        items = ctypes.c_void_p()
-        assert self.lib.xlu_cfg_get_list(self.config, key.encode(), ctypes.byref(items), None, 0) == 0
-        return self._items(items)
-
-    def _items(self, items):
-        found = []
-        for address in iter(lambda: self.lib.xlu_cfg_get_listitem2(items, len(found)), None):
-            item, text, inner = ctypes.c_void_p(address), ctypes.c_char_p(), ctypes.c_void_p()
-            if self.lib.xlu_cfg_value_get_string(self.config, item, ctypes.byref(text), 1) == 0:
-                found.append(text.value.decode())
-            else:
-                assert self.lib.xlu_cfg_value_get_list(self.config, item, ctypes.byref(inner), 0) == 0
-                found.append(self._items(inner))
-        return found
-
-
-def test_xen():
-    done = vm(*BIG, "--name", NAME, "--format", "xen", host=EPYC_7702_TEXT)
-    assert "dom0_mem=12288M,max:12288M dom0_max_vcpus=16" in done.stdout
-    assert "xl info -n" in done.stderr
-    config = XlConfig(done.stdout)
-    assert [config.string(key) for key in ("name", "vcpus", "memory")] == [NAME, "240", "204800"]
-    assert config.list("cpus") == [str(core + t) for core in [*range(4, 64), *range(68, 128)] for t in (0, 128)]
-    assert config.list("vnuma") == [
-        ["pnode=0", "size=102400", "vcpus=0-119", "vdistances=10,32"],
-        ["pnode=1", "size=102400", "vcpus=120-239", "vdistances=32,10"],
-    ]

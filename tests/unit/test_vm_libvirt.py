@@ -272,9 +272,8 @@ def test_an_empty_value_is_not_taken_for_the_default(option):
 
 def test_sev_without_capabilities():
     assert (sev.usual("sev", ROME).cbitpos, sev.usual("snp", GENOA).cbitpos) == (47, 51)
-    for mode, processor in [("snp", ROME), ("sev", Processor())]:
-        with pytest.raises(UserError):
-            sev.usual(mode, processor)
+    with pytest.raises(UserError):
+        sev.usual("sev", Processor())
 
 
 @pytest.mark.parametrize(("old", "new", "cause"), [('"q35"', '"pc"', "q35"), (' firmware="efi"', "", "UEFI")])

@@ -8,23 +8,27 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import Device, Node, Processor, in_order
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import cautions, guest, packing, request, supply
+from tuned_epyc.vm import cautions, guest, intent, packing, request, supply
 from tuned_epyc.vm.guest import Shape
 
 NAPLES = Processor("AMD EPYC 7601 32-Core Processor", 0x17, 0x01)
 NPS4 = machine(sockets=2, nodes=4, ccxs=4, memory=32 * GIB)
 
 
-def place(topology, *specs, floating=False, defined=(), **settings):
+def asked(topology, specs, floating=False, defined=(), **settings):
     plan = plan_for(topology, "kvm-host", **settings)
-    pool = supply.pool_for(plan, defined, None)
-    requests = request.expand([request.parse_order(spec) for spec in specs], topology)
-    return guest.from_claims(pool, packing.pack(pool, requests), floating)
+    usual = intent.defaults(plan)._replace(mode="floating" if floating else "pinned")
+    requests = request.expand([request.parse_order(spec, usual) for spec in specs], topology)
+    return supply.pool_for(plan, defined, None), [intent.settled(topology, each) for each in requests]
 
 
-def warnings(topology, spec, **settings):
-    requests = request.expand([request.parse_order(spec)], topology)
-    return " ".join(cautions.about_guests(topology, requests, place(topology, spec, **settings)))
+def place(topology, *specs, **options):
+    pool, requests = asked(topology, specs, **options)
+    return guest.from_claims(pool, packing.pack(pool, requests))
+
+
+def warnings(topology, *specs, **settings):
+    return " ".join(cautions.about_guests(*asked(topology, specs, **settings), place(topology, *specs, **settings)))
 
 
 def pins_of(cores):

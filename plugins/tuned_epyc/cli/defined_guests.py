@@ -4,22 +4,40 @@ import argparse
 from typing import List, Sequence
 
 from tuned_epyc.errors import UserError
-from tuned_epyc.vm import domain, hypervisor
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import Topology
+from tuned_epyc.vm import guest_files, hypervisor
 from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.formats import proxmox
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--existing", metavar="FILE", nargs="+", action="append", help="domain XML of guests unknown to libvirt")
+    add(
+        "--existing",
+        metavar="FILE",
+        nargs="+",
+        action="append",
+        help="files of further guests: libvirt, Proxmox or Xen",
+    )
     add("--connect", metavar="URI", help=f"libvirt's address (default: {hypervisor.DEFAULT_URI}; none with --topology)")
 
 
-def saved(args: argparse.Namespace, more: Sequence[str] = ()) -> List[Domain]:
-    return [domain.read(path)[1] for path in [*(path for group in args.existing or [] for path in group), *more]]
+def saved(args: argparse.Namespace, topology: Topology, more: Sequence[str] = ()) -> List[Domain]:
+    paths = [*(path for group in args.existing or [] for path in group), *more]
+    return [guest_files.read(path, topology)[1] for path in paths]
+
+
+def with_proxmox(known: List[Domain], topology: Topology, live: Host, warnings: List[str]) -> List[Domain]:
+    return _merged(known, proxmox.found(live, topology, warnings))
+
+
+def _merged(known: List[Domain], listed: List[Domain]) -> List[Domain]:
+    """A guest from a file replaces the host's guest of the same name."""
+    return known + [each for each in listed if all(each.name != other.name for other in known)]
 
 
 def with_libvirts(args: argparse.Namespace, known: List[Domain], is_needed: bool, warnings: List[str]) -> List[Domain]:
-    """Adds libvirt's guests. A known guest replaces libvirt's domain of the same name."""
     try:
         listed = hypervisor.domains(args.connect or hypervisor.DEFAULT_URI)
     except UserError as error:
@@ -27,4 +45,4 @@ def with_libvirts(args: argparse.Namespace, known: List[Domain], is_needed: bool
             raise
         warnings.append(f"Guests that are already defined were not taken into account: {error.problem}")
         return known
-    return known + [each for each in listed if all(each.name != other.name for other in known)]
+    return _merged(known, listed)

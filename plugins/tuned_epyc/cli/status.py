@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     plan = plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
     workloads = ownership.in_force(args, plan)
     warnings = _about_host(live, plan) if live and args.workloads is None else []
-    defined = defined_guests.saved(args)
+    defined = defined_guests.saved(args, plan.topology)
+    if live:
+        defined = defined_guests.with_proxmox(defined, plan.topology, live, warnings)
     if args.connect is not None or (live and live.exists("/run/libvirt")):
         defined = defined_guests.with_libvirts(args, defined, False, warnings)
     found = survey.take(plan, workloads, ownership.owners(args, plan, workloads), defined, live, warnings)

@@ -1,9 +1,9 @@
 """Place virtual machines on whole cores and CCXs, and print the result for libvirt, QEMU, Proxmox,
-Nova or Xen. Also retunes a libvirt domain, and audits defined ones. Nothing is defined or started."""
+Nova or Xen. Also retunes a guest's file, and audits guests. Nothing is defined or started."""
 
 import argparse
 import sys
-from typing import List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import defined_guests, described, options, ownership, vm_output
@@ -13,8 +13,22 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import audit, cautions, domain, guest, packing, report, request, supply
+from tuned_epyc.vm import (
+    audit,
+    cautions,
+    devices,
+    guest,
+    guest_files,
+    intent,
+    memory,
+    packing,
+    report,
+    request,
+    supply,
+    wishes,
+)
 from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.formats import proxmox
 from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.supply import Others
 from tuned_epyc.workloads.room import pages_by_node
@@ -26,12 +40,14 @@ epyc-tune vm --audit"""
 
 _SIZING = ("vcpus", "memory", "count", "name", "device")
 _CONFLICTS = {
-    "audit": (*_SIZING, "guest", "mode", "diff", "output"),
+    "audit": (*_SIZING, "guest", *wishes.KEYS, "diff", "output"),
     "guest": _SIZING,
     "domain": ("guest", "count", "name", "device"),
     "diff": ("output",),
 }
 _WITHOUT_LIBVIRT = ("proxmox", "nova", "xen")
+
+_Source = Tuple[str, Domain]  # The text of the file that --domain names, and its guest.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,38 +58,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the guest's name; with --count, NAME-1, NAME-2 and so on (default: guest-1, ...)")
     add("--device", metavar="PCI", action="append", help="pass this device through, and place the guest near it")
     add("--guest", metavar="SPEC", action="append", help="such as name=db,vcpus=16,memory=64G,count=2; repeatable")
-    add("--mode", choices=("pinned", "floating"), help="pin each vCPU to a CPU (default), or let it float in a CCX")
-    add("--domain", metavar="FILE", help="retune this libvirt domain, and print it")
+    add("--mode", choices=wishes.MODES, help="a CPU for each vCPU (default), floating in a CCX, or shared with others")
+    add("--threads", metavar="N", help="vCPUs on each core: 1, 2 or auto (default)")
+    add("--realtime", nargs="?", const="on", metavar="off", help="FIFO vCPUs with a core each, and locked memory")
+    add("--node", metavar="NODES", help="use only these NUMA nodes of the host")
+    add("--sev", metavar="MODE", help="off, sev, sev-es or snp (default: the sev setting)")
+    add("--page-size", metavar="SIZE", help="2M or 1G, or 4K for ordinary memory (default: as the settings reserve)")
+    add("--dies", metavar="off", help="show the guest no die for each CCX (default: on, except for Windows)")
+    add("--exclusive-l3", nargs="?", const="on", metavar="off", help="keep all others out of the guest's CCXs")
+    add("--packing", metavar="dense", help="fill CCXs that are in use first (default: spread)")
+    add("--domain", metavar="FILE", help="retune this file of a libvirt, Proxmox or Xen guest, and print it")
     add("--diff", action="store_true", help="with --domain, print only the changes")
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
     defined_guests.add_arguments(parser)
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
-    add("--format", choices=vm_output.FORMATS, help="the output (default: text; libvirt with --domain)")
+    add("--format", choices=vm_output.FORMATS, help="the output (default: text; with --domain, the file's own)")
     add("--output", metavar="DIR", help="write a file for each guest into this folder")
     options.add_plan(parser, "kvm-host")
 
 
 def run(args: argparse.Namespace) -> int:
-    args.format = args.format or ("libvirt" if args.domain is not None and not args.audit else "text")
     _check_usage(args)
-    plan = _plan(args)
-    warnings = list(plan.warnings)
-    defined, others = _defined(args, warnings), _others(args, plan, warnings)
-    if args.audit:
-        return _audit(args, plan, defined, others, warnings)
+    plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False)
+    plan = plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
     live = Host() if args.topology is None else None
-    if args.domain is None:
-        result = _place(args, plan, defined, others, live)
+    source = guest_files.read(args.domain, plan.topology) if args.domain is not None else None
+    _choose_format(args, source[1] if source and not args.audit else None)
+    warnings = list(plan.warnings)
+    defined, others = _defined(args, plan, live, source, warnings), _others(args, plan, warnings)
+    if args.audit:
+        faults = audit.faults(plan, defined, others, live)
+        warnings += dict.fromkeys(audit.unchecked(plan.topology, defined))
+        return _show_audit(args, plan, defined, others, faults, warnings)
+    if source is None:
+        result = _place(args, plan, defined, others, live, warnings)
     else:
-        result = _retune(args, plan, defined, others, live, warnings)
+        result = _retune(args, plan, defined, others, live, source, warnings)
+    if args.domcapabilities is not None and all(each.wishes.sev == "off" for each in result.guests):
+        problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
+        raise UserError(problem, "Add --sev sev, sev-es or snp, or leave out --domcapabilities.")
     warnings += [*_cautions(args, result, live), *cautions.about_emulators(result.guests, others.owners)]
     vm_output.show(args, result, warnings)
-    options.warn(warnings)
+    options.warn(dict.fromkeys(warnings))
     return EXIT_OK
 
 
 def _check_usage(args: argparse.Namespace) -> None:
-    given = {name for name, value in vars(args).items() if value not in (None, False)}
+    given = {name.replace("_", "-") for name, value in vars(args).items() if value not in (None, False)}
     for name in ("connect", "output"):
         if getattr(args, name) == "":
             raise UserError(f"--{name} is empty", "Give it a value, and check for an unset shell variable.")
@@ -81,32 +112,33 @@ def _check_usage(args: argparse.Namespace) -> None:
         for other in others:
             if {name, other} <= given:
                 raise UserError(f"--{name} and --{other} do not go together", "Use only one of the two options.")
-    if args.diff and (args.domain is None or args.format != "libvirt"):
-        raise UserError("--diff works only on a domain's libvirt XML", "Give --domain FILE, and no other --format.")
-    if args.audit and args.format not in ("text", "json", "svg"):
+    if args.audit and args.format not in (None, "text", "json", "svg"):
         raise UserError(f"--audit cannot print the {args.format} format", "Use --format text, json or svg.")
-    if args.output is not None and args.format not in vm_output.SUFFIXES:
-        raise UserError("--output needs a format with a file per guest", "Use --format libvirt, qemu, proxmox or xen.")
-    host_only = args.format in ("nova", "xen") and given.isdisjoint(_SIZING)
+    host_only = args.format in ("nova", "xen") and given.isdisjoint([*_SIZING, *wishes.KEYS])
     if not (given & {"audit", "guest", "domain"} or given >= {"vcpus", "memory"} or host_only):
         raise UserError("a guest needs a size", "Give --vcpus and --memory, or --guest, --domain or --audit.")
 
 
-def _plan(args: argparse.Namespace) -> Plan:
-    plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False)
-    if args.domcapabilities is not None and plan.settings.sev == "off":
-        problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
-        raise UserError(problem, "Add --set sev=sev, sev=sev-es or sev=snp, or leave out --domcapabilities.")
-    return plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
+def _choose_format(args: argparse.Namespace, old: Optional[Domain]) -> None:
+    args.format = args.format or (old.hypervisor if old else "text")
+    if args.diff and (old is None or args.format != old.hypervisor):
+        raise UserError("--diff works only on a guest's own file", "Give --domain FILE, and no other --format.")
+    if args.output is not None and args.format not in vm_output.SUFFIXES:
+        raise UserError("--output needs a format with a file per guest", "Use --format libvirt, qemu, proxmox or xen.")
 
 
-def _defined(args: argparse.Namespace, warnings: List[str]) -> List[Domain]:
-    saved = defined_guests.saved(args, [args.domain] if args.audit and args.domain is not None else [])
-    if args.connect is None and (args.topology is not None or args.format in _WITHOUT_LIBVIRT):
-        if args.audit and not saved:
-            raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
-        return saved
-    return defined_guests.with_libvirts(args, saved, args.audit and not saved, warnings)
+def _defined(
+    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[_Source], warnings: List[str]
+) -> List[Domain]:
+    known = defined_guests.saved(args, plan.topology) + ([source[1]] if source and args.audit else [])
+    if live:
+        known = defined_guests.with_proxmox(known, plan.topology, live, warnings)
+    formats = {args.format, *(domain.hypervisor for domain in known)}
+    if args.connect is not None or (live and not proxmox.is_host(live) and formats.isdisjoint(_WITHOUT_LIBVIRT)):
+        return defined_guests.with_libvirts(args, known, args.audit and not known, warnings)
+    if args.audit and not known and not live:
+        raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
+    return known
 
 
 def _others(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Others:
@@ -117,8 +149,14 @@ def _others(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Others
     return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads))
 
 
-def _audit(args: argparse.Namespace, plan: Plan, defined: List[Domain], others: Others, warnings: List[str]) -> int:
-    faults = audit.faults(plan, defined, others)
+def _show_audit(
+    args: argparse.Namespace,
+    plan: Plan,
+    defined: List[Domain],
+    others: Others,
+    faults: List[audit.Fault],
+    warnings: List[str],
+) -> int:
     if args.format == "json":
         options.print_json(report.audit_json(defined, faults))
     elif args.format == "svg":
@@ -129,19 +167,34 @@ def _audit(args: argparse.Namespace, plan: Plan, defined: List[Domain], others: 
     return EXIT_FAILED if faults else EXIT_OK
 
 
-def _orders(args: argparse.Namespace) -> List[Order]:
+def _wished(args: argparse.Namespace) -> Dict[str, str]:
+    given = {key: getattr(args, key.replace("-", "_")) for key in wishes.KEYS}
+    return {key: text for key, text in given.items() if text is not None}
+
+
+def _orders(args: argparse.Namespace, plan: Plan) -> List[Order]:
+    usual = wishes.parse(_wished(args), intent.defaults(plan))
     if args.vcpus is None:
-        return [request.parse_order(text) for text in args.guest or []]
+        return [request.parse_order(text, usual) for text in args.guest or []]
     vcpus = request.number(args.vcpus, "--vcpus")
     copies = 1 if args.count is None else request.number(args.count, "--count")
-    return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()))]
+    return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
 
 
-def _place(args: argparse.Namespace, plan: Plan, defined: List[Domain], others: Others, live: Optional[Host]) -> Result:
-    requests = request.expand(_orders(args), plan.topology, (known.name for known in defined))
+def _place(
+    args: argparse.Namespace,
+    plan: Plan,
+    defined: List[Domain],
+    others: Others,
+    live: Optional[Host],
+    warnings: List[str],
+) -> Result:
+    asked = request.expand(_orders(args, plan), plan.topology, (known.name for known in defined))
+    requests = [intent.settled(plan.topology, each) for each in asked]
     pool = supply.pool_for(plan, defined, live, None, others)
-    guests = guest.from_claims(pool, packing.pack(pool, requests), args.mode == "floating")
-    return Result(plan, requests, guests, defined, None, others.owners)
+    guests = guest.from_claims(pool, packing.pack(pool, requests))
+    warnings += cautions.about_guests(pool, requests, guests)
+    return Result(plan, guests, defined, None, others.owners)
 
 
 def _retune(
@@ -150,17 +203,23 @@ def _retune(
     defined: List[Domain],
     others: Others,
     live: Optional[Host],
+    source: _Source,
     warnings: List[str],
 ) -> Result:
-    text, old = domain.read(args.domain)
-    warnings += [] if live else cautions.about_assumed_pages(plan, old)
+    old = memory.with_page_size(plan, live, source[1])
+    request.check_name(old.name)
     vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
-    memory = old.memory if args.memory is None else request.memory(args.memory)
-    wanted = Request(old.name, vcpus, memory, tuple(filter(None, map(plan.topology.device, old.devices))))
+    size = old.memory if args.memory is None else request.memory(args.memory)
+    passed = tuple(filter(None, (devices.find(plan.topology, address) for address in old.devices)))
+    asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old)))
+    wanted = intent.settled(plan.topology, asked, old)
     pool = supply.pool_for(plan, defined, live, old, others)
-    guests = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)], args.mode == "floating")
+    (placed,) = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)])
+    warnings += cautions.grouped((old.name, text) for text in cautions.about_retune(plan, old, placed, bool(live)))
+    warnings += cautions.about_guests(pool, [wanted], [placed])
     rest = [owner for owner in supply.with_defined(plan, others.owners, defined) if owner.name != old.name]
-    return Result(plan, [wanted], guests, [other for other in defined if other.name != old.name], text, rest)
+    original = source[0] if args.format == old.hypervisor else None
+    return Result(plan, [placed], [other for other in defined if other.name != old.name], original, rest)
 
 
 def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) -> Sequence[str]:
@@ -172,7 +231,7 @@ def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) ->
     return [
         *cautions.about_host(plan.topology, result.others),
         *cautions.about_active(active, guests),
-        *cautions.about_guests(plan.topology, result.requests, guests),
+        *cautions.grouped((g.name, text) for g in guests for text in cautions.about_wishes(plan, g, bool(live))),
         *cautions.about_balancing(guests, unbalanced, one_list=args.format == "proxmox"),
-        *cautions.about_format(args.format, plan.topology, guests),
+        *cautions.grouped((g.name, text) for g in guests for text in vm_output.cautions(args.format, result, g)),
     ]

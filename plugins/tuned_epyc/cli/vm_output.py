@@ -15,10 +15,10 @@ from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import domain, hypervisor, report, sev
+from tuned_epyc.vm.cautions import about_cache
 from tuned_epyc.vm.domain import Domain
-from tuned_epyc.vm.formats import libvirt, nova, proxmox, qemu, xen
+from tuned_epyc.vm.formats import libvirt, libvirt_changes, nova, proxmox, qemu, xen
 from tuned_epyc.vm.guest import Guest
-from tuned_epyc.vm.request import Request
 
 FORMATS = ("text", "json", "svg", "libvirt", "qemu", "proxmox", "nova", "xen")
 SUFFIXES = {"libvirt": ".xml", "qemu": ".sh", "proxmox": ".conf", "xen": ".cfg"}
@@ -26,10 +26,9 @@ SUFFIXES = {"libvirt": ".xml", "qemu": ".sh", "proxmox": ".conf", "xen": ".cfg"}
 
 class Result(NamedTuple):
     plan: Plan
-    requests: List[Request]
     guests: List[Guest]
     others: List[Domain]  # The guests that are already defined.
-    original: Optional[str]  # The XML that is being retuned.
+    original: Optional[str]  # The file that is being retuned, if it is in the format that is printed.
     owners: Sequence[Owner]
 
 
@@ -44,31 +43,41 @@ def show(args: argparse.Namespace, result: Result, warnings: List[str]) -> None:
         print(report.as_svg(plan, guests, result.others, warnings, result.owners))
     elif args.format == "nova":
         kept = table.held(owner for owner in result.owners if owner.kind == table.WORKLOAD)
-        print(nova.host_config(plan, kept), *(nova.flavor(guest, plan) for guest in guests), sep="", end="")
+        print(nova.document(plan, guests, kept), end="")
     else:
         _deliver(args, result, _documents(args, result, warnings), warnings)
 
 
+def cautions(name: str, result: Result, guest: Guest) -> List[str]:
+    """What the format of this name cannot express, and what a retune changes in the guest's file."""
+    topology, original = result.plan.topology, result.original
+    if name == "nova":
+        return list(nova.cautions(topology, guest))
+    if name in ("proxmox", "xen"):
+        return list((proxmox.cautions if name == "proxmox" else xen.cautions)(topology, guest, original))
+    return [*about_cache(topology, guest), *(libvirt_changes.cautions(guest, original) if original else ())]
+
+
 def _documents(args: argparse.Namespace, result: Result, warnings: List[str]) -> List[str]:
-    plan, guests = result.plan, result.guests
+    plan, guests, original, topology = result.plan, result.guests, result.original, result.plan.topology
+    modes = sorted({guest.wishes.sev for guest in guests} - {"off"})
     if args.format == "proxmox":
-        return [proxmox.config(guest, plan.settings.sev) for guest in guests]
+        return [proxmox.retune(original, guest, topology) if original else proxmox.config(guest) for guest in guests]
     if args.format == "xen":
-        if plan.settings.sev != "off":
-            raise UserError("Xen's xl.cfg has no setting for SEV", "Use --set sev=off.")
-        return [xen.dom0(plan) + xen.config(guest) for guest in guests] or [xen.dom0(plan)]
-    amd, launch = generations.is_amd(plan.topology.processor), _launch(args, plan, warnings)
-    if args.format == "qemu":
-        return [qemu.script(guest, amd, launch) for guest in guests]
-    if result.original is not None:
-        return [libvirt.retune(result.original, guests[0], amd, launch)]
-    return [libvirt.new(guest, amd, launch) for guest in guests]
+        if modes:
+            raise UserError("Xen's xl.cfg has no setting for SEV", "Use --sev off.")
+        if original:
+            return [xen.retune(original, guests[0], topology)]
+        return [xen.dom0(plan) + xen.config(guest, topology) for guest in guests] or [xen.dom0(plan)]
+    amd, launches = generations.is_amd(topology.processor), {m: _launch(args, plan, m, warnings) for m in modes}
+    if original:
+        return [libvirt.retune(original, guest, amd, launches.get(guest.wishes.sev)) for guest in guests]
+    write = qemu.script if args.format == "qemu" else libvirt.new
+    return [write(guest, amd, launches.get(guest.wishes.sev)) for guest in guests]
 
 
-def _launch(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Optional[sev.Launch]:
-    mode, path = plan.settings.sev, args.domcapabilities
-    if mode == "off":
-        return None
+def _launch(args: argparse.Namespace, plan: Plan, mode: str, warnings: List[str]) -> sev.Launch:
+    path = args.domcapabilities
     if path is not None:
         return sev.from_capabilities(mode, domain.read_text(path, "capabilities file"), path)
     if args.connect is not None or (args.topology is None and args.format == "libvirt"):

@@ -49,3 +49,12 @@ def memory_channels(processor: Processor) -> int:
     if known is None:
         return 0
     return known.channels // 2 if re.search(r"EPYC (Embedded )?8", processor.name) else known.channels
+
+
+def lacks_sev(processor: Processor, mode: str) -> str:
+    """Says so if the processor is known to lack this mode of SEV, and is empty otherwise."""
+    known = generation(processor)
+    first = {"sev-es": "Rome", "snp": "Milan"}.get(mode)
+    if known and first and known in _GENERATIONS[: [g.name for g in _GENERATIONS].index(first)]:
+        return f"{known.name} processors cannot run sev = {mode}, which needs {first} or later"
+    return ""

@@ -19,7 +19,13 @@ def warnings(topology: Topology, profile: str, settings: Settings, split: Split)
         found += _about_sharing(topology, split)
         found += _about_vectors(topology, profile, settings, split)
         found += _about_confinement(topology, profile, split)
-    if settings.sev != "off" and settings.hugepages.amounts:
+    # A refusal here would leave such a host untuned at its next boot. `vm` refuses the guests instead.
+    lacking = generations.lacks_sev(topology.processor, settings.sev)
+    if lacking:
+        found.append(f"{lacking}. No such guest will start.")
+    if settings.sev == "snp" and settings.hugepages.amounts:
+        found.append("SEV-SNP guests cannot use reserved huge pages. Leave enough ordinary memory for them.")
+    elif settings.sev != "off" and settings.hugepages.amounts:
         found.append("Some hosts (SLES 15 SP1) cannot start an SEV guest on reserved huge pages. Try one guest first.")
     return found
 

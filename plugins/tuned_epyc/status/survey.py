@@ -16,6 +16,7 @@ from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
 from tuned_epyc.vm import cautions, supply
+from tuned_epyc.vm import memory as guest_memory
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.workloads.model import Placed
 from tuned_epyc.workloads.room import pages_by_node
@@ -95,9 +96,9 @@ def _memory(
         pages = {size: int(live.get(path_of(node.id, size, "free_hugepages")) or 0) for size in sizes}
         return int(free.group(1)) * units.KIB if free else None, pages
     size, reserved = SIZES[plan.settings.hugepage_size], pages_by_node(plan, []).get(node.id, 0)
-    guests = supply.distinct(defined)
-    in_pages = supply.memory_by_node(plan.topology, (each for each in guests if each.page_bytes))[node.id]
-    ordinary = supply.memory_by_node(plan.topology, (each for each in guests if not each.page_bytes))[node.id]
+    guests = guest_memory.distinct(defined)
+    in_pages = guest_memory.by_node(plan.topology, (each for each in guests if each.page_bytes))[node.id]
+    ordinary = guest_memory.by_node(plan.topology, (each for each in guests if not each.page_bytes))[node.id]
     taken = ordinary + max(in_pages, reserved * size) + pages_by_node(None, workloads).get(node.id, 0) * size
     pages = {size: max(reserved - in_pages // size, 0)} if reserved else {}
     return None if node.memory is None else max(node.memory - taken, 0), pages

@@ -1,17 +1,18 @@
 """Finds the faults in the placement of guests that are already defined."""
 
 import itertools
-from typing import Iterator, List, NamedTuple, Sequence, Tuple
+from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
+from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import audit_topology, choices, supply
+from tuned_epyc.vm import audit_resources, audit_topology, choices, devices, equal_shares, supply
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.request import Request
 
@@ -24,7 +25,9 @@ class Fault(NamedTuple):
     message: str
 
 
-def faults(plan: Plan, domains: Sequence[Domain], beside: supply.Others = supply.NOBODY) -> List[Fault]:
+def faults(
+    plan: Plan, domains: Sequence[Domain], beside: supply.Others = supply.NOBODY, live: Optional[Host] = None
+) -> List[Fault]:
     found: List[Fault] = []
     for domain in domains:
         # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
@@ -32,11 +35,23 @@ def faults(plan: Plan, domains: Sequence[Domain], beside: supply.Others = supply
         for kind, message in _of_domain(plan, domain, domains, beside):
             if Fault(domain.name, kind, message) not in found:
                 found.append(Fault(domain.name, kind, message if is_first else f"at the guest's next start, {message}"))
+    found += [Fault(name, "memory", text) for name, text in audit_resources.overdrawn(plan, domains, live, beside)]
     return list(dict.fromkeys(found))
+
+
+def unchecked(topology: Topology, domains: Sequence[Domain]) -> Iterator[str]:
+    for domain in domains:
+        yield from (f"{quoted(domain.name)}: {text}" for text in domain.unchecked)
+        for address in (address for address in domain.devices if not devices.find(topology, address)):
+            yield f"{quoted(domain.name)}: the topology lacks the device {address}, so its node was not checked."
+    if any(node.memory is None for node in topology.nodes):
+        yield "The topology gives no memory sizes, so the guests' memory was not added up."
 
 
 def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
     topology = plan.topology
+    yield from domain.faults
+    yield from (("device", message) for message in audit_resources.contested(domain, domains))
     if not supply.is_pinned(topology, domain):
         unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
         yield "unpinned", f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
@@ -48,8 +63,11 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: su
         yield from _against_others(topology, domain, others)
         yield from _against_workloads(domain, beside.owners)
         yield from _within(domain)
+        yield from _realtime(topology, domain)
+        yield from _exclusive(plan, domain, others, beside.owners)
         yield from _split_ccxs(plan, domain, domains, beside)
-        yield from _memory(topology, domain)
+        yield from (("memory", message) for message in audit_resources.misbound(topology, domain))
+        yield from (("device", message) for message in audit_resources.far(topology, domain))
         yield from (("topology", message) for message in audit_topology.mismatches(topology, domain))
 
 
@@ -80,9 +98,10 @@ def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]
     siblings = _siblings(topology, domain.cpus)
     for other in others:
         name = quoted(other.name)
-        if domain.cpus & other.cpus:
+        may_share = domain.wishes.is_shared and other.wishes.is_shared
+        if domain.cpus & other.cpus and not may_share:
             yield "overlap", f"the guest shares {_cpus(domain.cpus & other.cpus)} with {name}"
-        if siblings & other.cpus:
+        if siblings & other.cpus and not may_share:
             yield "split-core", f"the guest shares a core with {name}, which has {_cpus(siblings & other.cpus)}"
         if domain.emulator & other.cpus:
             yield "emulator", f"the emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
@@ -104,30 +123,44 @@ def _within(domain: Domain) -> _Faults:
         yield "emulator", f"the emulator or I/O threads run beside the vCPUs, on {_cpus(domain.emulator & domain.cpus)}"
 
 
+def _realtime(topology: Topology, domain: Domain) -> _Faults:
+    loose = [vcpu for vcpu in domain.realtime_vcpus if len(domain.allowed[vcpu]) > 1]
+    doubled = union(core for core in topology.cores_in(domain.cpus) if len(core) > 1)
+    paired = [vcpu for vcpu in domain.realtime_vcpus if domain.allowed[vcpu] & doubled]
+    if loose:
+        yield "realtime", f"no CPU is kept for the real-time {_vcpus(loose)} alone"
+    elif paired and (domain.wishes.threads or 1) == 1:
+        yield "realtime", f"other vCPUs run on the SMT siblings of the real-time {_vcpus(paired)}"
+
+
+def _exclusive(plan: Plan, domain: Domain, others: Sequence[Domain], owners: Sequence[Owner]) -> _Faults:
+    ccxs = union(ccx for ccx in plan.topology.ccxs if ccx & domain.cpus)
+    users = [("the host", plan.reserved), *((quoted(other.name), other.cpus) for other in others)]
+    users += [(str(owner), owner.held) for owner in owners if owner.kind == table.WORKLOAD]
+    for name, cpus in users if domain.wishes.exclusive_l3 else ():
+        if cpus & ccxs:
+            yield "overlap", f"the guest should have its L3 to itself, but {name} has {_cpus(cpus & ccxs)}"
+
+
 def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
-    """Reports a guest only if it would fit in fewer CCXs now, on the same nodes and with no other guest moved."""
+    """Reports a guest only if it would fit in fewer CCXs now, on the same nodes and with no other guest moved.
+
+    A guest with equal shares of two cores or more is reported only if it would have equal shares there too.
+    """
     topology = plan.topology
-    used = len(topology.ccxs_in(domain.cpus))
-    if used == 1:
+    shares = [len(topology.cores_in(part)) for part in topology.ccxs_in(domain.cpus)]
+    if len(shares) == 1 or domain.wishes.is_shared:
         return
-    nodes = union(zone.cpus for zone in zones_of(topology) if zone.cpus & domain.cpus)
-    cores = min(len(topology.cores_in(domain.cpus)), len(domain.allowed))
-    request = Request(domain.name, cores * topology.threads_per_core, domain.memory)
-    free = supply.pool_for(plan, domains, None, domain, beside).only(nodes)
+    zones = [zone for zone in zones_of(topology) if zone.cpus & domain.cpus]
+    cores = min(sum(shares), len(domain.allowed))
+    passed = tuple(filter(None, (devices.find(topology, address) for address in domain.devices)))
+    wishes = domain.wishes._replace(threads=None, page_size=domain.page_bytes)
+    request = Request(domain.name, cores * topology.threads_per_core, domain.memory, passed, wishes)
+    free = supply.pool_for(plan, domains, None, domain, beside).only(union(zone.cpus for zone in zones))
     for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
-        least = len(topology.ccxs_in(claim.cpus))
-        if least < used:
-            yield "split-ccx", f"the guest is spread over {used} CCXs, and would fit in {least}: {_cpus(claim.cpus)}"
-
-
-def _memory(topology: Topology, domain: Domain) -> _Faults:
-    zones = zones_of(topology)
-    for number, bank in enumerate(domain.banks):
-        cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
-        near = {zone.id for zone in zones if zone.cpus & cpus}
-        what = f"the memory of cell {number}" if len(domain.banks) > 1 else "the guest's memory"
-        home = f"its vCPUs' node {cpulist.to_text(near)}"
-        if cpus and not bank.nodes and len(zones) > 1:
-            yield "memory", f"{what} is not bound to {home}"
-        elif cpus and bank.nodes and bank.nodes != near:
-            yield "memory", f"{what} is bound to node {cpulist.to_text(bank.nodes)}, not to {home}"
+        is_even = len(set(shares)) == 1 < shares[0] and wishes.dies
+        better = equal_shares.evened(free, claim) if is_even else claim
+        least = len(topology.ccxs_in(better.cpus))
+        if least < len(shares) and (better.is_even or not is_even):
+            where = _cpus(better.cpus)
+            yield "split-ccx", f"the guest is spread over {len(shares)} CCXs, and would fit in {least}: {where}"

@@ -12,8 +12,10 @@ from tuned_epyc.vm.domain import Domain
 
 
 def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
-    yield from _siblings(topology, domain)
-    yield from _caches(topology, domain)
+    # Proxmox and Xen cannot show a guest its siblings or its L3 caches.
+    if domain.hypervisor == "libvirt":
+        yield from _siblings(topology, domain)
+        yield from _caches(topology, domain)
     yield from _cells(topology, domain)
 
 
@@ -44,9 +46,12 @@ def _caches(topology: Topology, domain: Domain) -> Iterator[str]:
     parts = [part for node in topology.nodes for part in topology.ccxs_in(node.cpus & domain.cpus)]
     shares = [sum(1 for cpus in domain.allowed if cpus & part) for part in parts]
     across = _first_across(domain, size, topology.ccxs)
-    if across:
+    # Dies all have one size, so they can show only equal shares, and only one for each CCX.
+    could_show = len(set(shares)) == 1 and len(parts) == len(topology.ccxs_in(domain.cpus))
+    is_wanted = domain.wishes.dies and not domain.wishes.is_shared
+    if across and could_show and is_wanted:
         yield f"vCPUs {across} appear to the guest to share an L3, but run in different CCXs"
-    elif len(set(shares)) == 1 and shares[0] > size:
+    elif could_show and not across and shares[0] > size:
         yield f"{shares[0]} vCPUs share each L3, but the guest sees one L3 per {units.count(size, 'vCPU')}"
     if domain.cache_passthrough and any(ccx & domain.cpus and ccx - domain.cpus for ccx in topology.ccxs):
         yield "cache passthrough shows the guest a whole L3, but the guest has only part of a CCX"

@@ -1,6 +1,6 @@
 """What a user should know about a placement before using it."""
 
-from typing import Iterator, List, Optional, Sequence
+from typing import Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
@@ -9,9 +9,10 @@ from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import supply
+from tuned_epyc.vm import devices, sharing, sizes, supply
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.pool import Pool
 from tuned_epyc.vm.request import Request
 
 _MOST_NAMES = 4
@@ -22,11 +23,67 @@ def _names(names: Sequence[str]) -> str:
     return ", ".join(map(quoted, names[:_MOST_NAMES])) + more
 
 
-def about_guests(topology: Topology, requests: Sequence[Request], guests: Sequence[Guest]) -> List[str]:
-    """Lists each warning once, after the names of the guests that it applies to."""
-    found = [(text, g.name) for request, g in zip(requests, guests) for text in _about_guest(topology, request, g)]
-    texts = sorted({text for text, _ in found})
-    return [f"{_names([name for said, name in found if said == text])}: {text}" for text in texts]
+def grouped(found: Iterable[Tuple[str, str]]) -> List[str]:
+    """Takes pairs of a guest's name and a warning. Lists each warning once, after the names that it applies to."""
+    names: Dict[str, List[str]] = {}
+    for name, text in dict.fromkeys(found):
+        names.setdefault(text, []).append(name)
+    return [f"{_names(names[text])}: {text}" for text in sorted(names)]
+
+
+def about_guests(pool: Pool, requests: Sequence[Request], guests: Sequence[Guest]) -> List[str]:
+    """`pool` is as it was before these guests were placed."""
+    topology, offers = pool.topology, {}
+    after = pool._replace(sharers=(*pool.sharers, *((g.cpus, len(g.pins)) for g in guests if g.wishes.is_shared)))
+    found = []
+    for request, guest in zip(requests, guests):
+        texts = [
+            *_about_guest(topology, request, guest),
+            *_about_devices(topology, guest),
+            *_about_sharing(after, guest),
+        ]
+        misfit, kind = _misfit(topology, guest), request._replace(name="")
+        if misfit and kind not in offers:
+            offers[kind] = " or ".join(map(str, sizes.nearest_exact(pool, request)))
+        if misfit:
+            texts.append(f"{misfit} " + (f"Use {offers[kind]}." if offers[kind] else "Leave whole CCXs free for it."))
+        found += [(guest.name, text) for text in texts]
+    return grouped(found)
+
+
+def _misfit(topology: Topology, guest: Guest) -> str:
+    shares, shape = [len(topology.cores_in(part)) for part in topology.ccxs_in(guest.cpus)], guest.shape
+    start = f"{len(guest.pins)} vCPUs do not divide evenly over"
+    if guest.wishes.is_shared or not guest.wishes.dies:
+        return ""
+    if len(set(shares)) > 1:
+        seen = units.count(shape.sockets * shape.dies, "L3 cache")
+        return f"{start} CCXs, so the guest sees {seen}, though it has {len(shares)}."
+    largest = max(len(topology.cores_in(ccx)) for ccx in topology.ccxs if ccx & guest.cpus)
+    if len(shares) > len(guest.cells) * -(-sum(shares) // (len(guest.cells) * largest)):
+        return f"{start} fewer CCXs, so the guest has {shares[0]} of the cores in each of {len(shares)}."
+    sockets = sum(bool(socket & guest.cpus) for socket in topology.sockets)
+    return f"{start} sockets, so the guest sees one, though it has {sockets}." if shape.sockets < sockets else ""
+
+
+def _about_devices(topology: Topology, guest: Guest) -> Iterator[str]:
+    for device in guest.devices:
+        nodes = cpulist.to_text(node.id or 0 for node in topology.nodes_of(device.cpus))
+        if device.kind == devices.VIRTUAL_FUNCTION:
+            yield f"the topology lacks {device.address}, so it is taken for a virtual function on node {nodes}."
+        if device.cpus.isdisjoint(guest.cpus):
+            why = "is not among the guest's nodes" if guest.wishes.node else "has no room, so the guest is far from it"
+            yield f"the node of the device {device.address} {why}."
+
+
+def _about_sharing(pool: Pool, guest: Guest) -> Iterator[str]:
+    if not guest.wishes.is_shared:
+        return
+    load, ccxs = sharing.load(pool, guest.cpus), len(pool.topology.ccxs_in(guest.cpus))
+    if round(load, 1) > 1:
+        yield f"overcommitted, with {load:.1f} vCPUs for each CPU."
+    if ccxs > 1:
+        yield f"no one CCX will do, so the vCPUs move over {ccxs} CCXs and see one L3. No pinned guest can go there."
 
 
 def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator[str]:
@@ -38,24 +95,13 @@ def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator
             f"vCPUs run on only {request.threads(topology)} of each core's {most} threads, because all of a guest's "
             f"cores must have the same number. Use a multiple of {most} vCPUs."
         )
-    if len(topology.ccxs_in(guest.cpus)) < guest.shape.sockets * guest.shape.dies:
-        yield _uneven_ccxs(request.vcpus, max(map(len, topology.ccxs)))
     if len({len(cell.vcpus) for cell in guest.cells}) > 1:
         yield "the guest's NUMA cells have equal memory but different numbers of vCPUs."
     if not guest.emulator:
         yield "no CPU is left for the emulator and I/O threads, so they will interrupt vCPUs. Set housekeeping."
-    for device in guest.devices:
-        if device.cpus.isdisjoint(guest.cpus):
-            yield f"the node of the device {device.address} has no room, so the guest is on the nearest node with room."
     far = union(node.cpus & guest.cpus for node in topology.nodes if node.memory == 0)
     if far:
         yield f"CPUs {cpulist.to_text(far)} have no local memory, so they use the memory of the nearest node."
-
-
-def _uneven_ccxs(vcpus: int, ccx_cpus: int) -> str:
-    sizes = " or ".join(str(size) for size in range(ccx_cpus, vcpus + ccx_cpus, ccx_cpus)[-2:])
-    fix = f"Use {sizes}" if vcpus % ccx_cpus else "Leave whole CCXs free for the guest"
-    return f"{vcpus} vCPUs do not divide evenly over CCXs, so the guest sees more L3 caches than it has. {fix}."
 
 
 def about_host(topology: Topology, others: Sequence[Domain]) -> Iterator[str]:
@@ -70,12 +116,53 @@ def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Iterator[str
         yield f"{_names(unpinned)}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."
 
 
-def about_assumed_pages(plan: Plan, retuned: Domain) -> Iterator[str]:
-    """For --topology, where the kernel's default huge page size cannot be read."""
-    if retuned.default_pages and not plan.hugepages:
+def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[str]:
+    """What changes for a guest of any hypervisor. `old` has the size of its huge pages."""
+    topology, wishes = plan.topology, guest.wishes
+    if old.default_pages and not plan.hugepages and not is_live:
         yield (
-            f"{quoted(retuned.name)}: <hugepages/> names no size, so {plan.settings.hugepage_size} is assumed. "
+            f"<hugepages/> names no size, so {plan.settings.hugepage_size} is assumed. "
             "If the host's huge pages have another size, give it with --set hugepage_size=SIZE."
+        )
+    if old.page_bytes != guest.page_bytes:
+        before, after = (units.exact_size(size or 4 * units.KIB) for size in (old.page_bytes, guest.page_bytes))
+        yield f"the pages change from {before} to {after}." + f" To keep them, give --page-size {before}." * (
+            wishes.sev != "snp"
+        )
+    if wishes.sev not in ("off", old.wishes.sev):
+        yield f"the guest is converted to {wishes.sev}, which its system must support. To leave it, give --sev off."
+    had_cores = all(len(cpus) == 1 for cpus in old.allowed) and len(topology.cores_in(old.cpus)) == len(old.allowed)
+    if had_cores and len(old.allowed) > 1 and len(topology.cores_in(guest.cpus)) < len(guest.pins):
+        yield "each vCPU had a core, and now two share one. To keep a core for each, give --threads 1."
+    for address in (address for address in old.devices if not devices.find(topology, address)):
+        yield f"the topology lacks the device {address}, so the guest was not placed near it."
+
+
+def about_wishes(plan: Plan, guest: Guest, is_live: bool) -> Iterator[str]:
+    """What a wish needs from the host."""
+    wishes, modes = guest.wishes, ["off", "sev", "sev-es", "snp"]
+    if modes.index(wishes.sev) > modes.index(plan.settings.sev):
+        yield f"the host needs sev = {wishes.sev} in the settings of epyc-kvm-host, and a reboot."
+    if wishes.sev == "snp":
+        yield "SEV-SNP memory cannot come from huge pages, so it is counted against ordinary memory."
+    if wishes.sev == "snp" and len(plan.topology.nodes) > 1:
+        yield (
+            "SEV-SNP memory can be bound only from Linux 6.19, by a QEMU that supports it. "
+            "Until then each page comes from the node of the thread that first touches it."
+        )
+    if wishes.realtime and not union(guest.allowed) <= plan.boot_cpus("nohz_full"):
+        yield "the host's tick still interrupts these real-time vCPUs. Set guests = dedicated, and reboot."
+    if wishes.page_size and not plan.hugepages and not is_live:
+        yield f"the settings reserve no {units.exact_size(wishes.page_size)} huge pages. Set hugepages."
+
+
+def about_cache(topology: Topology, guest: Guest) -> Iterator[str]:
+    """For libvirt and QEMU."""
+    if not guest.whole_ccxs:
+        true = f"{units.human_size(topology.l3_bytes)} of a CCX" if topology.l3_bytes else "host's"
+        yield (
+            f"the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not its share of "
+            f"the {true}. Only a guest that is pinned to whole CCXs, with a die for each, sees the true size."
         )
 
 
@@ -103,12 +190,3 @@ def about_balancing(guests: Sequence[Guest], unbalanced: CpuSet, one_list: bool)
             f"{_names(names)}: with one affinity list and no load balancing, the vCPUs pile up on one CPU. "
             "Use epyc-kvm-host, or set load_balance = true."
         )
-
-
-def about_format(name: str, topology: Topology, guests: Sequence[Guest]) -> Iterator[str]:
-    if name == "proxmox" and any(len(guest.cells) > 1 for guest in guests):
-        yield "Proxmox cannot pin a vCPU to the node that has its memory. Prefer guests that fit in one node."
-    if name == "nova" and guests:
-        yield "Nova picks CPUs itself, by node and not by CCX. To make each CCX a node, set L3 as NUMA in the firmware."
-    if name == "xen" and any(len(cpulist.ranges(core)) > 1 for core in topology.cores):
-        yield "The output has Linux's CPU numbers, but Xen may number siblings consecutively. Check with `xl info -n`."

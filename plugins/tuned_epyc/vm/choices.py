@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
+from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.vm import picking
 from tuned_epyc.vm.picking import Cost, Pick
 from tuned_epyc.vm.pool import Claim, Pool, Shares
@@ -27,7 +28,7 @@ def cost(pool: Pool, claim: Claim) -> Cost:
     slots = [pool.slots[slot] for slot, _ in claim.parts]
     cells = Counter(pool.slots[slot].zone for slot, cores in claim.parts for _ in cores)
     return Cost(
-        nodes=len(claim.zones),
+        nodes=abs(len(claim.zones) - _fewest_nodes(pool, claim.request)),
         device_distance=sum(_device_distance(pool, zone, claim.request) for zone in claim.zones),
         unequal_cells=int(len(set(cells.values())) > 1),
         far_ccxs=sum(slot.far for slot in slots),
@@ -38,15 +39,29 @@ def cost(pool: Pool, claim: Claim) -> Cost:
 
 
 def _device_distance(pool: Pool, zone: int, request: Request) -> int:
+    """The distance to the nearest device, so that each device's own node is as good as any other's."""
     topology, here = pool.topology, pool.zones[zone].node
-    return sum(min(topology.distance(here, node) for node in topology.nodes_of(d.cpus)) for d in request.devices)
+    return min((topology.distance(here, n) for cpus in _homes(request) for n in topology.nodes_of(cpus)), default=0)
+
+
+def _homes(request: Request) -> List[CpuSet]:
+    """The CPUs near each device. A device that is near to more CPUs than another, and to those too, decides nothing."""
+    near = {device.cpus for device in request.devices}
+    return [cpus for cpus in near if not any(other < cpus for other in near)]
+
+
+def _fewest_nodes(pool: Pool, request: Request) -> int:
+    """A guest has a cell beside each of its devices."""
+    allowed = [zone for zone in pool.zones if request.wishes.allows(zone.id)]
+    homes = {next((zone.id for zone in allowed if zone.cpus & cpus), None) for cpus in _homes(request)}
+    return max(min(len(homes - {None}), pool.cores_for(request)), 1)
 
 
 def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
     """The best claim in each zone, cheapest first. A guest that fits in no single zone spans as few as possible."""
-    cores = pool.cores_for(request)
+    keep_apart, fewest = keep_apart and not request.wishes.is_dense, _fewest_nodes(pool, request)
     counts = [len(usable) for usable in pool.usable(request)]
-    for nodes in range(1, min(cores, len(pool.zones)) + 1):
+    for nodes in sorted(range(1, min(pool.cores_for(request), len(pool.zones)) + 1), key=lambda n: abs(n - fewest)):
         ranked = []
         for cells in _arrangements(pool, request, counts, nodes, keep_apart):
             shares = tuple(share for pick, count in cells for share in picking.shares(pick, count, keep_apart))
@@ -60,8 +75,8 @@ def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
 
 def _arrangements(pool: Pool, request: Request, counts: List[int], nodes: int, keep_apart: bool) -> Iterator[_Cells]:
     """Ways to spread the guest over `nodes` zones: first inside each socket, then across sockets."""
-    cores, need = pool.cores_for(request), pool.cell_bytes(request, nodes)
-    slots = [index for index, slot in enumerate(pool.slots) if counts[index] and pool.free_bytes[slot.zone] >= need]
+    cores, need, room = pool.cores_for(request), pool.cell_bytes(request, nodes), pool.room(request)
+    slots = [index for index, slot in enumerate(pool.slots) if counts[index] and room[slot.zone] >= need]
     sockets = sorted({pool.slots[index].socket for index in slots})
     scopes = [[index for index in slots if pool.slots[index].socket == socket] for socket in sockets]
     for scope in scopes + ([slots] if len(scopes) > 1 else []):
@@ -117,7 +132,8 @@ def all_claims(pool: Pool, request: Request) -> List[Claim]:
     """Every way to divide the guest's cores among the CCXs, cheapest first. Exponential, so only for a small pool."""
     counts = [(slot, len(usable)) for slot, usable in enumerate(pool.usable(request)) if usable]
     claims = (pool.claim(request, shares) for shares in _all_shares(counts, pool.cores_for(request)))
-    fitting = (claim for claim in claims if all(pool.free_bytes[zone] >= claim.cell_bytes for zone in claim.zones))
+    room = pool.room(request)
+    fitting = (claim for claim in claims if all(room[zone] >= claim.cell_bytes for zone in claim.zones))
     return sorted(fitting, key=lambda claim: cost(pool, claim))
 
 

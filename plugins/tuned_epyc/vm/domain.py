@@ -1,20 +1,23 @@
 """Reads a guest's pins, memory binding and topology from its libvirt domain XML."""
 
-import os
-from typing import Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Dict, FrozenSet, List, NamedTuple, Optional, Tuple
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from tuned_epyc import cpulist, files, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine.model import CpuSets
-from tuned_epyc.vm import request
+from tuned_epyc.vm import dependents, request, wishes
 from tuned_epyc.vm.guest import Shape
 from tuned_epyc.vm.wishes import NONE, Wishes
 
 LIMIT_MB = 4
+NAMESPACE = "urn:tuned-profiles-epyc:guest"  # Of our element in <metadata>.
 
-_DUMP = "Save the domain with `virsh dumpxml --inactive --security-info NAME`."
+_MOST_LEVELS = 100
+_ENCRYPTED_STATE = 0x4  # The bit of an SEV policy that makes it SEV-ES.
+
+DUMP = "Save the domain with `virsh dumpxml --inactive --security-info NAME`."
 
 
 class Bank(NamedTuple):
@@ -42,18 +45,15 @@ class Domain(NamedTuple):
     running: bool = False
     hypervisor: str = "libvirt"  # Or proxmox, or xen: the format of the guest's file.
     wishes: Wishes = NONE  # The marks in the file, and its mode of SEV.
+    realtime_vcpus: FrozenSet[int] = frozenset()
+    would_count_dies: bool = False  # The guest is Windows, and has not been shown dies on purpose.
+    device_cells: Tuple[Tuple[str, int], ...] = ()  # The cell that an expander bus puts a device in.
+    faults: Tuple[Tuple[str, str], ...] = ()  # The kind and message of each fault that the file shows by itself.
+    unchecked: Tuple[str, ...] = ()  # What the audit cannot judge.
 
     @property
     def cpus(self) -> CpuSet:
         return union(self.allowed)
-
-
-def read(path: str) -> Tuple[str, Domain]:
-    """Returns the file's text and the parsed domain."""
-    if not os.path.lexists(path):
-        raise UserError(f"cannot read the domain file {path}: it does not exist", "Give the path of a file. " + _DUMP)
-    text = read_text(path)
-    return text, parse(text, path)
 
 
 def read_text(path: str, what: str = "domain file") -> str:
@@ -73,19 +73,24 @@ def parse_xml(text: str, tag: str, source: str, fix: str) -> Element:
         raise UserError(f"{source} is not valid XML: {error}", fix) from None
     if root.tag != tag:
         raise UserError(f"{source} holds {quoted(root.tag)}, not a libvirt <{tag}>", fix)
+    level = [root]
+    for _ in range(_MOST_LEVELS):
+        level = [child for element in level for child in element]
+    if level:
+        raise UserError(f"{source} nests its elements more than {_MOST_LEVELS} deep", "Flatten its <metadata>.")
     return root
 
 
 def parse(text: str, source: str) -> Domain:
-    root = parse_xml(text, "domain", source, _DUMP)
+    root = parse_xml(text, "domain", source, DUMP)
     try:
         return _domain(root)
     except UserError as error:
         raise error.at(source) from None
     except KeyError as error:
-        raise UserError(f"{source}: an element lacks the attribute {error}", _DUMP) from None
+        raise UserError(f"{source}: an element lacks the attribute {error}", DUMP) from None
     except ValueError as error:
-        raise UserError(f"{source}: a value is not valid ({error})", _DUMP) from None
+        raise UserError(f"{source}: a value is not valid ({error})", DUMP) from None
 
 
 def _domain(root: Element) -> Domain:
@@ -96,9 +101,14 @@ def _domain(root: Element) -> Domain:
     helpers = [_cpus(root.find("cputune/emulatorpin")), *(io_pins.get(number) for number in iothread_ids(root))]
     banks = _banks(root, vcpus)
     if not root.findtext("name") or not sum(bank.memory for bank in banks):
-        raise UserError("the domain needs a <name> and a <memory>", _DUMP)
-    for limit in root.findall("memtune/hard_limit"):
-        size_of(limit.text or "0", limit.get("unit"))  # Refuse a bad limit now, since retuning will read it.
+        raise UserError("the domain needs a <name> and a <memory>", DUMP)
+    # Refuse bad values now, since retuning will read them.
+    for size in [*root.findall("memtune/hard_limit"), *root.findall("currentMemory")]:
+        size_of(size.text or "0", size.get("unit"))
+    dependents.bus_numbers(root)
+    marks = next((mark.attrib for mark in root.findall(f"metadata/{{{NAMESPACE}}}guest")), {})
+    devices = list(dependents.passed_through(root))
+    cells = {address: bus.findtext("target/node") for address, bus in devices if bus is not None}
     return Domain(
         name=root.findtext("name", ""),
         memory=sum(bank.memory for bank in banks),
@@ -110,9 +120,29 @@ def _domain(root: Element) -> Domain:
         page_bytes=_page_bytes(root),
         topoext=any(f.get("policy", "require") in ("require", "force") for f in root.findall("cpu/*[@name='topoext']")),
         cache_passthrough=root.find("cpu/cache[@mode='passthrough']") is not None,
-        devices=tuple(_devices(root)),
+        devices=tuple(address for address, _ in devices),
         default_pages=any(pages.find("page") is None for pages in root.findall("memoryBacking/hugepages")),
+        wishes=wishes.parse(marks)._replace(sev=sev_mode(root)),
+        realtime_vcpus=dependents.realtime_vcpus(root) & frozenset(range(vcpus)),
+        would_count_dies=is_windows(root) and "dies" not in marks,
+        device_cells=tuple((address, int(cell)) for address, cell in cells.items() if cell),
+        faults=tuple(dependents.faults(root, vcpus)),
+        unchecked=tuple(dependents.unchecked(root)),
     )
+
+
+def is_windows(root: Element) -> bool:
+    """virt-install names the guest's system in <metadata>, and gives only Windows the Hyper-V features."""
+    named = any("microsoft.com/win" in each.get("id", "") for each in root.findall("metadata/*/*"))
+    return named or root.find("features/hyperv") is not None
+
+
+def sev_mode(root: Element) -> str:
+    if root.find("launchSecurity[@type='sev-snp']") is not None:
+        return "snp"
+    for security in root.findall("launchSecurity[@type='sev']"):
+        return "sev-es" if int(security.findtext("policy") or "0", 16) & _ENCRYPTED_STATE else "sev"
+    return "off"
 
 
 def iothread_ids(root: Element) -> List[int]:
@@ -168,10 +198,3 @@ def _page_bytes(root: Element) -> Optional[int]:
         return None
     pages = root.findall("memoryBacking/hugepages/page")
     return max([2 * units.MIB, *(size_of(page.attrib["size"], page.get("unit")) for page in pages)])
-
-
-def _devices(root: Element) -> Iterator[str]:
-    for holder in ("hostdev[@type='pci']", "interface[@type='hostdev']"):
-        for address in root.findall(f"devices/{holder}/source/address"):
-            parts = (address.get(key, "0") for key in ("domain", "bus", "slot", "function"))
-            yield "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(part, 16 if "x" in part else 10) for part in parts))

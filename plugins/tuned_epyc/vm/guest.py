@@ -1,13 +1,11 @@
 """A placed guest: its vCPU pins, its NUMA cells, and the topology that it sees."""
 
-import functools
-import math
 from collections import Counter
-from typing import Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.machine.model import CpuSets, Device
-from tuned_epyc.vm.pool import Claim, Pool
+from tuned_epyc.vm.pool import Claim, Pool, Slot
 from tuned_epyc.vm.wishes import NONE, Wishes
 
 _MOST_XAPIC_ID = 254
@@ -39,15 +37,15 @@ class Cell(NamedTuple):
 
 class Guest(NamedTuple):
     name: str
-    pins: Tuple[int, ...]  # The host CPU of each vCPU.
-    allowed: CpuSets  # Where each vCPU may run: its pin or, when floating, the guest's pins in that CCX.
+    pins: Tuple[int, ...]  # The host CPU of each vCPU; only nominal unless the mode is pinned.
+    allowed: CpuSets  # Where each vCPU may run: its pin, the guest's pins in that CCX, or all the CPUs that it shares.
     cpus: CpuSet  # Every CPU of the guest's cores, including siblings that have no vCPU.
     emulator: CpuSet  # For emulator and I/O threads; empty if the host has no CPU to spare.
     shape: Shape
     cells: Tuple[Cell, ...]
     page_bytes: Optional[int]
     whole_ccxs: bool  # Each guest die is a whole host CCX, so the host's cache layout can be passed through.
-    floating: bool
+    floating: bool  # Also true for a shared guest.
     devices: Tuple[Device, ...]
     wishes: Wishes = NONE
 
@@ -55,37 +53,67 @@ class Guest(NamedTuple):
     def memory(self) -> int:
         return sum(cell.memory for cell in self.cells)
 
+    @property
+    def device_cells(self) -> Dict[str, int]:
+        """The cell of each device that is nearer to some cells than to others."""
+        near = {
+            device.address: [n for n, cell in enumerate(self.cells) if self.pins[cell.vcpus[0]] in device.cpus]
+            for device in self.devices
+        }
+        return {address: cells[0] for address, cells in near.items() if 0 < len(cells) < len(self.cells)}
 
-def common_size(groups: Iterable[Hashable]) -> int:
-    """The greatest common divisor of the groups' sizes. `groups` has one entry per member, naming its group."""
-    return functools.reduce(math.gcd, Counter(groups).values())
 
-
-def from_claims(pool: Pool, claims: Sequence[Claim], floating: bool) -> List[Guest]:
+def from_claims(pool: Pool, claims: Sequence[Claim]) -> List[Guest]:
     left = pool.after(claims)
-    return [_guest(left, claim, floating) for claim in claims]
+    return [_guest(left, claim) for claim in claims]
 
 
-def _guest(pool: Pool, claim: Claim, floating: bool) -> Guest:
-    threads = claim.request.threads(pool.topology)
+def _guest(pool: Pool, claim: Claim) -> Guest:
+    request, wishes = claim.request, claim.request.wishes
+    threads = pool.topology.threads_per_core if wishes.is_shared else request.threads(pool.topology)
     vcpus = [(pool.slots[s], cpu) for s, cores in claim.parts for core in cores for cpu in sorted(core)[:threads]]
-    pins = tuple(cpu for _, cpu in vcpus)
-    own = frozenset(pins)
-    per_die, per_socket = common_size(s.cpus for s, _ in vcpus), common_size((s.socket for s, _ in vcpus))
-    told_threads = 1 if floating else threads
+    slots, pins = zip(*vcpus[: request.vcpus])
+    own, floating = frozenset(pins), wishes.mode != "pinned"
+    if wishes.is_shared:
+        shape, allowed, spare = Shape(1, 1, len(pins), 1), (claim.cpus,) * len(pins), NO_CPUS
+    else:
+        shape = _shape(slots, 1 if floating else threads, wishes.dies)
+        allowed = tuple(slot.cpus & own if floating else frozenset([cpu]) for slot, cpu in vcpus)
+        # Whoever asks for one thread on each core wants the siblings idle.
+        spare = NO_CPUS if wishes.threads and pool.reserved else claim.cpus - own
     return Guest(
-        name=claim.request.name,
+        name=request.name,
         pins=pins,
-        allowed=tuple(slot.cpus & own if floating else frozenset([cpu]) for slot, cpu in vcpus),
+        allowed=allowed,
         cpus=claim.cpus,
-        emulator=claim.cpus - own or _emulator_cpus(pool, claim),
-        shape=Shape(len(pins) // per_socket, per_socket // per_die, per_die // told_threads, told_threads),
-        cells=_cells(pool, claim, [slot.zone for slot, _ in vcpus]),
-        page_bytes=pool.page_bytes,
-        whole_ccxs=not floating and all(len(ccx) == per_die for ccx in pool.topology.ccxs if ccx & own),
+        emulator=spare or _emulator_cpus(pool, claim),
+        shape=shape,
+        cells=_cells(pool, claim, [slot.zone for slot in slots]),
+        page_bytes=wishes.page_size,
+        whole_ccxs=not floating and all(s.ccx <= own and len(s.ccx) == shape.cores * threads for s in slots),
         floating=floating,
-        devices=claim.request.devices,
+        devices=request.devices,
+        wishes=wishes,
     )
+
+
+def _shape(slots: Sequence[Slot], threads: int, with_dies: bool) -> Shape:
+    """`slots` has an entry for each vCPU. All sockets of a guest must have one size, and so must all dies.
+
+    If the CCXs hold unequal shares, a die stands for a cell, because Linux complains of an L3 that spans nodes.
+    """
+    ccxs = len({slot.ccx for slot in slots})
+    sockets = _equal_groups(slot.socket for slot in slots)
+    sockets = sockets if 0 < sockets <= ccxs else 1
+    options = [_equal_groups(slot.cpus for slot in slots), _equal_groups(slot.zone for slot in slots)]
+    dies = next((count for count in options if with_dies and 0 < count <= ccxs and count % sockets == 0), sockets)
+    return Shape(sockets, dies // sockets, len(slots) // dies // threads, threads)
+
+
+def _equal_groups(members: Iterable[Hashable]) -> int:
+    """How many groups there are, or 0 if their sizes differ. Each of the `members` names its group."""
+    sizes = Counter(members).values()
+    return len(sizes) if len(set(sizes)) == 1 else 0
 
 
 def _emulator_cpus(pool: Pool, claim: Claim) -> CpuSet:

@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.vm import choices, shortage
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.vm import choices, equal_shares, sharing, shortage
 from tuned_epyc.vm.picking import Cost, add
 from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
@@ -29,7 +29,28 @@ class _Score(NamedTuple):
 
 def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     """Returns a claim for each request, in the same order. Raises UserError if the guests do not all fit."""
-    queue = sorted(requests, key=lambda request: (not request.devices, -pool.cores_for(request), -request.memory))
+    queue = sorted(requests, key=lambda request: (not _is_choosy(request), -pool.cores_for(request), -request.memory))
+    claims = _dedicated(pool, [request for request in queue if not request.wishes.is_shared])
+    # A shared guest may take every free core of a node, so shared guests come after all others.
+    left = pool.after(claims)
+    for request in (request for request in queue if request.wishes.is_shared):
+        claims.append(_shared(left, request, len(claims)))
+        left = left.after(claims[-1:])
+    return _in_request_order(claims, requests)
+
+
+def _is_choosy(request: Request) -> bool:
+    return bool(request.devices or request.wishes.node or request.wishes.exclusive_l3)
+
+
+def _shared(pool: Pool, request: Request, placed: int, present: CpuSet = NO_CPUS) -> Claim:
+    claim = sharing.best_claim(pool, request, present)
+    if claim is None:
+        raise shortage.refusal(pool, request, placed)
+    return claim
+
+
+def _dedicated(pool: Pool, queue: Sequence[Request]) -> List[Claim]:
     apart, tight = _one_by_one(pool, queue, keep_apart=True), _one_by_one(pool, queue, keep_apart=False)
     complete = [claims for claims in (apart, tight) if len(claims) == len(queue)]
     best = min(complete, key=lambda claims: _score(pool, claims), default=None)
@@ -38,14 +59,25 @@ def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     if best is None:
         placed = max(apart, tight, key=len)
         raise shortage.refusal(pool.after(placed), queue[len(placed)], len(placed))
-    return _in_request_order(best if best is apart else _moved_apart(pool, best), requests)
+    return equal_shares.all_evened(pool, best if best is apart else _moved_apart(pool, best))
 
 
 def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
     """Places a defined guest again. The guest stays on its `present` cores unless another placement costs less."""
+    if request.wishes.is_shared:
+        return _shared(pool, request, 0, present)
     (best,) = pack(pool, [request])
-    staying = choices.good_claims(pool.only(present), request, keep_apart=True)
-    return min([*staying[:1], best], key=lambda claim: choices.cost(pool, claim))
+    if request.wishes.exclusive_l3:
+        present = union(ccx for ccx in pool.topology.ccxs if ccx & present)
+    staying = [equal_shares.evened(pool, c) for c in choices.good_claims(pool.only(present), request, keep_apart=True)]
+    return min([*staying[:1], best], key=lambda claim: _rank(pool, claim))
+
+
+def _rank(pool: Pool, claim: Claim) -> Tuple[Cost, bool, Cost]:
+    """Equal shares of two cores or more outrank the fewest dies and CCXs."""
+    cost = choices.cost(pool, claim)
+    shows_l3s = claim.is_even and (cost.ccxs == 1 or len(claim.parts[0][1]) > 1)
+    return cost._replace(dies=0, ccxs=0, sockets=0), claim.request.wishes.dies and not shows_l3s, cost
 
 
 def _one_by_one(pool: Pool, queue: Sequence[Request], keep_apart: bool) -> List[Claim]:
@@ -72,14 +104,14 @@ def _score(pool: Pool, claims: Sequence[Claim]) -> _Score:
         _total_cost(pool, claims),
         sum(any(len(own) + len(left[s]) < len(pool.slots[s].cores) for s, own in claim.parts) for claim in claims),
         sum(any(users[die] > 1 for die in own) for own in dies),
-        sum(len({len(cores) for _, cores in claim.parts}) > 1 for claim in claims),
+        sum(not claim.is_even for claim in claims),
     )
 
 
 def _moved_apart(pool: Pool, claims: List[Claim]) -> List[Claim]:
     """After tight packing, each guest in turn moves away from its neighbours if there is room."""
     score = _score(pool, claims)
-    for index in range(len(claims)):
+    for index in (index for index, claim in enumerate(claims) if not claim.request.wishes.is_dense):
         before, request, behind = claims[:index], claims[index].request, claims[index + 1 :]
         moved = [*before, choices.good_claims(pool.after(before + behind), request, keep_apart=True)[0], *behind]
         new_score = _score(pool, moved)
@@ -110,7 +142,9 @@ class _Search:
 
     def run(self) -> Optional[List[Claim]]:
         cores_fit = sum(map(self.pool.cores_for, self.queue)) <= sum(map(len, self.pool.free))
-        memory_fits = sum(request.memory for request in self.queue) <= sum(self.pool.free_bytes)
+        memory_fits = sum(request.memory for request in self.queue) <= sum(
+            max(size, 0) for sizes in self.pool.free_bytes.values() for size in sizes
+        )
         if cores_fit and memory_fits and len(self.alone) == len(self.queue) and self.lower_bounds[0] < self.bound:
             self._extend(self.pool, [], Cost())
         return self.best

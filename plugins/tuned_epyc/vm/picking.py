@@ -11,7 +11,7 @@ from tuned_epyc.vm.pool import Pool, Shares
 class Cost(NamedTuple):
     """How widely a guest is spread. Costs compare field by field, so the first field matters most. Lower is better."""
 
-    nodes: int = 0
+    nodes: int = 0  # Beyond one, or beyond one for each of the nodes that the guest's devices are on.
     device_distance: int = 0
     unequal_cells: int = 0  # 1 for a guest whose NUMA cells differ in their count of vCPUs.
     far_ccxs: int = 0  # CCXs in nodes without memory.
@@ -91,18 +91,13 @@ def _picks_in_die(die: List[Offer], keep_apart: bool) -> Iterator[Tuple[int, Pic
 
 
 def shares(pick: Pick, cores: int, keep_apart: bool) -> Shares:
-    """Divides the cores among the pick's CCXs.
-
-    A guest's virtual dies must all have the same size. With `keep_apart`, the shares therefore have the largest
-    possible common divisor, which becomes that size.
-    """
-    sizes = [offer.cores for offer in pick.offers]
-    steps = range(min(cores // len(sizes), *sizes) if keep_apart else 1, 0, -1)
-    step = next(s for s in steps if cores % s == 0 and sum(size // s * s for size in sizes) >= cores)
-    left = cores - step * len(sizes)
+    """Divides the cores among the pick's CCXs: equally if it can with `keep_apart`, else the smallest gaps first."""
+    each, rest = divmod(cores, len(pick.offers))
+    least = each if keep_apart and not rest and all(offer.cores >= each for offer in pick.offers) else 1
+    left = cores - least * len(pick.offers)
     found = []
     for offer in sorted(pick.offers, key=lambda offer: offer.cores):
-        extra = min(left, offer.cores // step * step - step)
-        found.append((offer.slot, step + extra))
+        extra = min(left, offer.cores - least)
+        found.append((offer.slot, least + extra))
         left -= extra
     return tuple(found)

@@ -1,6 +1,6 @@
 """The cores and the memory that are still free for guests."""
 
-from typing import FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Container, FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
@@ -23,6 +23,7 @@ class Slot(NamedTuple):
 
     cores: CpuSets
     cpus: CpuSet
+    ccx: CpuSet
     zone: int  # Zone, socket and die are indexes into the machine's lists, not the kernel's ids.
     socket: int
     die: int
@@ -41,27 +42,47 @@ class Claim(NamedTuple):
     def cpus(self) -> CpuSet:
         return union(core for _, cores in self.parts for core in cores)
 
+    @property
+    def is_even(self) -> bool:
+        return len({len(cores) for _, cores in self.parts}) == 1
+
+
+def account(known: Container[Optional[int]], page: Optional[int]) -> Optional[int]:
+    """Huge pages of a size that is not counted apart come out of ordinary memory."""
+    return page if page in known else None
+
 
 class Pool(NamedTuple):
     topology: Topology
     zones: Tuple[Zone, ...]
     slots: Tuple[Slot, ...]
     reserved: CpuSet  # The CPUs that are kept for the host.
-    page_bytes: Optional[int]  # The size of the huge pages that back guests; None for ordinary memory.
     free: Tuple[CpuSets, ...]  # The free cores of each slot.
-    free_bytes: Tuple[int, ...]  # The free memory of each zone.
+    free_bytes: Mapping[Optional[int], Tuple[int, ...]]  # For each zone, by page size. None is ordinary memory.
     guest_dies: FrozenSet[int]  # The dies on which some guest already has a core.
+    sharers: Tuple[Tuple[CpuSet, int], ...] = ()  # The CPUs of each shared guest, and its count of vCPUs.
+    shareable: CpuSet = NO_CPUS  # The cores that only shared guests have.
 
     def usable(self, request: Request) -> List[CpuSets]:
-        """The free cores of each slot, less those that lack a sibling which the guest needs."""
+        """The free cores of each slot, less those that lack a sibling or an empty CCX which the guest needs."""
         threads = request.threads(self.topology)
-        return [tuple(core for core in cores if len(core) >= threads) for cores in self.free]
+        found = [tuple(core for core in cores if len(core) >= threads) for cores in self.free]
+        if not request.wishes.exclusive_l3:
+            return found
+        idle = union(core for cores in self.free for core in cores)
+        return [cores if slot.ccx <= idle else () for slot, cores in zip(self.slots, found)]
+
+    def room(self, request: Request) -> List[int]:
+        """The memory that the guest could have in each zone, in whole pages."""
+        page, allows = request.wishes.page_size, request.wishes.allows
+        free, grain = self.free_bytes[account(self.free_bytes, page)], page or _GRAIN
+        return [max(size, 0) // grain * grain if allows(zone.id) else 0 for zone, size in zip(self.zones, free)]
 
     def cores_for(self, request: Request) -> int:
         return request.vcpus // request.threads(self.topology)
 
     def cell_bytes(self, request: Request, cells: int) -> int:
-        grain = self.page_bytes or _GRAIN
+        grain = request.wishes.page_size or _GRAIN
         return -(-request.memory // (cells * grain)) * grain
 
     def claim(self, request: Request, shares: Shares) -> Claim:
@@ -71,14 +92,26 @@ class Pool(NamedTuple):
         return Claim(request, parts, zones, self.cell_bytes(request, len(zones)))
 
     def after(self, claims: Iterable[Claim]) -> "Pool":
-        free, free_bytes, guest_dies = list(self.free), list(self.free_bytes), set(self.guest_dies)
+        free, guest_dies, sharers = list(self.free), set(self.guest_dies), []
+        free_bytes = {page: list(sizes) for page, sizes in self.free_bytes.items()}
         for claim in claims:
+            wishes = claim.request.wishes
             for slot, cores in claim.parts:
                 free[slot] = tuple(core for core in free[slot] if core not in cores)
                 guest_dies.add(self.slots[slot].die)
+            if wishes.exclusive_l3:
+                ccxs = {self.slots[slot].ccx for slot, _ in claim.parts}
+                free = [() if slot.ccx in ccxs else cores for slot, cores in zip(self.slots, free)]
             for zone in claim.zones:
-                free_bytes[zone] -= claim.cell_bytes
-        return self._replace(free=tuple(free), free_bytes=tuple(free_bytes), guest_dies=frozenset(guest_dies))
+                free_bytes[account(free_bytes, wishes.page_size)][zone] -= claim.cell_bytes
+            sharers += [(claim.cpus, claim.request.vcpus)] if wishes.is_shared else []
+        return self._replace(
+            free=tuple(free),
+            free_bytes={page: tuple(sizes) for page, sizes in free_bytes.items()},
+            guest_dies=frozenset(guest_dies),
+            sharers=(*self.sharers, *sharers),
+            shareable=self.shareable.union(*(cpus for cpus, _ in sharers)),
+        )
 
     def only(self, cpus: CpuSet) -> "Pool":
         """A copy of the pool that keeps only the free cores that overlap `cpus`."""
@@ -92,16 +125,16 @@ def _slots(topology: Topology, zones: Sequence[Zone]) -> Tuple[Slot, ...]:
         for node in topology.nodes_of(zone.cpus):
             for cpus in topology.ccxs_in(node.cpus):
                 socket, die = index_of(topology.sockets, cpus), index_of(all_dies, cpus)
-                found.append(Slot(topology.cores_in(cpus), cpus, index, socket, die, node != zone.node))
+                ccx = topology.ccxs[index_of(topology.ccxs, cpus)]
+                found.append(Slot(topology.cores_in(cpus), cpus, ccx, index, socket, die, node != zone.node))
     return tuple(sorted(found, key=lambda slot: (slot.zone, slot.socket, slot.die, min(slot.cpus))))
 
 
-def make(plan: Plan, page_bytes: Optional[int], free_bytes: Mapping[int, int], taken: CpuSet = NO_CPUS) -> Pool:
-    """`free_bytes` is keyed by node number. `taken` holds the CPUs of guests that are already defined."""
+def make(plan: Plan, free_bytes: Mapping[Optional[int], Mapping[int, int]], taken: CpuSet) -> Pool:
+    """`free_bytes` is keyed by page size, then by node number. `taken` holds the CPUs that have an owner."""
     zones = zones_of(plan.topology)
     slots = _slots(plan.topology, zones)
-    busy, grain = plan.reserved | taken, page_bytes or _GRAIN
-    free = tuple(tuple(core for core in slot.cores if core.isdisjoint(busy)) for slot in slots)
-    rounded = tuple(max(free_bytes[zone.id], 0) // grain * grain for zone in zones)
+    free = tuple(tuple(core for core in slot.cores if core.isdisjoint(plan.reserved | taken)) for slot in slots)
+    by_zone = {page: tuple(sizes[zone.id] for zone in zones) for page, sizes in free_bytes.items()}
     guest_dies = frozenset(slot.die for slot in slots if slot.cpus & (taken - plan.reserved))
-    return Pool(plan.topology, zones, slots, plan.reserved, page_bytes, free, rounded, guest_dies)
+    return Pool(plan.topology, zones, slots, plan.reserved, free, by_zone, guest_dies)

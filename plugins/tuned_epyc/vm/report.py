@@ -10,7 +10,7 @@ from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
-from tuned_epyc.vm import supply
+from tuned_epyc.vm import supply, wishes
 from tuned_epyc.vm.audit import Fault
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
@@ -44,10 +44,13 @@ def _details(guest: Guest) -> List[str]:
     shape = " x ".join(units.count(count, key[:-1]) for key, count in guest.shape._asdict().items())
     pages = f" in {units.exact_size(guest.page_bytes)} pages" if guest.page_bytes else ""
     nodes = f"node{'s' * (len(guest.cells) > 1)} {cpulist.to_text(cell.node for cell in guest.cells)}"
+    asked = {**wishes.marks(guest.wishes._replace(mode="pinned")), "sev": guest.wishes.sev}
+    asked = {key: text for key, text in asked.items() if (key, text) != ("sev", "off")}
     return [
-        f"{units.count(len(guest.pins), 'vCPU')} {'floating' if guest.floating else 'pinned'} on "
-        f"{cpulist.to_text(guest.pins)}; emulator on {cpulist.to_text(guest.emulator) or 'any CPU'}",
+        f"{units.count(len(guest.pins), 'vCPU')} {guest.wishes.mode} on "
+        f"{cpulist.to_text(union(guest.allowed))}; emulator on {cpulist.to_text(guest.emulator) or 'any CPU'}",
         f"{units.human_size(guest.memory)}{pages} on {nodes}; sees {shape}",
+        *([" ".join(f"{key}={text}" for key, text in asked.items())] if asked else []),
     ]
 
 
@@ -59,7 +62,9 @@ def as_text(
     for group, guest in itertools.zip_longest(groups[1:], guests):
         lines.append(f"  {group.glyph}  {terminal.printable(group.label)}")
         lines += ["       " + line for line in (_details(guest) if guest else [cpulist.to_text(group.cpus)])]
-    free = plan.topology.online - union(group.cpus for group in groups)
+    private = union(g.cpus for g in guests if g.wishes.exclusive_l3)
+    private |= union(d.cpus for d in defined if d.wishes.exclusive_l3)
+    free = union(ccx for ccx in plan.topology.ccxs if not ccx & private) - union(group.cpus for group in groups)
     lines += [f"  H  the host: {cpulist.to_text(groups[0].cpus) or 'none'}"]
     lines += [f"  .  free: {cpulist.to_text(free) or 'none'}", *(f"\n{note}" for note in _notes(plan))]
     return "\n".join(lines)
@@ -85,7 +90,10 @@ def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dic
 def _guest_json(guest: Guest) -> Dict[str, object]:
     return {
         "name": guest.name,
-        "mode": "floating" if guest.floating else "pinned",
+        "mode": guest.wishes.mode,
+        "realtime": guest.wishes.realtime,
+        "sev": guest.wishes.sev,
+        "exclusive_l3": guest.wishes.exclusive_l3,
         "vcpu_pins": list(guest.pins),
         "vcpu_cpus": [cpulist.to_text(cpus) for cpus in guest.allowed],
         "cpus": cpulist.to_text(guest.cpus),

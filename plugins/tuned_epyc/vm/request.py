@@ -8,10 +8,12 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tu
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.machine.model import Device, Topology
+from tuned_epyc.vm import devices, wishes
+from tuned_epyc.vm.wishes import NONE, Wishes
 
 MAX_COUNT = cpulist.MAX_CPU + 1
 
-_KEYS = ("name", "vcpus", "memory", "count", "device")
+_KEYS = ("name", "vcpus", "memory", "count", "device", *wishes.KEYS)
 _EXAMPLE = "Write, for example, --guest name=db,vcpus=16,memory=64G,count=2."
 
 
@@ -20,14 +22,16 @@ class Request(NamedTuple):
     vcpus: int
     memory: int  # Bytes.
     devices: Tuple[Device, ...] = ()
+    wishes: Wishes = NONE
 
     def threads(self, topology: Topology) -> int:
         """vCPUs per core. Every guest core has the same number of threads, so an odd count gets a core per vCPU."""
-        return math.gcd(self.vcpus, topology.threads_per_core)
+        return self.wishes.threads or math.gcd(self.vcpus, topology.threads_per_core)
 
     def idles_threads(self, topology: Topology) -> bool:
         """Whether this count of vCPUs leaves SMT threads unused. A single vCPU cannot avoid that, and is exempt."""
-        return self.vcpus > 1 and self.threads(topology) < topology.threads_per_core
+        is_chosen = self.wishes.threads or self.wishes.is_shared
+        return not is_chosen and self.vcpus > 1 and self.threads(topology) < topology.threads_per_core
 
 
 class Order(NamedTuple):
@@ -38,6 +42,7 @@ class Order(NamedTuple):
     copies: int = 1
     name: Optional[str] = None
     devices: Tuple[str, ...] = ()
+    wishes: Wishes = NONE
 
 
 def number(text: str, what: str) -> int:
@@ -53,24 +58,26 @@ def memory(text: str) -> int:
     return size
 
 
-def parse_order(text: str) -> Order:
-    """Parses the value of one --guest option."""
+def parse_order(text: str, usual: Wishes = NONE) -> Order:
+    """Parses the value of one --guest option. Its keys override the `usual` wishes."""
     fields: Dict[str, str] = {}
-    devices = []
+    passed = []
     for item in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals or key in fields:
-            raise UserError(f"{quoted(item)} {'repeats a key' if equals else 'is not KEY=VALUE'}", _EXAMPLE)
+        key = key.replace("_", "-")
+        if key in fields or not (equals or key in wishes.SWITCHES):
+            raise UserError(f"{quoted(item)} {'repeats a key' if key in fields else 'is not KEY=VALUE'}", _EXAMPLE)
         if key not in _KEYS:
             raise UserError(f"unknown key {quoted(key)} in --guest", suggest(key, _KEYS))
         if key == "device":
-            devices.append(value)
+            passed.append(value)
         else:
-            fields[key] = value
+            fields[key] = value if equals else "on"
+    wished = wishes.parse({key: value for key, value in fields.items() if key in wishes.KEYS}, usual)
     if "vcpus" not in fields or "memory" not in fields:
         raise UserError(f"the guest {quoted(text)} needs both vcpus and memory", _EXAMPLE)
-    copies = number(fields.get("count", "1"), "count")
-    return Order(number(fields["vcpus"], "vcpus"), memory(fields["memory"]), copies, fields.get("name"), tuple(devices))
+    vcpus, copies = number(fields["vcpus"], "vcpus"), number(fields.get("count", "1"), "count")
+    return Order(vcpus, memory(fields["memory"]), copies, fields.get("name"), tuple(passed), wished)
 
 
 def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] = ()) -> List[Request]:
@@ -81,7 +88,9 @@ def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] =
     given = [_claim_names(order, in_use) for order in orders]
     spare = (name for name in (f"guest-{n}" for n in itertools.count(1)) if name not in in_use)
     requests = [
-        Request(name, order.vcpus, order.memory, tuple(_device(topology, device) for device in order.devices))
+        Request(
+            name, order.vcpus, order.memory, tuple(devices.require(topology, d) for d in order.devices), order.wishes
+        )
         for order, names in zip(orders, given)
         for name in names or itertools.islice(spare, order.copies)
     ]
@@ -95,8 +104,7 @@ def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] =
 def _claim_names(order: Order, in_use: Set[str]) -> List[str]:
     if order.name is None:
         return []
-    if not order.name.strip() or "/" in order.name or not order.name.isprintable():
-        raise UserError(f"{quoted(order.name)} cannot name a guest", "Use printable characters other than /.")
+    check_name(order.name)
     names = [order.name] if order.copies == 1 else [f"{order.name}-{n + 1}" for n in range(order.copies)]
     for name in names:
         if name in in_use:
@@ -106,9 +114,6 @@ def _claim_names(order: Order, in_use: Set[str]) -> List[str]:
     return names
 
 
-def _device(topology: Topology, name: str) -> Device:
-    device = topology.device(name)
-    if device is None or not device.address:
-        fix = "Give an address from `lspci -D`, such as 0000:c1:00.0. USB and other chipset devices are not supported."
-        raise UserError(f"the host has no PCI device {quoted(name)}", fix)
-    return device
+def check_name(name: str) -> None:
+    if not name.strip() or "/" in name or not name.isprintable():
+        raise UserError(f"{quoted(name)} cannot name a guest", "Use printable characters other than /.")

@@ -49,6 +49,4 @@ def usual(mode: str, processor: Processor) -> Launch:
     known = generations.generation(processor)
     if known is None:
         raise UserError(f"sev = {mode} needs libvirt's domain capabilities for this processor", _SAVE)
-    if (mode == "snp" and known.family == 0x17) or (mode == "sev-es" and known.name == "Naples"):
-        raise UserError(f"{known.name} processors cannot run sev = {mode}", "Use sev = sev.")
     return Launch(mode, 47 if known.family == 0x17 else 51, 1)

@@ -27,9 +27,17 @@ class Wishes(NamedTuple):
     def is_shared(self) -> bool:
         return self.mode == "shared"
 
+    @property
+    def is_dense(self) -> bool:
+        return self.packing == "dense"
+
+    def allows(self, node: int) -> bool:
+        return not self.node or node in self.node
+
 
 NONE = Wishes()
 KEYS = tuple(field.replace("_", "-") for field in Wishes._fields)
+SWITCHES = ("realtime", "exclusive-l3")  # These need no value.
 
 # A guest's file keeps these, so that a retune and the audit know them. The other two show in the file itself.
 _MARKED = tuple(key for key in KEYS if key not in ("sev", "page-size"))
@@ -55,19 +63,15 @@ def _page_size(text: str) -> Optional[int]:
     return size if size in hugepages.SIZES.values() else None
 
 
-def _switch(text: str) -> bool:
-    return values.choice("on", "off")(text) == "on"
-
-
 _PARSERS: Dict[str, Callable[[str], Any]] = {
     "mode": values.choice(*MODES),
     "threads": _threads,
-    "realtime": _switch,
+    "realtime": values.switch,
     "node": _nodes,
     "sev": values.choice("off", "sev", "sev-es", "snp"),
     "page-size": _page_size,
-    "dies": _switch,
-    "exclusive-l3": _switch,
+    "dies": values.switch,
+    "exclusive-l3": values.switch,
     "packing": values.choice("spread", "dense"),
 }
 

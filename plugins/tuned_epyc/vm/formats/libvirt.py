@@ -1,21 +1,22 @@
 """Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
-from typing import Optional
+from typing import List, Optional
 from xml.etree.ElementTree import fromstring
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.vm import domain, xmledit
-from tuned_epyc.vm.formats import libvirt_cpu, libvirt_sev
+from tuned_epyc.errors import UserError
+from tuned_epyc.vm import dependents, domain, wishes, xmledit
+from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes, libvirt_cpu, libvirt_sev
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 from tuned_epyc.vm.xmledit import Element
 
 _BARE = """<domain type='kvm'>
   <name/>
-  <memory/>
+  <memory>1</memory>
   <currentMemory/>
-  <vcpu/>
+  <vcpu>1</vcpu>
   <iothreads>1</iothreads>
   <os>
     <type arch='x86_64' machine='q35'>hvm</type>
@@ -51,50 +52,52 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     document = xmledit.parse(text)
     root = document.child("domain")
-    _check_type(root)
-    _check_cell_references(root, guest)
-    _check_tuning(root, guest)
+    tree, old = fromstring(text.lstrip()), domain.parse(text, "the domain")
+    libvirt_changes.check(tree, old, guest)
+    libvirt_buses.attach(root, tree, guest)
+    _mark(root, guest, domain.is_windows(tree))
     _size(root, guest)
-    _backing(root, guest, launch is not None)
-    _pins(root, guest, text)
+    _backing(root, guest, launch is not None or guest.wishes.realtime)
+    _pins(root, guest, domain.iothread_ids(tree))
+    _schedulers(root, old, guest)
     _binding(root, guest)
     libvirt_cpu.describe(root, guest, amd)
     if launch:
-        libvirt_sev.encrypt(root, launch)
+        libvirt_sev.encrypt(root, launch, old.wishes.sev)
     return str(document)
 
 
-def _check_type(root: Element) -> None:
-    """Only KVM can pass the host's processor through. The type `test`, of libvirt's test driver, is accepted too."""
-    kind = root.get("type") or "kvm"
-    if kind not in ("kvm", "test"):
-        fix = "Turn on SVM in the firmware if /dev/kvm is missing, and write <domain type='kvm'>."
-        problem = f"the domain is of type {quoted(kind)}, and only a KVM guest can be retuned"
-        raise UserError(problem, fix if kind == "qemu" else "Name a KVM guest's file; for Xen, use --format xen.")
+def _mark(root: Element, guest: Guest, is_windows: bool) -> None:
+    """Windows gets no dies unless it is asked for, so its mark says `on` too."""
+    marks = {**({"dies": "on"} if is_windows else {}), **wishes.marks(guest.wishes)}
+    ours = [(data, each) for data in root.all("metadata") for each in data.all() if domain.NAMESPACE in each.opening]
+    for data, each in ours if not marks else ():
+        data.remove([each])
+    if marks:
+        data = root.child("metadata", ("memory",))
+        mark = ours[0][1] if ours else data.add("epyc:guest").set(**{"xmlns:epyc": domain.NAMESPACE})
+        mark.set(**{key: marks.get(key) for key in wishes.KEYS})
 
 
-def _check_cell_references(root: Element, guest: Guest) -> None:
-    """Refuses memory hot-plug and PCI expander buses that refer to NUMA cells, since retuning replaces the cells."""
-    if root.find("maxMemory"):
-        fix = "Take out <maxMemory> and the memory devices, or keep the present tuning."
-        raise UserError("the domain has memory hot-plug, which needs NUMA cells of its own", fix)
-    targets = [target for bus in root.child("devices").all("controller") for target in bus.all("target")]
-    cells = [str(cell) for cell in range(len(guest.cells))] if len(guest.cells) > 1 else []
-    for node in (node for target in targets for node in target.all("node") if node.text not in cells):
-        problem = f"a PCI expander bus is tied to guest cell {node.text}, which the retuned guest does not have"
-        raise UserError(problem, "Take the <node> element out of that controller.")
-
-
-def _check_tuning(root: Element, guest: Guest) -> None:
-    """Refuses existing settings that libvirt would reject together with the new size or with huge pages."""
-    for sched in (sched for tune in root.all("cputune") for sched in tune.all("vcpusched")):
-        if max(cpulist.parse(sched.get("vcpus") or ""), default=0) >= len(guest.pins):
-            problem = "<vcpusched> names vCPUs that the resized guest does not have"
-            raise UserError(problem, f"Keep its vcpus within 0-{len(guest.pins) - 1}.")
-    for backing in root.all("memoryBacking") if guest.page_bytes else ():
-        clash = backing.find("source", type="anonymous") or backing.find("allocation", mode="ondemand")
-        if clash:
-            raise UserError(f"libvirt allows no huge pages with {clash.opening}", "Take it out of <memoryBacking>.")
+def _schedulers(root: Element, old: Domain, guest: Guest) -> None:
+    """libvirt saves a <vcpusched> for each vCPU. If all vCPUs had the same, those of a resized guest get it too."""
+    tune, every = root.child("cputune"), range(len(guest.pins))
+    scheds = tune.all("vcpusched")
+    named = cpulist.union(cpulist.parse(sched.get("vcpus") or "") for sched in scheds)
+    is_uniform = len({(s.get("scheduler"), s.get("priority")) for s in scheds}) == 1 and len(named) >= len(old.allowed)
+    if old.wishes.realtime and not guest.wishes.realtime:
+        tune.remove(sched for sched in scheds if sched.get("scheduler") in dependents.REALTIME)
+    elif guest.wishes.realtime and not old.realtime_vcpus:
+        tune.remove(scheds)
+        tune.add("vcpusched").set(vcpus=cpulist.to_text(every), scheduler="fifo", priority=1)
+    elif is_uniform and named != set(every):
+        tune.remove(scheds[1:])
+        scheds[0].set(vcpus=cpulist.to_text(every))
+    elif not named <= set(every):
+        problem = "<vcpusched> names vCPUs that the resized guest does not have"
+        raise UserError(problem, f"Keep its vcpus within 0-{len(guest.pins) - 1}.")
+    if guest.wishes.realtime:
+        root.child("features", ("cpu", "devices")).child("pmu").set(state="off")  # Counters cause exits and NMIs.
 
 
 def _size(root: Element, guest: Guest) -> None:
@@ -106,14 +109,16 @@ def _size(root: Element, guest: Guest) -> None:
         root.remove(root.all("vcpus"))
 
 
-def _backing(root: Element, guest: Guest, encrypted: bool) -> None:
+def _backing(root: Element, guest: Guest, must_lock: bool) -> None:
     backing = root.child("memoryBacking", ("vcpu",))
     if guest.page_bytes:
         pages = backing.child("hugepages")
         pages.remove(pages.all("page")[1:])
         pages.child("page").set(size=guest.page_bytes // units.KIB, unit="KiB", nodeset=None)
+    else:
+        backing.remove(backing.all("hugepages"))
     backing.child("nosharepages")
-    if guest.page_bytes or encrypted:
+    if guest.page_bytes or must_lock:
         backing.child("locked")
     if backing.find("locked") or any(tune.find("hard_limit") for tune in root.all("memtune")):
         # QEMU's own memory counts against the limit. 11 % of a small guest does not cover it, so add at least 1 GiB.
@@ -123,7 +128,7 @@ def _backing(root: Element, guest: Guest, encrypted: bool) -> None:
             limit.set(unit="KiB").write(least // units.KIB)
 
 
-def _pins(root: Element, guest: Guest, text: str) -> None:
+def _pins(root: Element, guest: Guest, iothreads: List[int]) -> None:
     tune = root.child("cputune", ("numatune", *_AFTER_TUNING))
     pins = tune.keyed("vcpupin", "vcpu", range(len(guest.pins)), ("emulatorpin", "iothreadpin"))
     for pin, cpus in zip(pins, guest.allowed):
@@ -132,7 +137,7 @@ def _pins(root: Element, guest: Guest, text: str) -> None:
         tune.remove(tune.all("emulatorpin") + tune.all("iothreadpin"))
         return
     emulator = tune.child("emulatorpin", ("iothreadpin",))
-    for pin in [emulator, *tune.keyed("iothreadpin", "iothread", domain.iothread_ids(fromstring(text.lstrip())))]:
+    for pin in [emulator, *tune.keyed("iothreadpin", "iothread", iothreads)]:
         pin.set(cpuset=cpulist.to_text(guest.emulator))
 
 

@@ -42,9 +42,10 @@ def _cells(cpu: Element, guest: Guest) -> None:
             sibling.set(value=distance)
 
 
-def require_q35(root: Element, reason: str) -> None:
+def require_q35(root: Element, reason: str, other_fix: str = "") -> None:
     if "q35" not in (root.child("os").child("type").get("machine") or ""):
-        raise UserError(f"{reason} needs the q35 machine type", "Install the guest again with `--machine q35`.")
+        fix = "Install the guest again with `--machine q35`." + other_fix
+        raise UserError(f"{reason} needs the q35 machine type", fix)
 
 
 def _remap_interrupts(root: Element) -> None:

@@ -5,8 +5,6 @@ from tuned_epyc.vm.formats import libvirt_cpu
 from tuned_epyc.vm.sev import Launch
 from tuned_epyc.vm.xmledit import Element
 
-_ENCRYPTED_STATE = 0x4
-
 
 def choose_uefi(root: Element, launch: Launch) -> None:
     """Turns off Secure Boot: it needs SMM, which SEV-ES and SNP rule out. SNP firmware has no variable store."""
@@ -16,29 +14,22 @@ def choose_uefi(root: Element, launch: Launch) -> None:
         system.child("loader").set(stateless="yes")
 
 
-def encrypt(root: Element, launch: Launch) -> None:
-    libvirt_cpu.require_q35(root, "SEV")
+def encrypt(root: Element, launch: Launch, present: str) -> None:
+    """`present` is the domain's mode of SEV so far. A policy for the same mode is kept."""
+    libvirt_cpu.require_q35(root, "SEV", " Or give --sev off.")
     if root.child("os").get("firmware") != "efi" and not root.child("os").find("loader"):
-        raise UserError("SEV needs UEFI, but this domain boots with a BIOS", "Reinstall the guest with `--boot uefi`.")
+        fix = "Reinstall the guest with `--boot uefi`, or give --sev off."
+        raise UserError("SEV needs UEFI, but this domain boots with a BIOS", fix)
     root.remove(other for other in root.all("launchSecurity") if other.get("type") != launch.kind)
     security = root.child("launchSecurity", type=launch.kind)
     security.child("cbitpos", ("reducedPhysBits", "policy")).write(launch.cbitpos)
     security.child("reducedPhysBits", ("policy",)).write(launch.reduced_phys_bits)
-    if not _matches_mode(security.child("policy").text, launch):
+    if present != launch.mode or not security.child("policy").text:
         security.child("policy").write(launch.policy)
     for device in filter(_is_virtio, root.child("devices").all()):
         device.child("driver").set(iommu="on")
         if device.tag == "interface" and not device.find("rom"):
             device.add("rom").set(enabled="no")  # iPXE cannot run in encrypted memory.
-
-
-def _matches_mode(policy: str, launch: Launch) -> bool:
-    """Whether the domain's existing policy is for the same SEV mode, and so can be kept."""
-    try:
-        bits = int(policy, 16)
-    except ValueError:
-        return False
-    return launch.mode == "snp" or bool(bits & _ENCRYPTED_STATE) == (launch.mode == "sev-es")
 
 
 def _is_virtio(device: Element) -> bool:

@@ -1,6 +1,7 @@
 """A shell script that starts QEMU for a guest, and pins its vCPU threads."""
 
 import shlex
+from collections import Counter
 from typing import Iterator, Optional, Tuple
 
 from tuned_epyc import cpulist, units
@@ -18,7 +19,7 @@ systemd-run --quiet --scope --slice=machine.slice {taskset}qemu-system-x86_64 \\
 pid=$(cat "$pidfile")
 pin() {{
   thread=$(grep -l "^CPU $1/" /proc/"$pid"/task/*/comm | cut -d/ -f5)
-  taskset -pc "$2" "$thread" >/dev/null
+  taskset -pc "$2" "$thread" >/dev/null{realtime}
 }}
 {pins}
 echo "$pid"
@@ -31,6 +32,7 @@ def script(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     options = [*_machine(guest, amd, launch), *_memory(guest), *_devices(guest)]
     return _SCRIPT.format(
         taskset=f"taskset -c {cpulist.to_text(guest.emulator)} " if guest.emulator else "",
+        realtime='\n  chrt -f -p 1 "$thread"' if guest.wishes.realtime else "",
         options="\n".join(f"  {option} {shlex.quote(value)} \\" for option, value in options),
         pins="\n".join(f"pin {vcpu} {cpulist.to_text(cpus)}" for vcpu, cpus in enumerate(guest.allowed)),
     )
@@ -44,7 +46,7 @@ def _machine(guest: Guest, amd: bool, launch: Optional[Launch]) -> _Options:
     yield "-name", f"guest={guest.name.replace(',', ',,')},debug-threads=on"
     yield "-machine", ",".join(machine)
     yield "-accel", "kvm,kernel-irqchip=split" if guest.shape.needs_x2apic else "kvm"
-    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}"
+    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}" + ",pmu=off" * guest.wishes.realtime
     yield "-smp", ",".join([str(len(guest.pins)), *(f"{key}={n}" for key, n in guest.shape._asdict().items())])
     if launch:
         bits = f"cbitpos={launch.cbitpos},reduced-phys-bits={launch.reduced_phys_bits}"
@@ -53,6 +55,8 @@ def _machine(guest: Guest, amd: bool, launch: Optional[Launch]) -> _Options:
 
 def _memory(guest: Guest) -> _Options:
     yield "-m", f"{guest.memory // units.MIB}M"
+    if guest.wishes.realtime:
+        yield "-overcommit", "mem-lock=on"
     backend = "memory-backend-ram"
     if guest.page_bytes:
         backend = f"memory-backend-memfd,hugetlb=on,hugetlbsize={units.exact_size(guest.page_bytes)},prealloc=on"
@@ -71,5 +75,12 @@ def _memory(guest: Guest) -> _Options:
 def _devices(guest: Guest) -> _Options:
     if guest.shape.needs_x2apic:
         yield "-device", "intel-iommu,intremap=on,eim=on" + (",caching-mode=on" if guest.devices else "")
-    for device in guest.devices:
-        yield "-device", f"vfio-pci,host={device.address}"
+    homes = guest.device_cells if len(set(guest.device_cells.values())) > 1 else {}
+    lowest = 256
+    for cell, count in sorted(Counter(homes.values()).items()):
+        lowest -= 1 + count  # The expander bus takes a number, and so does each root port below it.
+        yield "-device", f"pxb-pcie,id=expander{cell},bus=pcie.0,bus_nr={lowest},numa_node={cell}"
+    for number, address in enumerate((device.address for device in guest.devices), 1):
+        if address in homes:
+            yield "-device", f"pcie-root-port,id=port{number},bus=expander{homes[address]},chassis={number}"
+        yield "-device", f"vfio-pci,host={address}" + f",bus=port{number}" * (address in homes)

@@ -1,0 +1,34 @@
+"""Finds the PCI devices that guests pass through."""
+
+import re
+from typing import Optional
+
+from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.machine.model import Device, Topology
+
+VIRTUAL_FUNCTION = "virtual function"  # The kind of a device that is known only by its parent.
+
+# An adapter with hundreds of virtual functions also uses the bus numbers that follow its own.
+_MOST_FURTHER_BUSES = 3
+
+
+def find(topology: Topology, name: str) -> Optional[Device]:
+    """A capture lacks the virtual functions that were made after it. Each is as near to a CPU as its parent is."""
+    known = topology.device(name)
+    match = re.fullmatch(r"(?:([0-9a-f]{4}):)?([0-9a-f]{2}):([01][0-9a-f]\.[0-7])", name.lower())
+    if known or not match:
+        return known
+    segment, bus = match.group(1) or "0000", int(match.group(2), 16)
+    for back in range(min(bus, _MOST_FURTHER_BUSES) + 1):
+        for parent in topology.devices:
+            if parent.address.startswith(f"{segment}:{bus - back:02x}:") and (not back or parent.kind == "network"):
+                return Device(f"{segment}:{bus:02x}:{match.group(3)}", VIRTUAL_FUNCTION, (), parent.cpus)
+    return None
+
+
+def require(topology: Topology, name: str) -> Device:
+    device = find(topology, name)
+    if device is None or not device.address:
+        fix = "Give an address from `lspci -D`, such as 0000:c1:00.0. USB and other chipset devices are not supported."
+        raise UserError(f"the host has no PCI device {quoted(name)}", fix)
+    return device

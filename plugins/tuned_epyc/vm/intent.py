@@ -1,0 +1,64 @@
+"""Completes a guest's wishes from the host's settings and the guest's own file, and refuses those that clash."""
+
+from typing import Optional
+
+from tuned_epyc import cpulist, units
+from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.machine import generations
+from tuned_epyc.machine.model import Topology
+from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.request import Request
+from tuned_epyc.vm.wishes import NONE, Wishes
+
+
+def defaults(plan: Plan, old: Optional[Domain] = None) -> Wishes:
+    """What holds unless an option or a key of --guest says otherwise. `old` is the guest that is being retuned."""
+    page = plan.hugepages.page_bytes if plan.hugepages else None
+    if old is None:
+        return NONE._replace(sev=plan.settings.sev, page_size=page)
+    sev = old.wishes.sev if plan.settings.sev == "off" and old.hypervisor != "libvirt" else plan.settings.sev
+    return old.wishes._replace(
+        sev=sev, page_size=page or old.page_bytes, dies=old.wishes.dies and not old.would_count_dies
+    )
+
+
+def settled(topology: Topology, request: Request, old: Optional[Domain] = None) -> Request:
+    wishes = request.wishes
+    # A domain may have made its vCPUs real-time by itself. They stay so, unless --realtime off undoes our own setting.
+    is_realtime = wishes.realtime or bool(old and old.realtime_vcpus and not old.wishes.realtime)
+    if is_realtime and wishes.threads is None:
+        wishes = wishes._replace(threads=1)
+    if wishes.sev == "snp":  # Private memory comes from guest_memfd, which has no huge pages.
+        wishes = wishes._replace(page_size=None)
+    try:
+        _check_mode(wishes, is_realtime)
+        _check_host(topology, request.vcpus, wishes)
+    except UserError as error:
+        raise error.at(f"the guest {quoted(request.name)}") from None
+    return request._replace(wishes=wishes)
+
+
+def _check_mode(wishes: Wishes, is_realtime: bool) -> None:
+    if is_realtime and wishes.mode != "pinned":
+        problem = f"in the {wishes.mode} mode, real-time vCPUs could keep each other off a CPU for good"
+        raise UserError(problem, "Use --mode pinned, or take the real-time scheduler out of the guest.")
+    if wishes.is_shared and (wishes.threads or wishes.exclusive_l3):
+        problem = f"a shared guest cannot have {'cores' if wishes.threads else 'an L3'} of its own"
+        raise UserError(problem, "Use --mode pinned, or --threads auto and --exclusive-l3 off.")
+
+
+def _check_host(topology: Topology, vcpus: int, wishes: Wishes) -> None:
+    nodes = {zone.id for zone in zones_of(topology)}
+    if wishes.node - nodes:
+        problem = f"the host has no node {cpulist.to_text(wishes.node - nodes)} with both CPUs and memory"
+        raise UserError(problem, f"Choose from {cpulist.to_text(nodes)}, or give --node any.")
+    if (wishes.threads or 1) > topology.threads_per_core:
+        raise UserError("the host has no SMT, so a core has one thread", "Use --threads 1, or turn SMT on.")
+    if vcpus % (wishes.threads or 1):
+        problem = f"{units.count(vcpus, 'vCPU')} cannot fill cores of {wishes.threads} threads"
+        raise UserError(problem, "Use an even count, or --threads 1.")
+    lacking = generations.lacks_sev(topology.processor, wishes.sev)
+    if lacking:
+        raise UserError(lacking, "Choose a mode that it has, with --sev or the sev setting.")
