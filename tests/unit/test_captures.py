@@ -3,11 +3,13 @@
 import glob
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from machines import plan_for
 from planner import PROFILES, refusal, refused
+from test_vm_properties import check_every_size
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import stored
 from tuned_epyc.render import layout, svg, text
@@ -85,3 +87,12 @@ def test_random_edits_of_workloads_give_no_overlap_whole_cores_and_no_move(captu
     plan = plan_for(topology, "lowlatency" if len(topology.cores) > 1 else "hpc")
     taken = sum(check_random_edits(plan, seed, 40) for seed in range(3))
     assert bool(taken) == bool(plan.isolated)
+
+
+@pytest.mark.parametrize(
+    "capture", [c for c in CAPTURES if "EPYC" in Path(c).read_text().upper()], ids=os.path.basename
+)
+def test_a_guest_of_every_size(capture):
+    if hwloc_reads(capture):
+        host = hwloc.load(capture)
+        assert check_every_size(host) or len(host.cores) == 1

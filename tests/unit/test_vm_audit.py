@@ -5,8 +5,9 @@ import pytest
 from machines import EPYC_7702, plan_for
 from test_vm_placement import place
 from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB
-from tuned_epyc.vm import audit, domain, memory, supply
+from tuned_epyc.vm import audit, domain, memory, supply, wishes
 from tuned_epyc.vm.formats import libvirt
 
 PLAN = plan_for(EPYC_7702, "kvm-host")
@@ -129,3 +130,112 @@ def test_free_huge_pages_of_a_live_host(tmp_path):
         return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes[GIB]]
 
     assert (room([]), room([known]), room([running]), room([running], known)) == ([10, 40], [6, 40], [10, 40], [14, 40])
+
+
+def messages(plan, domains, kind, live=None):
+    return {(f.guest, f.message) for f in audit.faults(plan, domains, live=live) if f.kind == kind}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "words"),
+    [
+        ({}, 70, "140 GiB of ordinary memory, and the node has 128 GiB"),
+        ({"hugepages": "100G"}, 30, "60 GiB of 2M huge pages, and the node has 50 GiB"),
+    ],
+)
+def test_memory_that_does_not_add_up_on_a_node(settings, size, words):
+    plan = plan_for(EPYC_7702, "kvm-host", **settings)
+    pair = xmls("name=a,vcpus=8,memory=1G,node=0,count=2", **settings)
+    large = [edited(xml, ">1048576<", f">{size << 20}<") for xml in pair]
+    assert messages(plan, large, "memory") == {(n, f"the guests of node 0 need {words}") for n in ("a-1", "a-2")}
+    assert messages(plan, [large[0], large[0], edited(pair[1])], "memory") == set()
+
+
+def test_reserved_pages_are_neither_ordinary_memory_nor_pages_of_another_size():
+    plan = plan_for(EPYC_7702, "kvm-host", hugepages="200G", hugepage_size="1G")
+    ordinary, small_pages = xmls("name=a,vcpus=8,memory=30G")[0], xmls("name=a,vcpus=8,memory=1G,page-size=2M")[0]
+    assert "30 GiB of ordinary memory, and the node has 28 GiB" in str(messages(plan, [edited(ordinary)], "memory"))
+    assert "1 GiB of 2M huge pages, and the node has none" in str(messages(plan, [edited(small_pages)], "memory"))
+
+
+def test_on_a_live_host_the_kernels_count_of_pages_decides(tmp_path):
+    folder = tmp_path / "sys/devices/system/node/node0/hugepages/hugepages-1048576kB"
+    folder.mkdir(parents=True)
+    wanting = [edited(xmls("name=a,vcpus=8,memory=4G,page-size=1G")[0])]
+    for pages, count in [(3, 1), (4, 0)]:
+        (folder / "nr_hugepages").write_text(f"{pages}\n")
+        assert len(messages(PLAN, wanting, "memory", Host(str(tmp_path)))) == count
+
+
+CARDS = EPYC_7702._replace(
+    devices=tuple(Device(f"0000:{bus}:00.0", "network", (), n.cpus) for bus, n in zip(("21", "c1"), EPYC_7702.nodes))
+)
+
+
+def with_cards(*specs):
+    return [libvirt.new(g, True, None) for g in place(CARDS, *specs)]
+
+
+def test_one_device_in_two_guests_and_a_device_far_from_its_guest():
+    plan = plan_for(CARDS, "kvm-host")
+    a, b = with_cards("name=a,vcpus=8,memory=1G,device=21:00.0", "name=b,vcpus=8,memory=1G,device=c1:00.0")
+    assert audit.faults(plan, [edited(a), edited(a), edited(b)]) == []
+    assert messages(plan, [edited(a), edited(b, "0xc1", "0x21")], "device") == {
+        ("a", "'b' also has the device 0000:21:00.0, so only one of the two can run"),
+        ("b", "'a' also has the device 0000:21:00.0, so only one of the two can run"),
+        ("b", "the device 0000:21:00.0 is on node 0, where the guest has no vCPU"),
+    }
+    assert "0000:21:02.0 is on node 0" in str(
+        messages(plan, [edited(b, "0xc1' slot='0x00", "0x21' slot='0x02")], "device")
+    )
+    assert "lacks the device 0000:55:00.0" in next(audit.unchecked(CARDS, [edited(b, "0xc1", "0x55")]))
+
+
+def test_an_expander_bus_in_the_wrong_cell():
+    (both,) = with_cards("name=a,vcpus=16,memory=1G,device=21:00.0,device=c1:00.0")
+    plan = plan_for(CARDS, "kvm-host")
+    assert audit.faults(plan, [edited(both)]) == []
+    wrong = "the device 0000:c1:00.0 is on node 1, but its expander bus puts it in the guest's cell 0"
+    assert messages(plan, [edited(both, "<node>1", "<node>0")], "device") == {("a", wrong)}
+    assert messages(plan, [edited(both, "<node>1", "<node>2")], "stale")
+
+
+def test_only_guests_that_are_both_marked_may_share():
+    a, b = xmls("name=a,vcpus=4,memory=1G,mode=shared,packing=dense,count=2")
+    assert edited(a).cpus == edited(b).cpus
+    assert audit.faults(PLAN, [edited(a), edited(b)]) == []
+    assert {name for name, _ in messages(PLAN, [edited(a), edited(b, " mode='shared'", "")], "overlap")} == {
+        "a-1",
+        "a-2",
+    }
+
+
+def test_a_neighbour_in_an_exclusive_l3():
+    own, other = xmls("name=a,vcpus=2,memory=1G,packing=dense,count=2")
+    assert audit.faults(PLAN, [edited(own), edited(other)]) == []
+    found = messages(PLAN, [edited(own, "packing='dense'", "exclusive-l3='on'"), edited(other)], "overlap")
+    assert found == {("a-1", "the guest should have its L3 to itself, but 'a-2' has CPUs 5,133")}
+
+
+@pytest.mark.parametrize(
+    ("added", "kind", "words"),
+    [
+        ("<vcpusched vcpus='0-1' scheduler='fifo' priority='1'/>", "realtime", "siblings of the real-time vCPUs 0-1"),
+        ("<vcpusched vcpus='0-9' scheduler='batch'/>", "stale", "<vcpusched> names vCPUs"),
+        ("<cachetune vcpus='4'><cache id='0' level='3' type='both' size='1024'/></cachetune>", "stale", "<cachetune>"),
+    ],
+)
+def test_tuning_that_does_not_match_the_pins(added, kind, words):
+    assert words in str(messages(PLAN, [edited(SMALL, "</cputune>", added + "</cputune>")], kind))
+
+
+def test_real_time_vcpus_that_float():
+    (xml,) = xmls("name=a,vcpus=4,memory=1G,mode=floating")
+    fifo = edited(xml, "</cputune>", "<vcpusched vcpus='3' scheduler='rr' priority='1'/></cputune>")
+    assert messages(PLAN, [fifo], "realtime") == {("a", "no CPU is kept for the real-time vCPU 3 alone")}
+
+
+def test_one_core_in_each_ccx_is_split_though_the_shares_are_equal():
+    (xml,) = xmls("name=a,vcpus=5,memory=1G,dies=off")
+    thin = edited(xml)._replace(allowed=tuple(frozenset([cpu]) for cpu in range(4, 24, 4)), wishes=wishes.NONE)
+    assert "spread over 5 CCXs, and would fit in 2" in str(messages(PLAN, [thin], "split-ccx"))

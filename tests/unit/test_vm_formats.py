@@ -92,7 +92,7 @@ def qemu_options(script):
 
 def test_qemu(tmp_path):
     (tmp_path / "caps.xml").write_text(CAPABILITIES)
-    encrypted = ("--set", "sev=snp", "--domcapabilities", tmp_path / "caps.xml")
+    encrypted = ("--set", "sev=sev-es", "--domcapabilities", tmp_path / "caps.xml")
     script = vm(*BIG, *encrypted, "--name", NAME, "--format", "qemu").stdout
     subprocess.run(["shellcheck", "-e", "SC2016", "-"], input=script.encode(), check=True)
     assert set(qemu_options(script)) >= {
@@ -101,8 +101,10 @@ def test_qemu(tmp_path):
         ("-smp", "240,sockets=2,dies=15,cores=4,threads=2"),
         ("-numa", "node,nodeid=1,cpus=120-239,memdev=cell1"),
         ("-numa", "dist,src=0,dst=1,val=32"),
-        ("-object", "sev-snp-guest,id=sev,cbitpos=51,reduced-phys-bits=5,policy=0x00030000"),
+        ("-object", "sev-guest,id=sev,cbitpos=51,reduced-phys-bits=5,policy=0x0007"),
     }
+    private = qemu_options(vm(*SMALL, *encrypted, "--sev", "snp", "--format", "qemu").stdout)
+    assert ("-object", "sev-snp-guest,id=sev,cbitpos=51,reduced-phys-bits=5,policy=0x00030000") in private
     assert "hugetlbsize=1G,prealloc=on,id=cell1,size=102400M,host-nodes=1,policy=bind" in script
     assert "\npin 0 4\npin 1 132\n" in script
 

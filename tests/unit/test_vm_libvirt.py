@@ -216,7 +216,7 @@ def test_a_bad_domain_is_refused(tmp_path, text, cause):
 @pytest.mark.parametrize(
     ("before", "added", "change"),
     [
-        ("<shares>", "<vcpusched vcpus='0-7' scheduler='batch'/>", "--vcpus=4"),
+        ("<shares>", "<vcpusched vcpus='1-7' scheduler='batch'/>", "--vcpus=4"),
         ("<iothreads>", "<memoryBacking><source type='anonymous'/></memoryBacking>", "--set=hugepages=32G"),
         ("<iothreads>", "<memoryBacking><allocation mode='ondemand'/></memoryBacking>", "--set=hugepages=32G"),
     ],

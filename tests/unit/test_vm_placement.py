@@ -89,25 +89,6 @@ def test_a_mix_that_first_fit_would_split():
     assert [len(g.cells) for g in guests] == [1] * 6
 
 
-def test_equal_shares_keep_the_l3_true():
-    (six_cores,) = place(EPYC_7702, "vcpus=12,memory=1G")
-    assert (six_cores.shape, six_cores.whole_ccxs) == (Shape(1, 2, 3, 2), False)
-    assert place(EPYC_7702, "vcpus=20,memory=1G")[0].shape == Shape(1, 5, 2, 2)
-
-
-@pytest.mark.parametrize(
-    ("host", "vcpus", "housekeeping", "fix"),
-    [
-        (EPYC_7702, 20, "auto", "Use 16 or 24."),
-        (EPYC_7702, 5, "auto", "Use 8."),
-        (M32, 16, "0-1,8-9,16-17,24-25", "Leave whole CCXs free for the guest."),
-    ],
-)
-def test_the_warning_about_unequal_shares_gives_a_fix(host, vcpus, housekeeping, fix):
-    cause = f"{vcpus} vCPUs do not divide evenly over CCXs, so the guest sees more L3 caches than it has."
-    assert f"{cause} {fix}" in warnings(host, f"vcpus={vcpus},memory=1G", housekeeping=housekeeping)
-
-
 def test_one_vcpu_gets_a_core_and_its_sibling_takes_the_emulator():
     (small,) = place(EPYC_7702, "vcpus=1,memory=1G")
     assert (small.pins, small.emulator, small.shape) == ((4,), {132}, Shape(1, 1, 1, 1))

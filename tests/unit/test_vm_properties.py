@@ -8,11 +8,12 @@ from collections import Counter
 import pytest
 
 from machines import GENOA, ROME, machine, plan_for
-from test_vm_placement import place
+from test_vm_placement import asked, place
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine import dies
+from tuned_epyc.machine.model import within
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import audit, domain
+from tuned_epyc.vm import audit, domain, guest, packing, supply
 from tuned_epyc.vm.formats import libvirt
 
 
@@ -62,14 +63,19 @@ def test_the_rules_hold(seed):
 
 
 def check_topology(host, g):
+    """Siblings are always true. Sockets and dies are true where the shares are equal, and never too many."""
     sockets, guest_dies, cores, threads = g.shape
     assert sockets * guest_dies * cores * threads == len(g.pins)
+    own = frozenset(g.pins)
+    assert sockets <= len(within(host.sockets, own))
+    assert sockets * guest_dies <= len(host.ccxs_in(own))
     levels = [(threads, host.cores), (cores * threads, host.ccxs), (guest_dies * cores * threads, host.sockets)]
     for size, parts in levels:
-        for first in range(0, len(g.pins), size):
-            assert any(part >= set(g.pins[first : first + size]) for part in parts)
+        if parts is host.cores or len(set(map(len, within(parts, own)))) == 1:
+            for first in range(0, len(g.pins), size):
+                assert any(part >= set(g.pins[first : first + size]) for part in parts)
     if not g.floating:
-        assert len(host.cores_in(frozenset(g.pins))) == len(g.pins) // threads
+        assert len(host.cores_in(own)) == len(g.pins) // threads
 
 
 def check_memory(host, g, asked):
@@ -89,7 +95,12 @@ def test_the_guest_that_a_refusal_offers_does_fit(seed):
     with pytest.raises(UserError) as refusal:
         place(host, "vcpus=2000,memory=1G", **settings)
     vcpus, memory = re.search(r"--vcpus (\d+) --memory (\w+)", refusal.value.fix).groups()
-    assert len(place(host, f"vcpus={vcpus},memory={memory}", **settings)[0].pins) == int(vcpus)
+    (g,) = place(host, f"vcpus={vcpus},memory={memory}", **settings)
+    assert len(g.pins) == int(vcpus)
+    assert (g.shape.sockets, g.shape.sockets * g.shape.dies) == (
+        len(within(host.sockets, g.cpus)),
+        len(host.ccxs_in(g.cpus)),
+    )
 
 
 def spread(host, guests):
@@ -119,5 +130,61 @@ def test_brute_force_finds_nothing_tighter(seed):
     total = rng.randint(len(free) - 2, len(free))
     cuts = [0, *sorted(rng.sample(range(1, total), rng.randint(0, 2))), total]
     sizes = [high - low for low, high in zip(cuts, cuts[1:])]
-    guests = place(host, *(f"vcpus={size},memory=1G" for size in sizes), housekeeping=",".join(map(str, kept)))
+    # Without dies, no guest takes further CCXs for the sake of equal shares.
+    guests = place(host, *(f"vcpus={size},memory=1G,dies=off" for size in sizes), housekeeping=",".join(map(str, kept)))
     assert spread(host, [g.cpus for g in guests]) == min(spread(host, cpus) for cpus in all_layouts(free, sizes))
+
+
+def check_every_size(host):
+    """Also run on each captured EPYC. Returns how many sizes fit."""
+    plan, placed = plan_for(host, "kvm-host"), 0
+    for vcpus in range(1, len(host.online - plan.reserved) + 1):
+        pool, requests = asked(host, [f"vcpus={vcpus},memory=64M"])
+        if pool.cores_for(requests[0]) <= sum(map(len, pool.usable(requests[0]))):
+            (g,) = guest.from_claims(pool, packing.pack(pool, requests))
+            own, placed = frozenset(g.pins), placed + 1
+            assert g.shape.sockets <= len(within(host.sockets, own)), vcpus
+            assert g.shape.sockets * g.shape.dies <= len(host.ccxs_in(own)), vcpus
+            written = domain.parse(libvirt.new(g, True, None), "new")
+            assert audit.faults(plan, [written]) == [], vcpus
+            assert packing.repack(pool, requests[0], written.cpus).cpus == g.cpus, vcpus
+    return placed
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        machine(sockets=2, ccxs=5, cores=8, processor=GENOA),
+        machine(sockets=2, nodes=4, ccxs=2, cores=3, processor=ROME),
+    ],
+)
+def test_every_size_has_few_enough_sockets_and_dies(host):
+    assert check_every_size(host) > len(host.cores)
+
+
+WISHES = ["", "threads=1", "realtime", "exclusive-l3", "packing=dense", "dies=off", "node=0", "mode=floating"]
+WISHES += ["mode=shared", "mode=shared", "mode=shared,packing=dense"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_guests_that_come_one_by_one_pass_the_audit_and_stay_where_they_are(seed):
+    rng = random.Random(seed)
+    host, settings, _ = random_case(rng)
+    plan, defined = plan_for(host, "kvm-host", **settings), []
+    for number in range(8):
+        spec = f"name=g{number},vcpus={rng.choice([1, 2, 2, 4, 6, 8, 10])},memory=1G,{rng.choice(WISHES)}"
+        pool, (wanted,) = asked(host, [spec], defined=defined, **settings)
+        try:
+            (g,) = guest.from_claims(pool, packing.pack(pool, [wanted]))
+        except UserError as refusal:
+            assert "does not fit" in refusal.problem
+            continue
+        xml = libvirt.new(g, True, None)
+        defined.append(domain.parse(xml, "new"))
+        assert defined[-1].wishes == wanted.wishes._replace(page_size=None)
+        again = supply.pool_for(plan, defined, None, defined[-1])
+        assert guest.from_claims(again, [packing.repack(again, wanted, defined[-1].cpus)]) == [g]
+        assert libvirt.retune(xml, g, True, None) == xml
+    kinds = {fault.kind for fault in audit.faults(plan, defined)}
+    # With no housekeeping, emulator threads run on a core that is spare when their guest is placed.
+    assert kinds <= ({"emulator"} if settings["housekeeping"] == "none" else set())
