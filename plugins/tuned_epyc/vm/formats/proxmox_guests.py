@@ -1,0 +1,145 @@
+"""Reads a Proxmox guest's CPUs, memory and devices from its VMID.conf, and finds the guests of a Proxmox node."""
+
+import os
+import re
+from typing import Iterator, List, Optional, Tuple
+
+from tuned_epyc import cpulist, units
+from tuned_epyc.cpulist import NO_CPUS
+from tuned_epyc.errors import UserError, one_line, quoted
+from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import Topology
+from tuned_epyc.planning import values
+from tuned_epyc.vm import request
+from tuned_epyc.vm.domain import Bank, Domain
+from tuned_epyc.vm.formats.proxmox_conf import Conf, properties
+from tuned_epyc.vm.guest import Shape
+
+SEV_TYPES = {"sev": "std", "sev-es": "es", "snp": "snp"}
+CELL_KEYS = tuple(f"numa{number}" for number in range(8))
+
+_FOLDER = "/etc/pve/qemu-server"
+_PCI_ID = re.compile(r"(?:([0-9a-f]{4,}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-9a-f])?")
+
+
+def is_host(host: Host) -> bool:
+    """/etc/pve is empty while pve-cluster is stopped, so the qm command counts too."""
+    return host.exists(_FOLDER) or host.exists("/usr/sbin/qm")
+
+
+def found(host: Host, topology: Topology, warnings: List[str]) -> List[Domain]:
+    """A running guest with pending changes is listed twice: as it runs, and then as it will next start."""
+    if is_host(host) and not os.access(host.path(_FOLDER), os.R_OK):
+        warnings.append(f"Cannot read {_FOLDER}, so Proxmox's guests are not seen. Start pve-cluster, and run as root.")
+    domains: List[Domain] = []
+    for name in host.names(_FOLDER):
+        try:
+            domains += _versions(host, name, topology) if re.fullmatch(r"[0-9]+\.conf", name) else []
+        except (OSError, UserError) as error:
+            warnings.append(f"The CPUs and memory of the guest in {name} are not counted: {one_line(error)}")
+    return domains
+
+
+def _versions(host: Host, name: str, topology: Topology) -> List[Domain]:
+    path, vmid = f"{_FOLDER}/{name}", name.partition(".")[0]
+    text = host.read_bytes(path).decode("utf-8", "replace")
+    # A pid file can outlive its QEMU, so Proxmox too looks for the file's name on the process's command line.
+    pid = host.get(f"/run/qemu-server/{vmid}.pid") or ""
+    running = pid.isdigit() and f"/{vmid}.pid" in (host.get(f"/proc/{pid}/cmdline") or "")
+    confs = [Conf(text, path, with_pending) for with_pending in ([False, True] if running else [True])]
+    versions = (_domain(conf, topology)._replace(running=running) for conf in confs if not conf.is_on("template"))
+    return list(dict.fromkeys(versions))
+
+
+def parse(text: str, source: str, topology: Topology) -> Domain:
+    """The guest as it will next start."""
+    conf = Conf(text, source)
+    if not conf.values:
+        raise UserError(f"{source} has no settings", f"Give a guest's file from {_FOLDER}.")
+    if conf.is_on("template"):
+        problem = f"{conf.place('template')}: a template never runs, and its clones cannot all have the same CPUs"
+        raise UserError(problem, "Leave this file out, and retune each clone.")
+    return _domain(conf, topology)
+
+
+def _domain(conf: Conf, topology: Topology) -> Domain:
+    shape = shape_of(conf)
+    vcpus = shape.sockets * shape.cores
+    memory = conf.read("memory", lambda text: _bytes(properties(text, "current").get("current", "512")))
+    banks = _banks(conf, vcpus) or (Bank(frozenset(range(vcpus)), memory, frozenset()),)
+    return Domain(
+        # `name:` may be missing or repeated. The file's name is unique on a node, and a copy of the file keeps it.
+        name=re.sub(r"(?<=.)\.conf$", "", os.path.basename(conf.source)),
+        memory=memory,
+        allowed=(conf.read("affinity", cpulist.parse),) * vcpus,
+        emulator=NO_CPUS,
+        emulator_pinned=True,
+        shape=shape,
+        banks=banks,
+        page_bytes=_page_bytes(conf, banks),
+        topoext=False,
+        cache_passthrough=False,
+        devices=tuple(a for key in conf.numbered("hostpci") for a in conf.read(key, lambda t: _devices(t, topology))),
+        hypervisor="proxmox",
+        wishes=conf.marks()._replace(sev=conf.read("amd-sev", _sev)),
+    )
+
+
+def shape_of(conf: Conf) -> Shape:
+    """Counts the vCPUs that `vcpus` leaves unplugged too, since they can be plugged in at any time."""
+    sockets = _count(conf, "sockets" if "sockets" in conf.values else "smp")
+    cores = _count(conf, "cores")
+    conf.read("cores", lambda _: request.number(str(sockets * cores), "sockets times cores"))
+    return Shape(sockets, 1, cores, 1)
+
+
+def _count(conf: Conf, key: str) -> int:
+    return conf.read(key, lambda text: request.number(text, key), "1")
+
+
+def _bytes(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,9}(\.0*)?", text):
+        raise UserError(f"memory cannot be {quoted(text)}", "Write a whole number of MiB, such as 16384.")
+    return int(float(text)) * units.MIB
+
+
+def _banks(conf: Conf, vcpus: int) -> Tuple[Bank, ...]:
+    def bank(text: str) -> Bank:
+        cell = properties(text)
+        cpus, nodes = (cpulist.parse(cell.get(key, "").replace(";", ",")) for key in ("cpus", "hostnodes"))
+        return Bank(cpus & frozenset(range(vcpus)), _bytes(cell.get("memory", "")), nodes)
+
+    return tuple(conf.read(key, bank) for key in CELL_KEYS if key in conf.values and conf.is_on("numa"))
+
+
+def _page_bytes(conf: Conf, banks: Tuple[Bank, ...]) -> Optional[int]:
+    if "hugepages" not in conf.values:
+        return None
+    size = conf.read("hugepages", values.choice("2", "1024", "any"))
+    if size == "any":
+        return 2 * units.MIB if any(bank.memory % units.GIB for bank in banks) else units.GIB
+    return int(size) * units.MIB
+
+
+def _sev(text: str) -> str:
+    modes = {kind: mode for mode, kind in SEV_TYPES.items()}
+    return modes[values.choice(*modes)(properties(text, "type").get("type", ""))] if text else "off"
+
+
+def names_no_device(text: str) -> bool:
+    """A mapping lets Proxmox pick a device at each start, and a mediated device is only a share of its card."""
+    return not {"mapping", "mdev"}.isdisjoint(properties(text, "host"))
+
+
+def _devices(text: str, topology: Topology) -> List[str]:
+    ids = [] if names_no_device(text) else properties(text, "host").get("host", "").split(";")
+    return [address for pci_id in ids for address in _functions(pci_id, topology)]
+
+
+def _functions(pci_id: str, topology: Topology) -> Iterator[str]:
+    match = _PCI_ID.fullmatch(pci_id.lower())
+    if not match:
+        raise UserError(f"{quoted(pci_id)} is not a PCI address", "Write 0000:c1:00.0, or 0000:c1:00 for a whole card.")
+    card, function = f"{match.group(1) or '0000'}:{match.group(2)}", match.group(3)
+    known = sorted({device.address for device in topology.devices if device.address.startswith(card + ".")})
+    yield from [card + function] if function else known or [card + ".0"]
