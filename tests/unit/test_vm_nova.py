@@ -167,3 +167,9 @@ def test_a_line_break_in_a_name_stays_in_the_comment(load):
     guest = place(M32, "vcpus=2,memory=1G")[0]._replace(name="a\ncpu_shared_set = 9\r#")
     (flavor,) = load(nova.document(plan_for(M32, "kvm-host"), [guest], frozenset()))
     assert (flavor.name, cpu_sets()[1]) == ("a cpu_shared_set = 9 #", "0-7")
+
+
+def test_a_guest_far_from_its_device_can_still_be_scheduled(load):
+    guest = place(M32, "vcpus=2,memory=1G")[0]._replace(devices=(Device("0000:c1:00.0", "gpu", (), frozenset([0])),))
+    (flavor,) = load(nova.document(plan_for(M32, "kvm-host"), [guest], frozenset()))
+    assert hardware.get_pci_numa_policy_constraint(flavor, IMAGE) == "preferred"

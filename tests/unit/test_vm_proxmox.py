@@ -289,3 +289,11 @@ def test_a_copy_of_a_file_is_the_same_guest(tmp_path, retune):
     (tmp_path / "node").mkdir()
     (tmp_path / "node/200.conf").write_text(text)
     assert retune(text, "--existing", tmp_path / "node/200.conf").stdout == text
+
+
+def test_sixteen_devices_are_the_most():
+    devices = tuple(Device(f"0000:{bus:02x}:00.0", "gpu", (), M32.online) for bus in range(17))
+    guest = place(M32, "vcpus=2,memory=1G")[0]
+    assert settings(proxmox.config(guest._replace(devices=devices[:16])))["hostpci15"] == "0000:0f:00.0"
+    with pytest.raises(UserError, match="at most 16"):
+        proxmox.config(guest._replace(devices=devices))
