@@ -20,7 +20,8 @@ EXTRA_PACKAGES = (
 )
 EPYC_TUNE = Path(__file__).resolve().parents[2] / "scripts" / "epyc-tune"
 
-# A guest's only program. It prints the topology that the guest's kernel sees for each CPU.
+# A guest's only program. It prints the topology that the guest's kernel sees for each CPU, and the node
+# of each virtio-rng device.
 INIT = """#!/busybox sh
 /busybox mkdir /sys
 /busybox mount -t sysfs sysfs /sys
@@ -28,6 +29,9 @@ for cpu in /sys/devices/system/cpu/cpu[0-9]*; do
     cd "$cpu"
     echo seen "${cpu##*cpu}" $(/busybox cat topology/thread_siblings_list cache/index3/shared_cpu_list \\
         topology/package_cpus_list node*/cpulist node*/distance)
+done
+for card in /sys/bus/pci/devices/*; do
+    [ "$(/busybox cat "$card/device")" != 0x1044 ] || echo card "${card##*/}" $(/busybox cat "$card/numa_node")
 done
 echo seen-all
 /busybox sleep "$linger"
@@ -108,28 +112,40 @@ HOST_CPUS = "0-1,8-9"
 
 
 @pytest.fixture(scope="module")
-def host(guest):
+def host(guest, initrd):
     """epyc-kvm-host needs a reboot only for the IOMMU, which the emulated host lacks, so there is no reboot."""
     guest.install_ours()
     guest.write("/etc/tuned/epyc-kvm-host-variables.conf", "hugepages = 512M\n")
     guest.run("tuned-adm profile epyc-kvm-host && systemctl start epyc-tune", timeout=300)
     assert guest.run("cat /sys/fs/cgroup/system.slice/cpuset.cpus.effective").stdout.strip() == HOST_CPUS
+    guest.put(initrd, "/var/tmp/initrd")
+    guest.run("install -m 644 /boot/vmlinuz-* /var/tmp/vmlinuz")
     return guest
 
 
-@pytest.fixture(scope="module")
-def running(host, initrd):
-    """The generated domain, with only a kernel to boot and a file for its console added."""
-    host.put(initrd, "/var/tmp/initrd")
-    host.run("install -m 644 /boot/vmlinuz-* /var/tmp/vmlinuz")
-    root = ElementTree.fromstring(host.run(f"epyc-tune vm {SIZE} --name nested --format libvirt").stdout)
+def start(host, name, options, edit=lambda root: None):
+    """Starts the generated domain, with only a kernel to boot and a file for its console added. Returns QEMU's pid."""
+    root = ElementTree.fromstring(host.run(f"epyc-tune vm {options} --name {name} --format libvirt").stdout)
+    edit(root)
     boot = {"kernel": "/var/tmp/vmlinuz", "initrd": "/var/tmp/initrd", "cmdline": f"{KERNEL_ARGS} linger=3600"}
     for tag, text in boot.items():
         ElementTree.SubElement(root.find("os"), tag).text = text
-    ElementTree.SubElement(root.find("devices/console"), "log", file="/var/log/libvirt/qemu/nested.console")
-    host.write("/root/nested.xml", ElementTree.tostring(root))
-    host.run("virsh define --validate /root/nested.xml && virsh start nested", timeout=400)
-    return host.run("cat /run/libvirt/qemu/nested.pid").stdout.strip()
+    ElementTree.SubElement(root.find("devices/console"), "log", file=f"/var/log/libvirt/qemu/{name}.console")
+    host.write(f"/root/{name}.xml", ElementTree.tostring(root))
+    host.run(f"virsh define --validate /root/{name}.xml && virsh start {name}", timeout=400)
+    return host.run(f"cat /run/libvirt/qemu/{name}.pid").stdout.strip()
+
+
+def console_of(host, name):
+    """Waits for the guest to boot, and then suspends it, to spare the emulator."""
+    log = f"/var/log/libvirt/qemu/{name}.console"
+    wait = f"for try in $(seq 170); do grep -q seen-all {log} && break; sleep 2; done; virsh suspend {name}; cat {log}"
+    return host.run(wait, timeout=400).stdout
+
+
+@pytest.fixture(scope="module")
+def running(host):
+    return start(host, "nested", SIZE)
 
 
 def threads_of(host, pid):
@@ -138,9 +154,7 @@ def threads_of(host, pid):
 
 
 def test_the_guest_sees_the_planned_topology(host, running):
-    log = "/var/log/libvirt/qemu/nested.console"
-    wait = f"for try in $(seq 170); do grep -q seen-all {log} && break; sleep 2; done; virsh suspend nested; cat {log}"
-    assert_sees(host.run(wait, timeout=400).stdout, vcpus=8, threads=2, per_l3=4, per_node=4)
+    assert_sees(console_of(host, "nested"), vcpus=8, threads=2, per_l3=4, per_node=4)
 
 
 def test_threads_and_memory_sit_where_planned(host, running):
@@ -200,3 +214,44 @@ def test_the_audit_passes_and_then_sees_a_bad_pin(host, running):
     done = host.run("epyc-tune vm --audit --format json", check=False)
     assert done.returncode == 1
     assert {"host-cpus", "topology"} <= {fault["kind"] for fault in json.loads(done.stdout)["faults"]}
+
+
+def test_a_real_time_guest_and_two_that_share_a_ccx(host, running):
+    host.run("virsh destroy nested && virsh undefine nested")
+    shared = "--vcpus 3 --memory 192M --mode shared --node 1 --page-size 4K"
+    asked = {"rt": "--vcpus 2 --memory 192M --realtime", "one": shared, "two": shared}
+    found = {}
+    for name, options in asked.items():
+        pid = start(host, name, options)
+        seen = re.findall(r"seen \d+ (\S+) (\S+)", console_of(host, name))
+        policies = host.run(f"ps -L -o cls=,comm= -p {pid} | awk '/CPU/ {{ print $1 }}'").stdout.split()
+        found[name] = [cpus for thread, cpus in threads_of(host, pid) if thread.startswith("CPU ")], policies, seen
+    assert found["rt"] == (["4", "6"], ["FF"] * 2, [("0", "0-1"), ("1", "0-1")])
+    assert found["one"] == found["two"] == (["12-15"] * 3, ["TS"] * 3, [(str(cpu), "0-2") for cpu in range(3)])
+    assert "3 guests, 0 faults" in host.run("epyc-tune vm --audit").stdout
+    for name in asked:
+        host.run(f"virsh dumpxml --inactive {name} >/root/dumped.xml")
+        assert (
+            host.run("epyc-tune vm --domain /root/dumped.xml --diff" + " --page-size 4K" * (name != "rt")).stdout == ""
+        )
+
+
+def test_a_guest_sees_the_node_of_each_card_behind_an_expander_bus(host):
+    """The emulated host has no IOMMU, so emulated devices stand in for the cards, at the addresses that we gave."""
+    host.run("for name in $(virsh list --name); do virsh destroy $name; virsh undefine $name; done")
+    capture = ElementTree.fromstring(host.run("lstopo-no-graphics --no-io --of xml -").stdout)
+    for bus, package in zip(("21", "c1"), capture.findall(".//object[@type='Package']")):
+        card = {"pci_busid": f"0000:{bus}:00.0", "pci_type": "0200 [15b3:101b] [15b3:0007] 00"}
+        ElementTree.SubElement(package, "object", type="PCIDev", **card)
+    host.write("/root/cards.hwloc", ElementTree.tostring(capture))
+
+    def with_stand_ins(root):
+        for card in root.findall("devices/hostdev"):
+            root.find("devices").remove(card)
+            stand_in = ElementTree.SubElement(root.find("devices"), "rng", model="virtio")
+            ElementTree.SubElement(stand_in, "backend", model="random").text = "/dev/urandom"
+            stand_in.append(card.find("address"))
+
+    options = "--topology /root/cards.hwloc --vcpus 4 --memory 256M --device 21:00.0 --device c1:00.0"
+    start(host, "cards", options, with_stand_ins)
+    assert re.findall(r"card (\S+) (\S+)", console_of(host, "cards")) == [("0000:fd:00.0", "1"), ("0000:ff:00.0", "0")]

@@ -2,18 +2,22 @@
 
 import json
 import shlex
+import sys
 
 import pytest
-from nova import conf, objects
-from nova.pci import utils, whitelist
-from nova.virt import hardware
 
-from machines import EPYC_7702_TEXT, M32, M32_TEXT, machine, plan_for
+from machines import EPYC_7702_TEXT, M32, M32_TEXT, ROOT, machine, plan_for
 from test_vm_libvirt import vm
 from test_vm_placement import place
 from tuned_epyc import cpulist
 from tuned_epyc.machine.model import Device
 from tuned_epyc.vm.formats import nova
+
+sys.path.append(f"{ROOT}/build/python3-nova/usr/lib/python3/dist-packages")  # Unpacked by `make setup`.
+
+from nova import conf, objects
+from nova.pci import utils, whitelist
+from nova.virt import hardware
 
 objects.register_all()
 

@@ -96,7 +96,7 @@ TOLD = {
     "all vCPUs now start online": (xml(vcpu="<vcpu current='2'>4</vcpu>"), ("--vcpus", 8)),
     "the queues of a device's <driver> did not": (xml(devices=QUEUES), ("--vcpus", 2)),
     "<global_quota> did not": (xml(tune="<global_quota>400000</global_quota>"), ("--vcpus", 8)),
-    "<tseg> did not": (xml("<features><smm><tseg>16</tseg></smm></features>"), ("--vcpus", 8)),
+    "<tseg> did not": (xml("<features><smm state='on'><tseg>16</tseg></smm></features>"), ("--vcpus", 8)),
     "'/system/vms' is outside machine.slice": (xml("<resource><partition>/system/vms</partition></resource>"), ()),
     "stays encrypted (sev-es)": (xml("<launchSecurity type='sev'><policy>0x0007</policy></launchSecurity>"), ()),
     "lacks the device 0000:55:00.0": (
@@ -167,6 +167,7 @@ def test_a_cache_allocation_stays_with_vcpus_that_stay(tmp_path):
 def test_windows_sees_no_dies_unless_asked(tmp_path, top, vcpus, options, dies):
     done = on_m32(tmp_path, xml(top), "--vcpus", vcpus, *options)
     assert f"sockets='1' dies='{dies}' cores='{vcpus // 2 // dies}' threads='2'" in done.stdout
+    assert ("Use 8 or 16." in done.stderr) == (vcpus == 10)
     assert ("count dies as sockets" in done.stderr) == (not options)
     assert on_m32(tmp_path, accepted(done.stdout), "--diff").stdout == ""
     vm("--audit", "--domain", tmp_path / "in.xml", host=M32_TEXT)
@@ -216,3 +217,14 @@ def sets_and_counts(schemas):
 
 def test_libvirts_schema_has_no_set_of_cpus_or_nodes_that_we_do_not_know():
     assert {"vcpupin@cpuset", "cell@cpus"} <= sets_and_counts("/usr/share/libvirt/schemas") <= KNOWN
+
+
+def test_another_format_is_told_of_real_time_and_encryption(tmp_path):
+    old = xml("<launchSecurity type='sev'><policy>0x0003</policy></launchSecurity>", tune=FIFO.format("0-3"))
+    flavor = on_m32(tmp_path, old, "--format", "nova").stdout
+    assert {"hw:cpu_realtime=true", "hw:mem_encryption=true"} <= set(flavor.split())
+
+
+def test_a_domain_that_stays_with_snp_gets_no_huge_pages(tmp_path):
+    old = xml("<launchSecurity type='sev-snp'><policy>0x00030000</policy></launchSecurity>")
+    assert "<hugepages" not in retuned(tmp_path, old, "--set", "hugepages=16G").stdout

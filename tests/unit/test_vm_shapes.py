@@ -24,15 +24,15 @@ EPYC_9654 = machine(sockets=2, ccxs=12, cores=8, processor=GENOA)
     ("host", "vcpus", "shape", "said"),
     [
         (EPYC_7702, 12, Shape(1, 2, 3, 2), ""),
-        (EPYC_7702, 20, Shape(1, 5, 2, 2), "fewer CCXs, so the guest has 2 of the cores in each of 5. Use 16 or 24."),
+        (EPYC_7702, 20, Shape(1, 5, 2, 2), "fewer CCXs, so the guest takes 5, with 2 cores in each. Use 16 or 24."),
         (EPYC_7702, 5, Shape(1, 1, 5, 1), "CCXs, so the guest sees 1 L3 cache, though it has 2. Use 8."),
         (M32, 10, Shape(1, 1, 5, 2), "CCXs, so the guest sees 1 L3 cache, though it has 2. Use 8 or 16."),
-        (EPYC_9654, 40, Shape(1, 4, 5, 2), "fewer CCXs, so the guest has 5 of the cores in each of 4. Use 32 or 48."),
+        (EPYC_9654, 40, Shape(1, 4, 5, 2), "fewer CCXs, so the guest takes 4, with 5 cores in each. Use 32 or 48."),
         (
             EPYC_9654,
             100,
             Shape(1, 10, 5, 2),
-            "fewer CCXs, so the guest has 5 of the cores in each of 10. Use 96 or 112.",
+            "fewer CCXs, so the guest takes 10, with 5 cores in each. Use 96 or 112.",
         ),
         (EPYC_9654, 182, Shape(1, 13, 7, 2), "sockets, so the guest sees one, though it has 2. Use 176 or 192."),
         (EPYC_9654, 188, Shape(2, 1, 47, 2), "CCXs, so the guest sees 2 L3 caches, though it has 12. Use 176 or 192."),

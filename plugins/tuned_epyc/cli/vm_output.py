@@ -55,7 +55,7 @@ def cautions(name: str, result: Result, guest: Guest) -> List[str]:
         return list(nova.cautions(topology, guest))
     if name in ("proxmox", "xen"):
         return list((proxmox.cautions if name == "proxmox" else xen.cautions)(topology, guest, original))
-    return [*about_cache(topology, guest), *(libvirt_changes.cautions(guest, original) if original else ())]
+    return [*about_cache(guest), *(libvirt_changes.cautions(guest, original) if original else ())]
 
 
 def _documents(args: argparse.Namespace, result: Result, warnings: List[str]) -> List[str]:

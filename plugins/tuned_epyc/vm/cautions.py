@@ -54,16 +54,20 @@ def about_guests(pool: Pool, requests: Sequence[Request], guests: Sequence[Guest
 def _misfit(topology: Topology, guest: Guest) -> str:
     shares, shape = [len(topology.cores_in(part)) for part in topology.ccxs_in(guest.cpus)], guest.shape
     start = f"{len(guest.pins)} vCPUs do not divide evenly over"
-    if guest.wishes.is_shared or not guest.wishes.dies:
+    if guest.wishes.is_shared:
         return ""
+    if not guest.wishes.dies:
+        return f"{start} CCXs." if len(set(shares)) > 1 else ""
     if len(set(shares)) > 1:
         seen = units.count(shape.sockets * shape.dies, "L3 cache")
         return f"{start} CCXs, so the guest sees {seen}, though it has {len(shares)}."
+    sockets = sum(bool(socket & guest.cpus) for socket in topology.sockets)
+    if shape.sockets < sockets:
+        return f"{start} sockets, so the guest sees one, though it has {sockets}."
     largest = max(len(topology.cores_in(ccx)) for ccx in topology.ccxs if ccx & guest.cpus)
     if len(shares) > len(guest.cells) * -(-sum(shares) // (len(guest.cells) * largest)):
-        return f"{start} fewer CCXs, so the guest has {shares[0]} of the cores in each of {len(shares)}."
-    sockets = sum(bool(socket & guest.cpus) for socket in topology.sockets)
-    return f"{start} sockets, so the guest sees one, though it has {sockets}." if shape.sockets < sockets else ""
+        return f"{start} fewer CCXs, so the guest takes {len(shares)}, with {shares[0]} cores in each."
+    return ""
 
 
 def _about_devices(topology: Topology, guest: Guest) -> Iterator[str]:
@@ -156,13 +160,12 @@ def about_wishes(plan: Plan, guest: Guest, is_live: bool) -> Iterator[str]:
         yield f"the settings reserve no {units.exact_size(wishes.page_size)} huge pages. Set hugepages."
 
 
-def about_cache(topology: Topology, guest: Guest) -> Iterator[str]:
+def about_cache(guest: Guest) -> Iterator[str]:
     """For libvirt and QEMU."""
     if not guest.whole_ccxs:
-        true = f"{units.human_size(topology.l3_bytes)} of a CCX" if topology.l3_bytes else "host's"
         yield (
-            f"the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not its share of "
-            f"the {true}. Only a guest that is pinned to whole CCXs, with a die for each, sees the true size."
+            "the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not the true size. "
+            "For that, pin it to whole CCXs, with a die for each."
         )
 
 

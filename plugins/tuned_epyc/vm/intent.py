@@ -13,14 +13,20 @@ from tuned_epyc.vm.request import Request
 from tuned_epyc.vm.wishes import NONE, Wishes
 
 
-def defaults(plan: Plan, old: Optional[Domain] = None) -> Wishes:
-    """What holds unless an option or a key of --guest says otherwise. `old` is the guest that is being retuned."""
+def defaults(plan: Plan, old: Optional[Domain] = None, output: str = "libvirt") -> Wishes:
+    """What holds unless an option or a key of --guest says otherwise. `old` is the guest that is being retuned.
+
+    A libvirt domain keeps its own schedulers and encryption. Any other `output` has to be told of them.
+    """
     page = plan.hugepages.page_bytes if plan.hugepages else None
     if old is None:
         return NONE._replace(sev=plan.settings.sev, page_size=page)
-    sev = old.wishes.sev if plan.settings.sev == "off" and old.hypervisor != "libvirt" else plan.settings.sev
+    is_kept = old.hypervisor == output == "libvirt"
     return old.wishes._replace(
-        sev=sev, page_size=page or old.page_bytes, dies=old.wishes.dies and not old.would_count_dies
+        realtime=old.wishes.realtime or bool(old.realtime_vcpus and not is_kept),
+        sev=plan.settings.sev if plan.settings.sev != "off" or is_kept else old.wishes.sev,
+        page_size=page or old.page_bytes,
+        dies=old.wishes.dies and not old.would_count_dies,
     )
 
 
@@ -30,7 +36,8 @@ def settled(topology: Topology, request: Request, old: Optional[Domain] = None) 
     is_realtime = wishes.realtime or bool(old and old.realtime_vcpus and not old.wishes.realtime)
     if is_realtime and wishes.threads is None:
         wishes = wishes._replace(threads=1)
-    if wishes.sev == "snp":  # Private memory comes from guest_memfd, which has no huge pages.
+    stays_snp = old and old.hypervisor == "libvirt" and (old.wishes.sev, wishes.sev) == ("snp", "off")
+    if wishes.sev == "snp" or stays_snp:  # Private memory comes from guest_memfd, which has no huge pages.
         wishes = wishes._replace(page_size=None)
     try:
         _check_mode(wishes, is_realtime)
