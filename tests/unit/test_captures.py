@@ -95,4 +95,4 @@ def test_random_edits_of_workloads_give_no_overlap_whole_cores_and_no_move(captu
 def test_a_guest_of_every_size(capture):
     if hwloc_reads(capture):
         host = hwloc.load(capture)
-        assert check_every_size(host) or len(host.cores) == 1
+        assert len(host.cores) == 1 or check_every_size(host)

@@ -16,6 +16,7 @@ from tuned_epyc.render import terminal
 from tuned_epyc.vm import (
     audit,
     cautions,
+    cautions_intent,
     devices,
     guest,
     guest_files,
@@ -215,7 +216,9 @@ def _retune(
     wanted = intent.settled(plan.topology, asked, old)
     pool = supply.pool_for(plan, defined, live, old, others)
     (placed,) = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)])
-    warnings += cautions.grouped((old.name, text) for text in cautions.about_retune(plan, old, placed, bool(live)))
+    warnings += cautions.grouped(
+        (old.name, text) for text in cautions_intent.about_retune(plan, old, placed, bool(live))
+    )
     warnings += cautions.about_guests(pool, [wanted], [placed])
     rest = [owner for owner in supply.with_defined(plan, others.owners, defined) if owner.name != old.name]
     original = source[0] if args.format == old.hypervisor else None
@@ -231,7 +234,7 @@ def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) ->
     return [
         *cautions.about_host(plan.topology, result.others),
         *cautions.about_active(active, guests),
-        *cautions.grouped((g.name, text) for g in guests for text in cautions.about_wishes(plan, g, bool(live))),
+        *cautions.grouped((g.name, text) for g in guests for text in cautions_intent.about_wishes(plan, g, bool(live))),
         *cautions.about_balancing(guests, unbalanced, one_list=args.format == "proxmox"),
         *cautions.grouped((g.name, text) for g in guests for text in vm_output.cautions(args.format, result, g)),
     ]

@@ -15,7 +15,7 @@ from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import domain, hypervisor, report, sev
-from tuned_epyc.vm.cautions import about_cache
+from tuned_epyc.vm.cautions_intent import about_cache
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.formats import libvirt, libvirt_changes, nova, proxmox, qemu, xen
 from tuned_epyc.vm.guest import Guest

@@ -120,55 +120,6 @@ def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Iterator[str
         yield f"{_names(unpinned)}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."
 
 
-def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[str]:
-    """What changes for a guest of any hypervisor. `old` has the size of its huge pages."""
-    topology, wishes = plan.topology, guest.wishes
-    if old.default_pages and not plan.hugepages and not is_live:
-        yield (
-            f"<hugepages/> names no size, so {plan.settings.hugepage_size} is assumed. "
-            "If the host's huge pages have another size, give it with --set hugepage_size=SIZE."
-        )
-    if old.page_bytes != guest.page_bytes:
-        before, after = (units.exact_size(size or 4 * units.KIB) for size in (old.page_bytes, guest.page_bytes))
-        yield f"the pages change from {before} to {after}." + f" To keep them, give --page-size {before}." * (
-            wishes.sev != "snp"
-        )
-    if wishes.sev not in ("off", old.wishes.sev):
-        yield f"the guest is converted to {wishes.sev}, which its system must support. To leave it, give --sev off."
-    had_cores = all(len(cpus) == 1 for cpus in old.allowed) and len(topology.cores_in(old.cpus)) == len(old.allowed)
-    if had_cores and len(old.allowed) > 1 and len(topology.cores_in(guest.cpus)) < len(guest.pins):
-        yield "each vCPU had a core, and now two share one. To keep a core for each, give --threads 1."
-    for address in (address for address in old.devices if not devices.find(topology, address)):
-        yield f"the topology lacks the device {address}, so the guest was not placed near it."
-
-
-def about_wishes(plan: Plan, guest: Guest, is_live: bool) -> Iterator[str]:
-    """What a wish needs from the host."""
-    wishes, modes = guest.wishes, ["off", "sev", "sev-es", "snp"]
-    if modes.index(wishes.sev) > modes.index(plan.settings.sev):
-        yield f"the host needs sev = {wishes.sev} in the settings of epyc-kvm-host, and a reboot."
-    if wishes.sev == "snp":
-        yield "SEV-SNP memory cannot come from huge pages, so it is counted against ordinary memory."
-    if wishes.sev == "snp" and len(plan.topology.nodes) > 1:
-        yield (
-            "SEV-SNP memory can be bound only from Linux 6.19, by a QEMU that supports it. "
-            "Until then each page comes from the node of the thread that first touches it."
-        )
-    if wishes.realtime and not union(guest.allowed) <= plan.boot_cpus("nohz_full"):
-        yield "the host's tick still interrupts these real-time vCPUs. Set guests = dedicated, and reboot."
-    if wishes.page_size and not plan.hugepages and not is_live:
-        yield f"the settings reserve no {units.exact_size(wishes.page_size)} huge pages. Set hugepages."
-
-
-def about_cache(guest: Guest) -> Iterator[str]:
-    """For libvirt and QEMU."""
-    if not guest.whole_ccxs:
-        yield (
-            "the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not the true size. "
-            "For that, pin it to whole CCXs, with a die for each."
-        )
-
-
 def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[str]:
     busy = union(guest.cpus & active.reserved for guest in guests) if active else None
     if active and busy:
