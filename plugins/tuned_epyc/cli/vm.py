@@ -3,10 +3,10 @@ Nova or Xen. Also retunes a guest's file, and audits guests. Nothing is defined 
 
 import argparse
 import sys
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence
 
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import defined_guests, described, options, ownership, vm_output
+from tuned_epyc.cli import defined_guests, described, options, ownership, vm_output, vm_placing
 from tuned_epyc.cli.vm_output import Result
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
 from tuned_epyc.host.system import Host
@@ -17,20 +17,12 @@ from tuned_epyc.vm import (
     audit,
     cautions,
     cautions_intent,
-    devices,
-    guest,
     guest_files,
-    intent,
-    memory,
-    packing,
     report,
-    request,
-    supply,
     wishes,
 )
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.formats import proxmox
-from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.supply import Others
 from tuned_epyc.workloads.room import pages_by_node
 
@@ -47,8 +39,6 @@ _CONFLICTS = {
     "diff": ("output",),
 }
 _WITHOUT_LIBVIRT = ("proxmox", "nova", "xen")
-
-_Source = Tuple[str, Domain]  # The text of the file that --domain names, and its guest.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,9 +82,9 @@ def run(args: argparse.Namespace) -> int:
         warnings += dict.fromkeys(audit.unchecked(plan.topology, defined))
         return _show_audit(args, plan, defined, others, faults, warnings)
     if source is None:
-        result = _place(args, plan, defined, others, live, warnings)
+        result = vm_placing.place(args, plan, defined, others, live, warnings)
     else:
-        result = _retune(args, plan, defined, others, live, source, warnings)
+        result = vm_placing.retune(args, plan, defined, others, live, source, warnings)
     if args.domcapabilities is not None and all(each.wishes.sev == "off" for each in result.guests):
         problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
         raise UserError(problem, "Add --sev sev, sev-es or snp, or leave out --domcapabilities.")
@@ -129,7 +119,7 @@ def _choose_format(args: argparse.Namespace, old: Optional[Domain]) -> None:
 
 
 def _defined(
-    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[_Source], warnings: List[str]
+    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[vm_placing.Source], warnings: List[str]
 ) -> List[Domain]:
     known = defined_guests.saved(args, plan.topology) + ([source[1]] if source and args.audit else [])
     if live:
@@ -166,63 +156,6 @@ def _show_audit(
         print(report.audit_text(defined, faults, terminal.wants_colour(sys.stdout)))
     options.warn(warnings)
     return EXIT_FAILED if faults else EXIT_OK
-
-
-def _wished(args: argparse.Namespace) -> Dict[str, str]:
-    given = {key: getattr(args, key.replace("-", "_")) for key in wishes.KEYS}
-    return {key: text for key, text in given.items() if text is not None}
-
-
-def _orders(args: argparse.Namespace, plan: Plan) -> List[Order]:
-    usual = wishes.parse(_wished(args), intent.defaults(plan))
-    if args.vcpus is None:
-        return [request.parse_order(text, usual) for text in args.guest or []]
-    vcpus = request.number(args.vcpus, "--vcpus")
-    copies = 1 if args.count is None else request.number(args.count, "--count")
-    return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
-
-
-def _place(
-    args: argparse.Namespace,
-    plan: Plan,
-    defined: List[Domain],
-    others: Others,
-    live: Optional[Host],
-    warnings: List[str],
-) -> Result:
-    asked = request.expand(_orders(args, plan), plan.topology, (known.name for known in defined))
-    requests = [intent.settled(plan.topology, each) for each in asked]
-    pool = supply.pool_for(plan, defined, live, None, others)
-    guests = guest.from_claims(pool, packing.pack(pool, requests))
-    warnings += cautions.about_guests(pool, requests, guests)
-    return Result(plan, guests, defined, None, others.owners)
-
-
-def _retune(
-    args: argparse.Namespace,
-    plan: Plan,
-    defined: List[Domain],
-    others: Others,
-    live: Optional[Host],
-    source: _Source,
-    warnings: List[str],
-) -> Result:
-    old = memory.with_page_size(plan, live, source[1])
-    request.check_name(old.name)
-    vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
-    size = old.memory if args.memory is None else request.memory(args.memory)
-    passed = tuple(filter(None, (devices.find(plan.topology, address) for address in old.devices)))
-    asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old, args.format)))
-    wanted = intent.settled(plan.topology, asked, old)
-    pool = supply.pool_for(plan, defined, live, old, others)
-    (placed,) = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)])
-    warnings += cautions.grouped(
-        (old.name, text) for text in cautions_intent.about_retune(plan, old, placed, bool(live))
-    )
-    warnings += cautions.about_guests(pool, [wanted], [placed])
-    rest = [owner for owner in supply.with_defined(plan, others.owners, defined) if owner.name != old.name]
-    original = source[0] if args.format == old.hypervisor else None
-    return Result(plan, [placed], [other for other in defined if other.name != old.name], original, rest)
 
 
 def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) -> Sequence[str]:

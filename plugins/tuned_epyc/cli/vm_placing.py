@@ -1,0 +1,82 @@
+"""Turns the options of `epyc-tune vm` into placed guests: new ones, or the one that is retuned."""
+
+import argparse
+from typing import Dict, List, Optional, Tuple
+
+from tuned_epyc.cli.vm_output import Result
+from tuned_epyc.host.system import Host
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.vm import (
+    cautions,
+    cautions_intent,
+    devices,
+    guest,
+    intent,
+    memory,
+    packing,
+    request,
+    supply,
+    wishes,
+)
+from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.request import Order, Request
+from tuned_epyc.vm.supply import Others
+
+Source = Tuple[str, Domain]  # The text of the file that --domain names, and its guest.
+
+
+def _wished(args: argparse.Namespace) -> Dict[str, str]:
+    given = {key: getattr(args, key.replace("-", "_")) for key in wishes.KEYS}
+    return {key: text for key, text in given.items() if text is not None}
+
+
+def _orders(args: argparse.Namespace, plan: Plan) -> List[Order]:
+    usual = wishes.parse(_wished(args), intent.defaults(plan))
+    if args.vcpus is None:
+        return [request.parse_order(text, usual) for text in args.guest or []]
+    vcpus = request.number(args.vcpus, "--vcpus")
+    copies = 1 if args.count is None else request.number(args.count, "--count")
+    return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
+
+
+def place(
+    args: argparse.Namespace,
+    plan: Plan,
+    defined: List[Domain],
+    others: Others,
+    live: Optional[Host],
+    warnings: List[str],
+) -> Result:
+    asked = request.expand(_orders(args, plan), plan.topology, (known.name for known in defined))
+    requests = [intent.settled(plan.topology, each) for each in asked]
+    pool = supply.pool_for(plan, defined, live, None, others)
+    guests = guest.from_claims(pool, packing.pack(pool, requests))
+    warnings += cautions.about_guests(pool, requests, guests)
+    return Result(plan, guests, defined, None, others.owners)
+
+
+def retune(
+    args: argparse.Namespace,
+    plan: Plan,
+    defined: List[Domain],
+    others: Others,
+    live: Optional[Host],
+    source: Source,
+    warnings: List[str],
+) -> Result:
+    old = memory.with_page_size(plan, live, source[1])
+    request.check_name(old.name)
+    vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
+    size = old.memory if args.memory is None else request.memory(args.memory)
+    passed = tuple(filter(None, (devices.find(plan.topology, address) for address in old.devices)))
+    asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old, args.format)))
+    wanted = intent.settled(plan.topology, asked, old)
+    pool = supply.pool_for(plan, defined, live, old, others)
+    (placed,) = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)])
+    warnings += cautions.grouped(
+        (old.name, text) for text in cautions_intent.about_retune(plan, old, placed, bool(live))
+    )
+    warnings += cautions.about_guests(pool, [wanted], [placed])
+    rest = [owner for owner in supply.with_defined(plan, others.owners, defined) if owner.name != old.name]
+    original = source[0] if args.format == old.hypervisor else None
+    return Result(plan, [placed], [other for other in defined if other.name != old.name], original, rest)
