@@ -13,7 +13,7 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import within
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import audit, domain, guest, packing, supply
+from tuned_epyc.vm import audit, domain, guest, packing, supply, wishes
 from tuned_epyc.vm.formats import libvirt
 
 
@@ -181,7 +181,7 @@ def test_guests_that_come_one_by_one_pass_the_audit_and_stay_where_they_are(seed
             continue
         xml = libvirt.new(g, True, None)
         defined.append(domain.parse(xml, "new"))
-        assert defined[-1].wishes == wanted.wishes._replace(page_size=None)
+        assert wishes.marks(defined[-1].wishes) == wishes.marks(wanted.wishes)
         again = supply.pool_for(plan, defined, None, defined[-1])
         assert guest.from_claims(again, [packing.repack(again, wanted, defined[-1].cpus)]) == [g]
         assert libvirt.retune(xml, g, True, None) == xml

@@ -297,3 +297,10 @@ def test_sixteen_devices_are_the_most():
     assert settings(proxmox.config(guest._replace(devices=devices[:16])))["hostpci15"] == "0000:0f:00.0"
     with pytest.raises(UserError, match="at most 16"):
         proxmox.config(guest._replace(devices=devices))
+
+
+def test_a_guest_over_two_nodes_passes_the_audit_unless_its_memory_is_elsewhere(tmp_path):
+    text = vm("--vcpus", 240, "--memory", "8G", "--format", "proxmox").stdout
+    for edited, status in [(text, 0), (text.replace("hostnodes=1", "hostnodes=0"), 1)]:
+        (tmp_path / "7.conf").write_text(edited)
+        vm("--audit", "--domain", tmp_path / "7.conf", status=status)

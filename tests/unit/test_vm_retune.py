@@ -128,9 +128,6 @@ REFUSED = {
     "<nodemask>": xml(devices="<memory model='sgx-epc'><source><nodemask>0</nodemask></source></memory>"),
     "<memory> device in one": xml(devices="<memory model='dimm'><target><node>0</node></target></memory>"),
     "<acpi nodeset>": xml(devices="<hostdev type='pci'><acpi nodeset='1-8'/></hostdev>"),
-    "PCI expander bus": xml(
-        devices="<controller type='pci' model='pcie-expander-bus'><target><node>1</node></target></controller>"
-    ),
     "'a\\nhookscript: x' cannot name a guest": xml(name="a\nhookscript: x"),
     "more than 100 deep": xml("<metadata>" + "<a>" * 400 + "</a>" * 400 + "</metadata>"),
     "mode: 'often' is not a valid value": xml(
@@ -228,3 +225,21 @@ def test_another_format_is_told_of_real_time_and_encryption(tmp_path):
 def test_a_domain_that_stays_with_snp_gets_no_huge_pages(tmp_path):
     old = xml("<launchSecurity type='sev-snp'><policy>0x00030000</policy></launchSecurity>")
     assert "<hugepages" not in retuned(tmp_path, old, "--set", "hugepages=16G").stdout
+
+
+def test_the_setting_never_weakens_a_guests_encryption(tmp_path):
+    old = xml("<launchSecurity type='sev-snp'><policy>0x00030000</policy></launchSecurity>")
+    assert "type='sev-snp'" in on_m32(tmp_path, old, "--set", "sev=sev").stdout
+    (tmp_path / "7.conf").write_text("amd-sev: type=snp\nbios: ovmf\nmachine: q35\n")
+    assert "type=snp" in vm("--domain", tmp_path / "7.conf", "--set", "sev=sev").stdout
+    assert re.search("from snp.*give --sev snp", vm("--domain", tmp_path / "7.conf", "--sev", "sev").stderr)
+
+
+def test_real_time_is_added_to_the_domains_own_and_can_be_undone(tmp_path):
+    own = xml(tune=FIFO.format("2-3") + "<vcpusched vcpus='0-1' scheduler='batch'/>")
+    assert "vCPUs 2-3 stay real-time" in on_m32(tmp_path, own, "--realtime", "off").stderr
+    on = on_m32(tmp_path, own, "--realtime").stdout
+    assert re.findall("<vcpusched.*?>", on) == [FIFO.format("2-3"), FIFO.format("0-1").replace("7", "1")]
+    off = on_m32(tmp_path, on, "--realtime", "off", "--mode", "shared")
+    assert re.findall("vcpusched|pmu|realtime", accepted(off.stdout)) == []
+    assert "vCPUs 0-3 are real-time no longer" in off.stderr

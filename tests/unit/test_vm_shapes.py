@@ -89,14 +89,31 @@ def test_devices_on_two_nodes_get_a_cell_and_an_expander_bus_each():
     (g,) = place(CARDS, BOTH)
     xml = accepted(libvirt.new(g, True, None))
     assert domain.parse(xml, "libvirt").device_cells == CELLS
-    assert [bus.get("busNr") for bus in ElementTree.fromstring(xml).findall(".//target[@busNr]")] == ["254", "251"]
+    assert [bus.get("busNr") for bus in ElementTree.fromstring(xml).findall(".//target[@busNr]")] == ["254", "252"]
+    assert re.findall(r"function='0x(\d)'( multi)?.*\n *</hostdev>", xml) == [("0", ""), ("0", " multi"), ("1", "")]
     assert libvirt.retune(xml, g, True, None) == xml
     assert libvirt.retune(xml.replace("<node>1", "<node>0"), g, True, None) == xml
-    assert [value for option, value in qemu_options(qemu.script(g, True, None)) if option == "-device"][1:4] == [
-        "pxb-pcie,id=expander1,bus=pcie.0,bus_nr=251,numa_node=1",
-        "pcie-root-port,id=port1,bus=expander0,chassis=1",
-        "vfio-pci,host=0000:21:00.0,bus=port1",
+    assert [value for option, value in qemu_options(qemu.script(g, True, None)) if option == "-device"][3:] == [
+        "pxb-pcie,id=expander1,bus=pcie.0,bus_nr=252,numa_node=1",
+        "pcie-root-port,id=port253,bus=expander1,chassis=253",
+        "vfio-pci,host=0000:c1:00.0,bus=port253,addr=0.0,multifunction=on",
+        "vfio-pci,host=0000:c1:00.1,bus=port253,addr=0.1,multifunction=on",
     ]
+
+
+def test_a_guest_that_moves_to_one_node_keeps_its_buses_but_not_their_cells():
+    old, (g,) = libvirt.new(place(CARDS, BOTH)[0], True, None), place(CARDS, BOTH + ",node=1")
+    new = domain.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt")
+    assert (new.device_cells, audit.faults(plan_for(CARDS, "kvm-host"), [new])) == ((), [])
+    assert re.findall(r"index (\d) loses its <node>", " ".join(libvirt_changes.cautions(g, old))) == ["1", "3"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [("vcpus=2", "too few cores"), ("vcpus=8,mode=shared", "stays in one node"), ("vcpus=6", "Use 4 or 8.")],
+)
+def test_a_small_guest_with_devices_on_two_nodes(keys, words):
+    assert words in warnings(CARDS, keys + ",memory=1G,device=21:00.0,device=c1:00.0")
 
 
 def test_a_guest_has_a_cell_at_each_device_though_other_nodes_are_nearer_to_most():

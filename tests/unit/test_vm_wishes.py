@@ -214,3 +214,12 @@ def test_a_virtual_function_is_as_near_as_its_parent(address, node):
     spec = f"vcpus=2,memory=1G,device={address}"
     assert place(CARDS, spec)[0].cells[0].node == node
     assert f"taken for a virtual function on node {node}" in warnings(CARDS, spec)
+
+
+def test_a_shared_guest_that_takes_the_last_free_core_is_told_and_passes_the_audit(tmp_path):
+    host = ("--set", "housekeeping=none")
+    done = vm("--vcpus", 20, "--memory", "1G", "--mode", "shared", "--format", "libvirt", *host, host=M32_TEXT)
+    assert "no core is left for a pinned guest" in done.stderr
+    assert "no core is left" not in warnings(M32, "vcpus=2,memory=1G,mode=shared,count=2")
+    (tmp_path / "all.xml").write_text(done.stdout)
+    vm("--audit", "--domain", tmp_path / "all.xml", *host, host=M32_TEXT)

@@ -32,10 +32,13 @@ def overdrawn(
 
 def misbound(topology: Topology, domain: Domain) -> Iterator[str]:
     zones = zones_of(topology)
-    for number, bank in enumerate(domain.banks):
+    banks = domain.banks
+    if domain.hypervisor == "proxmox" and all(bank.nodes for bank in banks):  # Its one list of CPUs spans all cells.
+        banks = (banks[0]._replace(nodes=union(bank.nodes for bank in banks)),)
+    for number, bank in enumerate(banks):
         cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
         near = {zone.id for zone in zones if zone.cpus & cpus}
-        what = f"the memory of cell {number}" if len(domain.banks) > 1 else "the guest's memory"
+        what = f"the memory of cell {number}" if len(banks) > 1 else "the guest's memory"
         home = f"its vCPUs' node {cpulist.to_text(near)}"
         if cpus and not bank.nodes and len(zones) > 1:
             yield f"{what} is not bound to {home}"
@@ -56,7 +59,7 @@ def far(topology: Topology, domain: Domain) -> Iterator[str]:
         homes = [zone for zone in zones if zone.cpus & device.cpus]
         near = [number for number, cpus in enumerate(cells) if any(zone.cpus & cpus for zone in homes)]
         where = f"the device {device.address} is on node {cpulist.to_text(zone.id for zone in homes)}"
-        if homes and not near:
+        if not near and any(domain.wishes.allows(zone.id) for zone in homes):
             yield f"{where}, where the guest has no vCPU"
-        elif homes and told.get(device.address, near[0]) not in near:
+        elif near and told.get(device.address, near[0]) not in near:
             yield f"{where}, but its expander bus puts it in the guest's cell {told[device.address]}"

@@ -16,7 +16,9 @@ def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
     if domain.hypervisor == "libvirt":
         yield from _siblings(topology, domain)
         yield from _caches(topology, domain)
-    yield from _cells(topology, domain)
+    # Proxmox has neither pins for each cell's vCPUs nor distances, so to have cells is the best that it can do.
+    if domain.hypervisor != "proxmox" or len(domain.banks) == 1:
+        yield from _cells(topology, domain)
 
 
 def _first_across(domain: Domain, size: int, parts: CpuSets) -> Optional[str]:

@@ -34,7 +34,8 @@ def grouped(found: Iterable[Tuple[str, str]]) -> List[str]:
 def about_guests(pool: Pool, requests: Sequence[Request], guests: Sequence[Guest]) -> List[str]:
     """`pool` is as it was before these guests were placed."""
     topology, offers = pool.topology, {}
-    after = pool._replace(sharers=(*pool.sharers, *((g.cpus, len(g.pins)) for g in guests if g.wishes.is_shared)))
+    sharers = [(g.cpus, len(g.pins)) for g in guests if g.wishes.is_shared]
+    after = pool.only(topology.online - union(g.cpus for g in guests))._replace(sharers=(*pool.sharers, *sharers))
     found = []
     for request, guest in zip(requests, guests):
         texts = [
@@ -44,7 +45,7 @@ def about_guests(pool: Pool, requests: Sequence[Request], guests: Sequence[Guest
         ]
         misfit, kind = _misfit(topology, guest), request._replace(name="")
         if misfit and kind not in offers:
-            offers[kind] = " or ".join(map(str, sizes.nearest_exact(pool, request)))
+            offers[kind] = " or ".join(map(str, sizes.nearest_exact(pool, request, len(guest.cells))))
         if misfit:
             texts.append(f"{misfit} " + (f"Use {offers[kind]}." if offers[kind] else "Leave whole CCXs free for it."))
         found += [(guest.name, text) for text in texts]
@@ -76,8 +77,18 @@ def _about_devices(topology: Topology, guest: Guest) -> Iterator[str]:
         if device.kind == devices.VIRTUAL_FUNCTION:
             yield f"the topology lacks {device.address}, so it is taken for a virtual function on node {nodes}."
         if device.cpus.isdisjoint(guest.cpus):
-            why = "is not among the guest's nodes" if guest.wishes.node else "has no room, so the guest is far from it"
-            yield f"the node of the device {device.address} {why}."
+            yield f"the node of the device {device.address} {_why_far(topology, guest)}."
+
+
+def _why_far(topology: Topology, guest: Guest) -> str:
+    if guest.wishes.node:
+        return "is not among the guest's nodes"
+    has_other = any(device.cpus & guest.cpus for device in guest.devices)
+    if has_other and guest.wishes.is_shared:
+        return "is not the guest's, since a shared guest stays in one node"
+    if has_other and len(topology.cores_in(guest.cpus)) == len(guest.cells):
+        return "is not among the guest's nodes, since the guest has too few cores for one in each"
+    return "has no room, so the guest is far from it"
 
 
 def _about_sharing(pool: Pool, guest: Guest) -> Iterator[str]:
@@ -86,6 +97,8 @@ def _about_sharing(pool: Pool, guest: Guest) -> Iterator[str]:
     load, ccxs = sharing.load(pool, guest.cpus), len(pool.topology.ccxs_in(guest.cpus))
     if round(load, 1) > 1:
         yield f"overcommitted, with {load:.1f} vCPUs for each CPU."
+    if not any(pool.free):
+        yield "no core is left for a pinned guest. To keep some, give shared guests --packing dense or --node."
     if ccxs > 1:
         yield f"no one CCX will do, so the vCPUs move over {ccxs} CCXs and see one L3. No pinned guest can go there."
 

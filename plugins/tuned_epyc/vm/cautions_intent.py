@@ -8,6 +8,7 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import devices
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.wishes import SEV_MODES
 
 
 def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[str]:
@@ -24,7 +25,8 @@ def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterat
             wishes.sev != "snp"
         )
     if wishes.sev not in ("off", old.wishes.sev):
-        yield f"the guest is converted to {wishes.sev}, which its system must support. To leave it, give --sev off."
+        change = f"converted to {wishes.sev}" + f" from {old.wishes.sev}" * (old.wishes.sev != "off")
+        yield f"the guest is {change}, which its system must support. To leave it, give --sev {old.wishes.sev}."
     had_cores = all(len(cpus) == 1 for cpus in old.allowed) and len(topology.cores_in(old.cpus)) == len(old.allowed)
     if had_cores and len(old.allowed) > 1 and len(topology.cores_in(guest.cpus)) < len(guest.pins):
         yield "each vCPU had a core, and now two share one. To keep a core for each, give --threads 1."
@@ -34,8 +36,8 @@ def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterat
 
 def about_wishes(plan: Plan, guest: Guest, is_live: bool) -> Iterator[str]:
     """What a wish needs from the host."""
-    wishes, modes = guest.wishes, ["off", "sev", "sev-es", "snp"]
-    if modes.index(wishes.sev) > modes.index(plan.settings.sev):
+    wishes = guest.wishes
+    if SEV_MODES.index(wishes.sev) > SEV_MODES.index(plan.settings.sev):
         yield f"the host needs sev = {wishes.sev} in the settings of epyc-kvm-host, and a reboot."
     if wishes.sev == "snp":
         yield "SEV-SNP memory cannot come from huge pages, so it is counted against ordinary memory."
@@ -53,7 +55,5 @@ def about_wishes(plan: Plan, guest: Guest, is_live: bool) -> Iterator[str]:
 def about_cache(guest: Guest) -> Iterator[str]:
     """For libvirt and QEMU."""
     if not guest.whole_ccxs:
-        yield (
-            "the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not the true size. "
-            "For that, pin it to whole CCXs, with a die for each."
-        )
+        fix = " A guest of whole CCXs sees that." if guest.wishes.dies and not guest.floating else ""
+        yield f"the L3 is emulated, so the guest sees QEMU's size for it, usually 16 MiB, and not the true size.{fix}"

@@ -1,7 +1,7 @@
 """Finds the PCI devices that guests pass through."""
 
 import re
-from typing import Optional
+from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine.model import Device, Topology
@@ -32,3 +32,17 @@ def require(topology: Topology, name: str) -> Device:
         fix = "Give an address from `lspci -D`, such as 0000:c1:00.0. USB and other chipset devices are not supported."
         raise UserError(f"the host has no PCI device {quoted(name)}", fix)
     return device
+
+
+def cards(addresses: Sequence[str]) -> List[Dict[int, str]]:
+    """Groups the addresses by their slot in the guest, each under its function there.
+
+    A GPU's driver expects its audio function beside it. A slot needs a function 0, so any other device gets its own.
+    """
+    found: Dict[str, Dict[int, str]] = {}
+    for address in sorted(addresses):
+        first = address[:-1] + "0"
+        found.setdefault(first if first in addresses else address, {})[int(address[-1]) * (first in addresses)] = (
+            address
+        )
+    return list(found.values())

@@ -10,7 +10,7 @@ from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.request import Request
-from tuned_epyc.vm.wishes import NONE, Wishes
+from tuned_epyc.vm.wishes import NONE, SEV_MODES, Wishes
 
 
 def defaults(plan: Plan, old: Optional[Domain] = None, output: str = "libvirt") -> Wishes:
@@ -22,9 +22,10 @@ def defaults(plan: Plan, old: Optional[Domain] = None, output: str = "libvirt") 
     if old is None:
         return NONE._replace(sev=plan.settings.sev, page_size=page)
     is_kept = old.hypervisor == output == "libvirt"
+    is_weaker = SEV_MODES.index(plan.settings.sev) < SEV_MODES.index(old.wishes.sev)
     return old.wishes._replace(
         realtime=old.wishes.realtime or bool(old.realtime_vcpus and not is_kept),
-        sev=plan.settings.sev if plan.settings.sev != "off" or is_kept else old.wishes.sev,
+        sev=("off" if is_kept else old.wishes.sev) if is_weaker else plan.settings.sev,
         page_size=page or old.page_bytes,
         dies=old.wishes.dies and not old.would_count_dies,
     )

@@ -116,7 +116,7 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
         own = [f"      {fault.kind}: {terminal.printable(fault.message)}" for fault in faults if fault.guest == name]
         verdict, style = ("FAIL", terminal.RED) if own else ("ok  ", terminal.GREEN)
         lines += [f"{terminal.paint(verdict, style, colour)}  {terminal.printable(name)}", *own]
-    fix = " Retune a guest with `epyc-tune vm --domain FILE`." if faults else ""
+    fix = " `epyc-tune vm --domain FILE` mends a guest, or says what to change." if faults else ""
     return "\n".join([*lines, f"{units.count(len(names), 'guest')}, {units.count(len(faults), 'fault')}.{fix}"])
 
 

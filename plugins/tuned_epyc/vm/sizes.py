@@ -8,21 +8,26 @@ from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
 
 
-def nearest_exact(pool: Pool, request: Request) -> List[int]:
-    """The nearest counts of vCPUs, below and above, that fill whole CCXs in equal cells."""
+def nearest_exact(pool: Pool, request: Request, cells: int) -> List[int]:
+    """The nearest counts of vCPUs, below and above, that fill whole CCXs in equal cells.
+
+    A guest that is small, and yet needs several `cells`, is offered equal parts of a CCX in each.
+    """
     threads = request.wishes.threads or pool.topology.threads_per_core
     step = max(len(slot.cores) for slot in pool.slots) * threads
+    is_small = cells > 1 and request.vcpus < step * cells
+    step = threads * cells if is_small else step
     counts = range(step, sum(map(len, pool.free)) * threads + 1, step)
     sides = ([n for n in reversed(counts) if n < request.vcpus], [n for n in counts if n > request.vcpus])
-    found = (next((n for n in side if _is_exact(pool, request._replace(vcpus=n))), 0) for side in sides)
+    found = (next((n for n in side if _is_exact(pool, request._replace(vcpus=n), is_small)), 0) for side in sides)
     return [count for count in found if count]
 
 
-def _is_exact(pool: Pool, request: Request) -> bool:
+def _is_exact(pool: Pool, request: Request, is_small: bool) -> bool:
     claim = equal_shares.best_claim(pool, request)
     if claim is None or not _is_good(pool, claim) or choices.cost(pool, claim).unequal_cells:
         return False
-    return all(cores == pool.slots[slot].cores for slot, cores in claim.parts)
+    return is_small or all(cores == pool.slots[slot].cores for slot, cores in claim.parts)
 
 
 def _is_good(pool: Pool, claim: Claim) -> bool:

@@ -74,13 +74,14 @@ def _is_guest(topology: Topology, owner: Owner, versions: Sequence[Domain]) -> b
 
 
 def is_pinned(topology: Topology, domain: Domain) -> bool:
-    """A vCPU that may use every CPU counts as unpinned, because that is how `virsh vcpupin` undoes a pin."""
-    return all(cpus and not cpus >= topology.online for cpus in domain.allowed)
+    """A vCPU that may use every CPU counts as unpinned, because that is how `virsh vcpupin` undoes a pin.
+    A shared guest may have been given every CPU on purpose."""
+    return all(cpus and (domain.wishes.is_shared or not cpus >= topology.online) for cpus in domain.allowed)
 
 
 def _claimed_cpus(topology: Topology, domain: Domain) -> CpuSet:
     """The CPUs of the pinned vCPUs, or their whole CCXs. The emulator's CPUs count if they all lie in one CCX."""
-    vcpus = union(cpus for cpus in domain.allowed if not cpus >= topology.online)
+    vcpus = union(cpus for cpus in domain.allowed if domain.wishes.is_shared or not cpus >= topology.online)
     if domain.wishes.exclusive_l3:
         vcpus = union(ccx for ccx in topology.ccxs if ccx & vcpus)
     return vcpus | domain.emulator if len(topology.ccxs_in(domain.emulator)) == 1 else vcpus

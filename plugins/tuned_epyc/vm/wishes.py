@@ -8,6 +8,7 @@ from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.planning import hugepages, values
 
 MODES = ("pinned", "floating", "shared")
+SEV_MODES = ("off", "sev", "sev-es", "snp")  # Each protects more than the one before.
 
 _COMMENT = "# tuned-epyc:"
 
@@ -68,7 +69,7 @@ _PARSERS: Dict[str, Callable[[str], Any]] = {
     "threads": _threads,
     "realtime": values.switch,
     "node": _nodes,
-    "sev": values.choice("off", "sev", "sev-es", "snp"),
+    "sev": values.choice(*SEV_MODES),
     "page-size": _page_size,
     "dies": values.switch,
     "exclusive-l3": values.switch,
@@ -90,6 +91,8 @@ def parse(given: Mapping[str, str], base: Wishes = NONE) -> Wishes:
 
 def marks(wishes: Wishes) -> Dict[str, str]:
     """The wishes that a guest's file must keep, as `parse` reads them."""
+    if wishes.realtime and wishes.threads == 1:  # That follows from real time, and must end with it.
+        wishes = wishes._replace(threads=None)
     changed = ((key, value) for key, value, usual in zip(KEYS, wishes, NONE) if key in _MARKED and value != usual)
     return {key: _text(value) for key, value in changed}
 

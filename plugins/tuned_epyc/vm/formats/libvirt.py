@@ -1,6 +1,6 @@
 """Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
-from typing import List, Optional
+from typing import FrozenSet, List, Optional
 from xml.etree.ElementTree import fromstring
 
 from tuned_epyc import cpulist, units
@@ -83,13 +83,13 @@ def _schedulers(root: Element, old: Domain, guest: Guest) -> None:
     """libvirt saves a <vcpusched> for each vCPU. If all vCPUs had the same, those of a resized guest get it too."""
     tune, every = root.child("cputune"), range(len(guest.pins))
     scheds = tune.all("vcpusched")
-    named = cpulist.union(cpulist.parse(sched.get("vcpus") or "") for sched in scheds)
+    named = _named(scheds)
     is_uniform = len({(s.get("scheduler"), s.get("priority")) for s in scheds}) == 1 and len(named) >= len(old.allowed)
+    realtime = [sched for sched in scheds if sched.get("scheduler") in dependents.REALTIME]
     if old.wishes.realtime and not guest.wishes.realtime:
-        tune.remove(sched for sched in scheds if sched.get("scheduler") in dependents.REALTIME)
-    elif guest.wishes.realtime and not old.realtime_vcpus:
-        tune.remove(scheds)
-        tune.add("vcpusched").set(vcpus=cpulist.to_text(every), scheduler="fifo", priority=1)
+        tune.remove(realtime)
+        for features in root.all("features"):
+            features.remove(pmu for pmu in features.all("pmu") if pmu.get("state") == "off")
     elif is_uniform and named != set(every):
         tune.remove(scheds[1:])
         scheds[0].set(vcpus=cpulist.to_text(every))
@@ -97,7 +97,15 @@ def _schedulers(root: Element, old: Domain, guest: Guest) -> None:
         problem = "<vcpusched> names vCPUs that the resized guest does not have"
         raise UserError(problem, f"Keep its vcpus within 0-{len(guest.pins) - 1}.")
     if guest.wishes.realtime:
+        tune.remove(sched for sched in tune.all("vcpusched") if sched not in realtime)
+        rest = set(every) - _named(tune.all("vcpusched"))
+        if rest:
+            tune.add("vcpusched").set(vcpus=cpulist.to_text(rest), scheduler="fifo", priority=1)
         root.child("features", ("cpu", "devices")).child("pmu").set(state="off")  # Counters cause exits and NMIs.
+
+
+def _named(scheds: List[Element]) -> FrozenSet[int]:
+    return cpulist.union(cpulist.parse(sched.get("vcpus") or "") for sched in scheds)
 
 
 def _size(root: Element, guest: Guest) -> None:

@@ -3,8 +3,7 @@
 from typing import Dict, List
 from xml.etree import ElementTree
 
-from tuned_epyc.errors import UserError
-from tuned_epyc.vm import dependents
+from tuned_epyc.vm import dependents, devices
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.xmledit import Element
 
@@ -22,37 +21,37 @@ def is_q35(old: ElementTree.Element) -> bool:
     return any("q35" in each.get("machine", "") for each in old.findall("os/type"))
 
 
+def stranded(old: ElementTree.Element, guest: Guest) -> List[ElementTree.Element]:
+    """The expander buses whose cell goes, and that have no device to follow to another cell."""
+    following = [bus for address, bus in dependents.passed_through(old) if address in guest.device_cells]
+    cells = len(guest.cells) if len(guest.cells) > 1 else 0
+    tied = ((bus, bus.findtext("target/node")) for bus in old.findall("devices/controller") if bus not in following)
+    return [bus for bus, node in tied if node and node.strip() not in map(str, range(cells))]
+
+
 def attach(root: Element, old: ElementTree.Element, guest: Guest) -> None:
     """`old` is the same domain as `root`, read by ElementTree."""
-    devices = root.child("devices")
-    twins = dict(zip(old.findall("devices/*"), devices.all()))
-    _follow_devices(old, twins, guest)
+    parent = root.child("devices")
+    twins = dict(zip(old.findall("devices/*"), parent.all()))
+    for gone in (twins[each].child("target") for each in stranded(old, guest)):
+        gone.remove(gone.all("node"))
+    for address, above in dependents.passed_through(old):
+        if above is not None and address in guest.device_cells:
+            twins[above].child("target").child("node").write(guest.device_cells[address])
     index, lowest = dependents.bus_numbers(old)
     holders = dict(zip((address for address, _ in dependents.passed_through(old)), dependents.holders(old)))
     for cell, addresses in unattached(old, guest).items() if is_q35(old) else ():
-        bus = index = index + 1
-        lowest -= 1 + len(addresses)  # The expander bus takes a number, and so does each root port below it.
-        expander = devices.add("controller").set(type="pci", index=bus, model="pcie-expander-bus")
+        cards, bus = devices.cards(addresses), index + 1
+        index, lowest = bus + len(cards), lowest - 1 - len(cards)  # The bus takes a number, as does each root port.
+        expander = parent.add("controller").set(type="pci", index=bus, model="pcie-expander-bus")
         expander.add("target").set(busNr=lowest).add("node").write(cell)
-        for slot, address in enumerate(addresses):
-            index += 1
-            _plug(devices.add("controller").set(type="pci", index=index, model="pcie-root-port"), bus, slot)
-            _plug(twins[holders[address]], index, 0)
+        for slot, card in enumerate(cards):
+            _plug(parent.add("controller").set(type="pci", index=bus + 1 + slot, model="pcie-root-port"), bus, slot, 0)
+            for function, address in card.items():
+                plug = _plug(twins[holders[address]], bus + 1 + slot, 0, function)
+                plug.set(multifunction="on" if len(card) > 1 and not function else None)
 
 
-def _follow_devices(old: ElementTree.Element, twins: Dict[ElementTree.Element, Element], guest: Guest) -> None:
-    """Ties each expander bus that the domain has to the cell of the devices behind it."""
-    homes = guest.device_cells
-    for address, bus in dependents.passed_through(old):
-        if bus is not None and address in homes:
-            twins[bus].child("target").child("node").write(homes[address])
-    cells = [str(cell) for cell in range(len(guest.cells))] if len(guest.cells) > 1 else []
-    targets = [target for bus in twins.values() if bus.tag == "controller" for target in bus.all("target")]
-    for node in (node for target in targets for node in target.all("node") if node.text not in cells):
-        problem = f"a PCI expander bus is tied to guest cell {node.text}, which the retuned guest does not have"
-        raise UserError(problem, "Take the <node> element out of that controller.")
-
-
-def _plug(device: Element, bus: int, slot: int) -> None:
-    place = {"domain": "0x0000", "bus": f"{bus:#04x}", "slot": f"{slot:#04x}", "function": "0x0"}
-    device.child("address").set(type="pci", **place, multifunction=None)
+def _plug(device: Element, bus: int, slot: int, function: int) -> Element:
+    place = {"domain": "0x0000", "bus": f"{bus:#04x}", "slot": f"{slot:#04x}", "function": hex(function)}
+    return device.child("address").set(type="pci", **place)

@@ -81,6 +81,9 @@ def _about_cpus(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
         yield f"the CPU changes from {was} to host-passthrough, which limits migration to identical hosts."
     if old.would_count_dies and not guest.wishes.dies:
         yield "Windows is reported to count dies as sockets, so the guest is shown none. To show them, give --dies on."
+    if old.realtime_vcpus and not guest.wishes.realtime:
+        fate = "are real-time no longer" if old.wishes.realtime else "stay real-time, by the domain's own <vcpusched>"
+        yield f"vCPUs {cpulist.to_text(old.realtime_vcpus)} {fate}."
     for tag in ("emulatorsched", "iothreadsched"):
         if any(each.get("scheduler") in dependents.REALTIME for each in root.findall("cputune/" + tag)):
             cpus = cpulist.to_text(guest.emulator)
@@ -101,7 +104,10 @@ def _about_memory(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
 def _about_cells(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
     before = [(bank.vcpus, bank.memory) for bank in old.banks]
     if len(before) > 1 and before != [(frozenset(cell.vcpus), cell.memory) for cell in guest.cells]:
-        yield f"the guest's {len(before)} NUMA cells are replaced by {len(guest.cells)}, to match the host's nodes."
+        change = "are resized" if len(before) == len(guest.cells) else f"are replaced by {len(guest.cells)}"
+        yield f"the guest's {len(before)} NUMA cells {change}, to match the host's nodes."
+    for bus in libvirt_buses.stranded(root, guest):
+        yield f"the expander bus with index {bus.get('index')} loses its <node>, since the guest has no such cell now."
     moved = ", ".join(address for each in libvirt_buses.unattached(root, guest).values() for address in each)
     if moved and libvirt_buses.is_q35(root):
         yield f"{moved} move behind expander buses. Their addresses in the guest change, and so may interface names."

@@ -1,10 +1,10 @@
 """A shell script that starts QEMU for a guest, and pins its vCPU threads."""
 
 import shlex
-from collections import Counter
 from typing import Iterator, Optional, Tuple
 
 from tuned_epyc import cpulist, units
+from tuned_epyc.vm import devices
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 
@@ -77,10 +77,13 @@ def _devices(guest: Guest) -> _Options:
         yield "-device", "intel-iommu,intremap=on,eim=on" + (",caching-mode=on" if guest.devices else "")
     homes = guest.device_cells if len(set(guest.device_cells.values())) > 1 else {}
     lowest = 256
-    for cell, count in sorted(Counter(homes.values()).items()):
-        lowest -= 1 + count  # The expander bus takes a number, and so does each root port below it.
+    for cell in sorted(set(homes.values())):
+        cards = devices.cards([address for address in homes if homes[address] == cell])
+        lowest -= 1 + len(cards)  # The expander bus takes a number, and so does each root port below it.
         yield "-device", f"pxb-pcie,id=expander{cell},bus=pcie.0,bus_nr={lowest},numa_node={cell}"
-    for number, address in enumerate((device.address for device in guest.devices), 1):
-        if address in homes:
-            yield "-device", f"pcie-root-port,id=port{number},bus=expander{homes[address]},chassis={number}"
-        yield "-device", f"vfio-pci,host={address}" + f",bus=port{number}" * (address in homes)
+        for port, card in enumerate(cards, lowest + 1):
+            yield "-device", f"pcie-root-port,id=port{port},bus=expander{cell},chassis={port}"
+            for function, address in card.items():
+                yield "-device", f"vfio-pci,host={address},bus=port{port},addr=0.{function},multifunction=on"
+    for device in (device for device in guest.devices if device.address not in homes):
+        yield "-device", f"vfio-pci,host={device.address}"
