@@ -1,11 +1,24 @@
-"""Xen's boot arguments for dom0, and lines for a guest's xl.cfg."""
+"""Xen's boot arguments for dom0, and a guest's xl.cfg."""
 
-import json
+from typing import Iterator, List, Optional, Sequence
 
 from tuned_epyc import cpulist, units
+from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.errors import UserError
+from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import supply
+from tuned_epyc.vm import supply, wishes
+from tuned_epyc.vm.domain import Bank
+from tuned_epyc.vm.formats import xen_cautions, xen_domain
+from tuned_epyc.vm.formats.xen_domain import MOST_HVM_VCPUS, Size, parse
+from tuned_epyc.vm.formats.xen_file import File, literal
 from tuned_epyc.vm.guest import Guest
+
+__all__ = ["cautions", "config", "dom0", "parse", "retune"]
+
+# SUSE's figure for a host of 256 GiB. dom0 runs only drivers and device models, so a larger host needs no more.
+_MOST_DOM0_GIB = 12
+_BEFORE_START = "# Before the guest starts: "
 
 
 def dom0(plan: Plan) -> str:
@@ -15,22 +28,87 @@ def dom0(plan: Plan) -> str:
     """
     host = plan.reserved
     memory = sum(node.memory or 0 for node in plan.topology.nodes) * supply.HOST_PERCENT // 100
-    size = max(memory // units.GIB, 1) * 1024
+    size = min(max(memory // units.GIB, 1), _MOST_DOM0_GIB) * 1024
     arguments = [f"dom0_mem={size}M,max:{size}M"] if memory else []
     arguments += [f"dom0_max_vcpus={len(host)}"] if host else []
-    lines = [f"# Xen's command line: {' '.join(arguments) or 'nothing to add'}"]
+    lines = [f"# Xen's command line: {' '.join([*arguments, 'cpufreq=xen:performance'])}"]
     lines += [f"# After each boot: xl vcpu-pin Domain-0 all {cpulist.to_text(host)}"] if host else []
     return "\n".join(lines) + "\n"
 
 
-def config(guest: Guest) -> str:
-    """xl quotes strings and lists as JSON does."""
-    lines = [
-        f"name = {json.dumps(guest.name, ensure_ascii=False)}",
-        f"vcpus = {len(guest.pins)}",
-        f"memory = {guest.memory // units.MIB}",
-        f"cpus = {json.dumps([cpulist.to_text(cpus) for cpus in guest.allowed])}",
-    ]
+def config(guest: Guest, topology: Topology) -> str:
+    # xl's default type is pv, which cannot have virtual NUMA.
+    needs_hvm = len(guest.cells) > 1 and len(guest.allowed) <= MOST_HVM_VCPUS
+    file = File("").with_value("name", guest.name).with_value("type", "hvm" if needs_hvm else None)
+    return retune(file.with_value("vcpus", len(guest.allowed)).text, guest, topology)
+
+
+def retune(text: str, guest: Guest, topology: Topology) -> str:
+    """A key whose value already has the right meaning keeps its spelling."""
+    file = File(text)
+    if len(guest.allowed) > MOST_HVM_VCPUS and xen_domain.kind(file) != "pv":
+        fix = f'Give --vcpus {MOST_HVM_VCPUS} or fewer, or set type = "pv".'
+        raise UserError(f"Xen cannot give {len(guest.allowed)} vCPUs to an HVM or PVH guest", fix)
+    if file.get("name", xen_domain.string, "") != guest.name:
+        file = file.with_value("name", guest.name)
+    file = _with_devices(_with_cells(_with_cpus(_with_size(file, guest), guest, topology), guest), guest, topology)
+    return file.with_comments(wishes.is_comment, wishes.as_comment(guest.wishes)).text
+
+
+def _has_vnuma(file: File, guest: Guest) -> bool:
+    return len(guest.cells) > 1 and xen_domain.kind(file) != "pv"
+
+
+def _with_size(file: File, guest: Guest) -> File:
+    vcpus, memory = xen_domain.vcpus(file), xen_domain.memory(file)
+    file = _resized(file, "vcpus", "maxvcpus", vcpus, len(guest.allowed))
+    # libxl refuses to start a guest with virtual NUMA below its maximum of memory.
+    memory = Size(memory.most, memory.most) if _has_vnuma(file, guest) else memory
+    return _resized(file, "memory", "maxmem", memory, guest.memory // units.MIB)
+
+
+def _resized(file: File, key: str, limit_key: str, old: Size, most: int) -> File:
+    """A guest that started below its maximum still does so, if the new maximum allows."""
+    start = old.start if old.start < min(old.most, most) else most
+    wanted = [(key, start), (limit_key, most)] if limit_key in file or start < most else [(key, start)]
+    for name, value in wanted:
+        file = file if file.get(name, xen_domain.number, 0) == value else file.with_value(name, value)
+    return file
+
+
+def _with_cpus(file: File, guest: Guest, topology: Topology) -> File:
+    """Shared guests overlap and cpupools cannot, so a node has one pool, in which each guest prefers its own CPUs."""
+    pooled = guest.wishes.is_shared and not xen_domain.in_foreign_pool(file)
+    pool = f"{xen_domain.POOL_PREFIX}{guest.cells[0].node}" if pooled else None
+    if (pooled or xen_domain.in_our_pool(file)) and xen_domain.pool(file) != pool:
+        file = file.with_value("pool", pool)
+    key, unwanted = ("cpus_soft", "cpus") if pooled else ("cpus", "cpus_soft")
+    if xen_domain.affinity(file, key, len(guest.allowed), topology) != guest.allowed:
+        file = file.with_value(key, _affinity(guest.allowed))
+    commands = _pool_commands(pool, cpulist.to_text(union(guest.allowed))) if pool else []
+    return file.with_value(unwanted, None).with_comments(lambda line: line.startswith(_BEFORE_START), commands)
+
+
+def _affinity(allowed: Sequence[CpuSet]) -> object:
+    return cpulist.to_text(allowed[0]) if len(set(allowed)) == 1 else [cpulist.to_text(cpus) for cpus in allowed]
+
+
+def _pool_commands(pool: str, cpus: str) -> List[str]:
+    """Each command succeeds when repeated, so guests that overlap can start in any order."""
+    commands = (
+        f"xl cpupool-list {pool} || xl cpupool-create 'name={literal(pool)}'",
+        f"xl cpupool-cpu-remove Pool-0 {cpus}",
+        f"xl cpupool-cpu-add {pool} {cpus}",
+    )
+    return [_BEFORE_START + command for command in commands]
+
+
+def _with_cells(file: File, guest: Guest) -> File:
+    if not _has_vnuma(file, guest):
+        return file.with_value("vnuma", None)
+    banks = (
+        Bank(frozenset(c.vcpus), c.memory, frozenset([c.node]), tuple(enumerate(c.distances))) for c in guest.cells
+    )
     cells = [
         [
             f"pnode={cell.node}",
@@ -40,6 +118,18 @@ def config(guest: Guest) -> str:
         ]
         for cell in guest.cells
     ]
-    lines += [f"vnuma = {json.dumps(cells)}"] if len(cells) > 1 else []
-    lines += [f"pci = {json.dumps([device.address for device in guest.devices])}"] if guest.devices else []
-    return "\n".join(lines) + "\n"
+    return file if xen_domain.cells(file) == tuple(banks) else file.with_value("vnuma", cells)
+
+
+def _with_devices(file: File, guest: Guest, topology: Topology) -> File:
+    present = set(xen_domain.devices(file, topology))
+    missing = [device.address for device in guest.devices if device.address not in present]
+    return file.with_lines([f"pci {'+=' if 'pci' in file else '='} {literal(missing)}"]) if missing else file
+
+
+def cautions(topology: Topology, guest: Guest, original: Optional[str]) -> Iterator[str]:
+    new = File(config(guest, topology) if original is None else retune(original, guest, topology))
+    yield from xen_cautions.about_format(topology, guest, new)
+    if original is not None:
+        yield from xen_cautions.about_changes(File(original), new, guest)
+        yield from xen_cautions.about_kept(File(original), new, guest)
