@@ -7,12 +7,13 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import supply, wishes
+from tuned_epyc.vm import wishes
 from tuned_epyc.vm.domain import Bank
 from tuned_epyc.vm.formats import xen_cautions, xen_domain
 from tuned_epyc.vm.formats.xen_domain import MOST_HVM_VCPUS, Size, parse
 from tuned_epyc.vm.formats.xen_file import File, literal
 from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.memory import HOST_PERCENT
 
 __all__ = ["cautions", "config", "dom0", "parse", "retune"]
 
@@ -27,7 +28,7 @@ def dom0(plan: Plan) -> str:
     dom0_vcpus_pin is not used, because it would pin dom0 to the first CPUs rather than to the housekeeping CPUs.
     """
     host = plan.reserved
-    memory = sum(node.memory or 0 for node in plan.topology.nodes) * supply.HOST_PERCENT // 100
+    memory = sum(node.memory or 0 for node in plan.topology.nodes) * HOST_PERCENT // 100
     size = min(max(memory // units.GIB, 1), _MOST_DOM0_GIB) * 1024
     arguments = [f"dom0_mem={size}M,max:{size}M"] if memory else []
     arguments += [f"dom0_max_vcpus={len(host)}"] if host else []
@@ -56,7 +57,8 @@ def retune(text: str, guest: Guest, topology: Topology) -> str:
 
 
 def _has_vnuma(file: File, guest: Guest) -> bool:
-    return len(guest.cells) > 1 and xen_domain.kind(file) != "pv"
+    """libxl refuses vnuma for PV. For PVH it fails while building the ACPI tables, as seen on Xen 4.17."""
+    return len(guest.cells) > 1 and xen_domain.kind(file) == "hvm"
 
 
 def _with_size(file: File, guest: Guest) -> File:
@@ -131,5 +133,5 @@ def cautions(topology: Topology, guest: Guest, original: Optional[str]) -> Itera
     new = File(config(guest, topology) if original is None else retune(original, guest, topology))
     yield from xen_cautions.about_format(topology, guest, new)
     if original is not None:
-        yield from xen_cautions.about_changes(File(original), new, guest)
+        yield from xen_cautions.about_changes(File(original), new)
         yield from xen_cautions.about_kept(File(original), new, guest)

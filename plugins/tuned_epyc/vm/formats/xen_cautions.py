@@ -23,18 +23,18 @@ def about_format(topology: Topology, guest: Guest, new: File) -> Iterator[str]:
         yield "xl.cfg has no page size, and Xen does not use dom0's huge pages. Reserve none in dom0."
     if len(guest.cells) > 1 and "vnuma" not in new:
         yield (
-            f"A PV guest cannot have vnuma, so the guest does not see its {len(guest.cells)} nodes. "
-            f"An HVM or PVH guest can, but has at most {xen_domain.MOST_HVM_VCPUS} vCPUs."
+            f"Only an HVM guest can have vnuma, so the guest does not see its {len(guest.cells)} nodes. "
+            f"An HVM guest has at most {xen_domain.MOST_HVM_VCPUS} vCPUs."
         )
 
 
-def about_changes(old: File, new: File, guest: Guest) -> Iterator[str]:
+def about_changes(old: File, new: File) -> Iterator[str]:
     if "cpus_soft" in old and "cpus_soft" not in new:
         yield "cpus_soft is removed, because cpus now places each vCPU."
     if "cpus" in old and "cpus" not in new:
         yield "cpus is removed, because a cpupool and cpus_soft now place the guest."
-    if "vnuma" in old and len(guest.cells) == 1:
-        yield "vnuma is removed, because the guest now lies in one node."
+    if "vnuma" in old and "vnuma" not in new:
+        yield "vnuma is removed, because only an HVM guest in several nodes can use it."
     pool = xen_domain.pool(old)
     if xen_domain.in_our_pool(old) and pool != xen_domain.pool(new):
         yield f"The guest leaves the cpupool {pool}. Return the CPUs that no shared guest uses to Pool-0."

@@ -9,7 +9,8 @@ T = TypeVar("T")
 
 # These are the tokens of xl's own lexer, libxlu_cfg_l.l, except that we also take a carriage return as white space.
 _TOKEN = re.compile(
-    r"""(?P<space>[ \t\r]+) | (?P<comment>\#[^\r\n]*) | (?P<key>[a-z][._0-9a-z]*) | (?P<number>[0-9][0-9a-fx]*)
+    r"""(?P<space>[ \t\r]+) | (?P<comment>\#(?:[^\r\n]|\r(?!\n))*)
+    | (?P<key>[a-z][._0-9a-z]*) | (?P<number>[0-9][0-9a-fx]*)
     | (?P<string>"(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*') | (?P<sign>\+=|[=,;\[\]\n]) | (?P<other>\S+|.)""",
     re.VERBOSE,
 )
