@@ -239,7 +239,7 @@ def test_a_real_time_guest_and_two_that_share_a_ccx(host, running):
 def test_a_guest_sees_the_node_of_each_card_behind_an_expander_bus(host):
     """The emulated host has no IOMMU, so emulated devices stand in for the cards, at the addresses that we gave."""
     host.run("for name in $(virsh list --name); do virsh destroy $name; virsh undefine $name; done")
-    capture = ElementTree.fromstring(host.run("lstopo-no-graphics --no-io --of xml -").stdout)
+    capture = ElementTree.fromstring(host.run("lstopo-no-graphics --disallowed --no-io --of xml -").stdout)
     for bus, package in zip(("21", "c1"), capture.findall(".//object[@type='Package']")):
         card = {"pci_busid": f"0000:{bus}:00.0", "pci_type": "0200 [15b3:101b] [15b3:0007] 00"}
         ElementTree.SubElement(package, "object", type="PCIDev", **card)

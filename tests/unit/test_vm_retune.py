@@ -243,3 +243,11 @@ def test_real_time_is_added_to_the_domains_own_and_can_be_undone(tmp_path):
     off = on_m32(tmp_path, on, "--realtime", "off", "--mode", "shared")
     assert re.findall("vcpusched|pmu|realtime", accepted(off.stdout)) == []
     assert "vCPUs 0-3 are real-time no longer" in off.stderr
+
+
+def test_our_mark_is_found_after_another_tool_has_rewritten_the_file(tmp_path):
+    ours = on_m32(tmp_path, xml(WINDOWS), "--mode", "shared").stdout
+    rewritten = ElementTree.tostring(ElementTree.fromstring(ours))
+    assert b"epyc:guest " not in rewritten
+    assert on_m32(tmp_path, rewritten, "--diff").stdout == ""
+    assert "shared" not in on_m32(tmp_path, rewritten, "--mode", "pinned").stdout

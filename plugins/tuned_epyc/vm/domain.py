@@ -12,7 +12,8 @@ from tuned_epyc.vm.guest import Shape
 from tuned_epyc.vm.wishes import NONE, Wishes
 
 LIMIT_MB = 4
-NAMESPACE = "urn:tuned-profiles-epyc:guest"  # Of our element in <metadata>.
+NAMESPACE = "urn:tuned-profiles-epyc:guest"
+MARK = f"{{{NAMESPACE}}}guest"  # Our element in <metadata>.
 
 _MOST_LEVELS = 100
 _ENCRYPTED_STATE = 0x4  # The bit of an SEV policy that makes it SEV-ES.
@@ -106,7 +107,7 @@ def _domain(root: Element) -> Domain:
     for size in [*root.findall("memtune/hard_limit"), *root.findall("currentMemory")]:
         size_of(size.text or "0", size.get("unit"))
     dependents.bus_numbers(root)
-    marks = next((mark.attrib for mark in root.findall(f"metadata/{{{NAMESPACE}}}guest")), {})
+    marks = next((mark.attrib for mark in root.findall("metadata/" + MARK)), {})
     devices = list(dependents.passed_through(root))
     cells = {address: bus.findtext("target/node") for address, bus in devices if bus is not None}
     return Domain(

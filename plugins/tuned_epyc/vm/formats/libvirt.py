@@ -1,7 +1,7 @@
 """Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
 from typing import FrozenSet, List, Optional
-from xml.etree.ElementTree import fromstring
+from xml.etree import ElementTree
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError
@@ -52,10 +52,10 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     document = xmledit.parse(text)
     root = document.child("domain")
-    tree, old = fromstring(text.lstrip()), domain.parse(text, "the domain")
+    tree, old = ElementTree.fromstring(text.lstrip()), domain.parse(text, "the domain")
     libvirt_changes.check(tree, old, guest)
     libvirt_buses.attach(root, tree, guest)
-    _mark(root, guest, domain.is_windows(tree))
+    _mark(root, tree, guest)
     _size(root, guest)
     _backing(root, guest, launch is not None or guest.wishes.realtime)
     _pins(root, guest, domain.iothread_ids(tree))
@@ -67,10 +67,12 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     return str(document)
 
 
-def _mark(root: Element, guest: Guest, is_windows: bool) -> None:
-    """Windows gets no dies unless it is asked for, so its mark says `on` too."""
-    marks = {**({"dies": "on"} if is_windows else {}), **wishes.marks(guest.wishes)}
-    ours = [(data, each) for data in root.all("metadata") for each in data.all() if domain.NAMESPACE in each.opening]
+def _mark(root: Element, tree: ElementTree.Element, guest: Guest) -> None:
+    """Other tools rename prefixes and move their declarations, so `tree`, which knows namespaces, finds our element."""
+    # Windows gets no dies unless they are asked for, so its mark says `on` too.
+    marks = {**({"dies": "on"} if domain.is_windows(tree) else {}), **wishes.marks(guest.wishes)}
+    entries = [(data, each) for data in root.all("metadata") for each in data.all()]
+    ours = [entry for entry, twin in zip(entries, tree.findall("metadata/*")) if twin.tag == domain.MARK]
     for data, each in ours if not marks else ():
         data.remove([each])
     if marks:
