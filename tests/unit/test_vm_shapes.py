@@ -59,8 +59,13 @@ def test_further_ccxs_are_taken_only_if_they_are_empty():
     assert (alone.shape.dies, crowded.shape.dies, dense.shape.dies) == (4, 1, 1)
 
 
-def test_the_largest_guest_that_is_offered_has_true_sockets_and_dies():
-    defined = [domain.parse(libvirt.new(g, True, None), "new") for g in place(EPYC_9654, "vcpus=2,memory=1G")]
+def test_an_l3_that_spans_nodes_and_sockets_is_one_die():
+    assert place(NPS4._replace(ccxs=(NPS4.online,)), "vcpus=192,memory=8G")[0].shape == Shape(1, 1, 96, 2)
+
+
+@pytest.mark.parametrize("taken", [2, 16])
+def test_the_largest_guest_that_is_offered_has_true_sockets_and_dies(taken):
+    defined = [domain.parse(libvirt.new(g, True, None), "new") for g in place(EPYC_9654, f"vcpus={taken},memory=1G")]
     with pytest.raises(UserError) as refusal:
         place(EPYC_9654, "vcpus=400,memory=1G", defined=defined)
     assert "The largest guest that would fit is --vcpus 320 " in refusal.value.fix
