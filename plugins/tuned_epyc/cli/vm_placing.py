@@ -68,7 +68,7 @@ def retune(
     request.check_name(old.name)
     vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
     size = old.memory if args.memory is None else request.memory(args.memory)
-    passed = tuple(filter(None, (devices.find(plan.topology, address) for address in old.devices)))
+    passed = devices.known(plan.topology, old.devices)
     asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old, args.format)))
     wanted = intent.settled(plan.topology, asked, old)
     pool = supply.pool_for(plan, defined, live, old, others)

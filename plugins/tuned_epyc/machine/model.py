@@ -82,6 +82,10 @@ class Topology(NamedTuple):
     def ccxs_in(self, cpus: CpuSet) -> CpuSets:
         return within(self.ccxs, cpus)
 
+    def whole_ccxs(self, cpus: CpuSet) -> CpuSet:
+        """Every CPU that shares an L3 with any of these."""
+        return union(ccx for ccx in self.ccxs if ccx & cpus)
+
     def nodes_of(self, cpus: CpuSet) -> List[Node]:
         return [node for node in self.nodes if node.cpus & cpus]
 

@@ -134,7 +134,7 @@ def _realtime(topology: Topology, domain: Domain) -> _Faults:
 
 
 def _exclusive(plan: Plan, domain: Domain, others: Sequence[Domain], owners: Sequence[Owner]) -> _Faults:
-    ccxs = union(ccx for ccx in plan.topology.ccxs if ccx & domain.cpus)
+    ccxs = plan.topology.whole_ccxs(domain.cpus)
     users = [("the host", plan.reserved), *((quoted(other.name), other.cpus) for other in others)]
     users += [(str(owner), owner.held) for owner in owners if owner.kind == table.WORKLOAD]
     for name, cpus in users if domain.wishes.exclusive_l3 else ():
@@ -153,7 +153,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: s
         return
     zones = [zone for zone in zones_of(topology) if zone.cpus & domain.cpus]
     cores = min(sum(shares), len(domain.allowed))
-    passed = tuple(filter(None, (devices.find(topology, address) for address in domain.devices)))
+    passed = devices.known(topology, domain.devices)
     wishes = domain.wishes._replace(threads=None, page_size=domain.page_bytes)
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory, passed, wishes)
     free = supply.pool_for(plan, domains, None, domain, beside).only(union(zone.cpus for zone in zones))

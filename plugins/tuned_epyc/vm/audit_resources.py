@@ -55,7 +55,7 @@ def contested(domain: Domain, domains: Sequence[Domain]) -> Iterator[str]:
 def far(topology: Topology, domain: Domain) -> Iterator[str]:
     zones, told = zones_of(topology), dict(domain.device_cells)
     cells = [union(domain.allowed[vcpu] for vcpu in bank.vcpus) for bank in domain.banks]
-    for device in filter(None, (devices.find(topology, address) for address in domain.devices)):
+    for device in devices.known(topology, domain.devices):
         homes = [zone for zone in zones if zone.cpus & device.cpus]
         near = [number for number, cpus in enumerate(cells) if any(zone.cpus & cpus for zone in homes)]
         where = f"the device {device.address} is on node {cpulist.to_text(zone.id for zone in homes)}"

@@ -1,7 +1,7 @@
 """Finds the PCI devices that guests pass through."""
 
 import re
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine.model import Device, Topology
@@ -14,16 +14,25 @@ _MOST_FURTHER_BUSES = 3
 
 def find(topology: Topology, name: str) -> Optional[Device]:
     """A capture lacks the virtual functions that were made after it. Each is as near to a CPU as its parent is."""
-    known = topology.device(name)
+    listed = topology.device(name)
     match = re.fullmatch(r"(?:([0-9a-f]{4}):)?([0-9a-f]{2}):([01][0-9a-f]\.[0-7])", name.lower())
-    if known or not match:
-        return known
+    if listed or not match:
+        return listed
     segment, bus = match.group(1) or "0000", int(match.group(2), 16)
     for back in range(min(bus, _MOST_FURTHER_BUSES) + 1):
         for parent in topology.devices:
             if parent.address.startswith(f"{segment}:{bus - back:02x}:") and (not back or parent.kind == "network"):
                 return Device(f"{segment}:{bus:02x}:{match.group(3)}", VIRTUAL_FUNCTION, (), parent.cpus)
     return None
+
+
+def known(topology: Topology, addresses: Sequence[str]) -> Tuple[Device, ...]:
+    return tuple(filter(None, (find(topology, address) for address in addresses)))
+
+
+def functions(topology: Topology, card: str) -> List[str]:
+    """The addresses of a whole card, such as 0000:c1:00. A card that the topology lacks gets function 0."""
+    return sorted({d.address for d in topology.devices if d.address.startswith(card + ".")}) or [card + ".0"]
 
 
 def require(topology: Topology, name: str) -> Device:

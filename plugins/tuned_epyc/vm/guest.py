@@ -6,7 +6,7 @@ from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequenc
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.vm.pool import Claim, Pool, Slot
-from tuned_epyc.vm.wishes import NONE, Wishes
+from tuned_epyc.vm.wishes import Wishes
 
 _MOST_XAPIC_ID = 254
 
@@ -43,11 +43,18 @@ class Guest(NamedTuple):
     emulator: CpuSet  # For emulator and I/O threads; empty if the host has no CPU to spare.
     shape: Shape
     cells: Tuple[Cell, ...]
-    page_bytes: Optional[int]
     whole_ccxs: bool  # Each guest die is a whole host CCX, so the host's cache layout can be passed through.
-    floating: bool  # Also true for a shared guest.
     devices: Tuple[Device, ...]
-    wishes: Wishes = NONE
+    wishes: Wishes
+
+    @property
+    def page_bytes(self) -> Optional[int]:
+        return self.wishes.page_size
+
+    @property
+    def floating(self) -> bool:
+        """Also true for a shared guest."""
+        return self.wishes.mode != "pinned"
 
     @property
     def memory(self) -> int:
@@ -89,9 +96,7 @@ def _guest(pool: Pool, claim: Claim) -> Guest:
         emulator=spare or _emulator_cpus(pool, claim),
         shape=shape,
         cells=_cells(pool, claim, [slot.zone for slot in slots]),
-        page_bytes=wishes.page_size,
         whole_ccxs=not floating and all(s.ccx <= own and len(s.ccx) == shape.cores * threads for s in slots),
-        floating=floating,
         devices=request.devices,
         wishes=wishes,
     )

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.vm import choices, equal_shares, sharing, shortage
 from tuned_epyc.vm.picking import Cost, add
 from tuned_epyc.vm.pool import Claim, Pool
@@ -68,7 +68,7 @@ def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
         return _shared(pool, request, 0, present)
     (best,) = pack(pool, [request])
     if request.wishes.exclusive_l3:
-        present = union(ccx for ccx in pool.topology.ccxs if ccx & present)
+        present = pool.topology.whole_ccxs(present)
     staying = [equal_shares.evened(pool, c) for c in choices.good_claims(pool.only(present), request, keep_apart=True)]
     return min([*staying[:1], best], key=lambda claim: _rank(pool, claim))
 

@@ -64,7 +64,7 @@ def as_text(
         lines += ["       " + line for line in (_details(guest) if guest else [cpulist.to_text(group.cpus)])]
     private = union(g.cpus for g in guests if g.wishes.exclusive_l3)
     private |= union(d.cpus for d in defined if d.wishes.exclusive_l3)
-    free = union(ccx for ccx in plan.topology.ccxs if not ccx & private) - union(group.cpus for group in groups)
+    free = plan.topology.online - plan.topology.whole_ccxs(private) - union(group.cpus for group in groups)
     lines += [f"  H  the host: {cpulist.to_text(groups[0].cpus) or 'none'}"]
     lines += [f"  .  free: {cpulist.to_text(free) or 'none'}", *(f"\n{note}" for note in _notes(plan))]
     return "\n".join(lines)

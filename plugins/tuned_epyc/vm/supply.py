@@ -83,5 +83,5 @@ def _claimed_cpus(topology: Topology, domain: Domain) -> CpuSet:
     """The CPUs of the pinned vCPUs, or their whole CCXs. The emulator's CPUs count if they all lie in one CCX."""
     vcpus = union(cpus for cpus in domain.allowed if domain.wishes.is_shared or not cpus >= topology.online)
     if domain.wishes.exclusive_l3:
-        vcpus = union(ccx for ccx in topology.ccxs if ccx & vcpus)
+        vcpus = topology.whole_ccxs(vcpus)
     return vcpus | domain.emulator if len(topology.ccxs_in(domain.emulator)) == 1 else vcpus

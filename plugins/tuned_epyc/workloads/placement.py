@@ -94,7 +94,7 @@ def _place_all(room: Room, workloads: Sequence[Workload], before: Dict[str, Plac
 def _best(room: Room, workload: Workload, earlier: Optional[Placed], to_avoid: List[CpuSet]) -> Placed:
     """Avoids the first set of CPUs that it can, unless that takes more CCXs or leaves the workload's earlier cores."""
     region, options = room.region(workload), []
-    their_ccxs = [union(ccx for ccx in room.plan.topology.ccxs if ccx & avoided) for avoided in to_avoid]
+    their_ccxs = [room.plan.topology.whole_ccxs(avoided) for avoided in to_avoid]
     if workload.ccxs:
         to_avoid = their_ccxs
     elif not workload.share_l3:  # An L3 with no other owner is best. Failing that, it keeps off the owners' cores.
@@ -119,7 +119,7 @@ def _placed(room: Room, workload: Workload, pick: Pick, earlier: Optional[Placed
     unused = (core for core in pick.cores if core not in kept.values())
     threads = {name: min(kept.get(name) or next(unused)) for name, _ in workload.threads}
     occupied = union(pick.cores) | pick.irq_core
-    held = union(ccx for ccx in room.plan.topology.ccxs if ccx & occupied) & room.plan.isolated
+    held = room.plan.topology.whole_ccxs(occupied) & room.plan.isolated
     return Placed(workload, pick.zone.id, pick.cores, pick.irq_core, held, threads, room.pages(workload, pick.zone))
 
 

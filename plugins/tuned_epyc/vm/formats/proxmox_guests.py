@@ -10,7 +10,7 @@ from tuned_epyc.errors import UserError, one_line, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import values
-from tuned_epyc.vm import request
+from tuned_epyc.vm import devices, request
 from tuned_epyc.vm.domain import Bank, Domain
 from tuned_epyc.vm.formats.proxmox_conf import Conf, properties
 from tuned_epyc.vm.guest import Shape
@@ -141,5 +141,4 @@ def _functions(pci_id: str, topology: Topology) -> Iterator[str]:
     if not match:
         raise UserError(f"{quoted(pci_id)} is not a PCI address", "Write 0000:c1:00.0, or 0000:c1:00 for a whole card.")
     card, function = f"{match.group(1) or '0000'}:{match.group(2)}", match.group(3)
-    known = sorted({device.address for device in topology.devices if device.address.startswith(card + ".")})
-    yield from [card + function] if function else known or [card + ".0"]
+    yield from [card + function] if function else devices.functions(topology, card)

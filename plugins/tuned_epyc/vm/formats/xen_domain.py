@@ -9,6 +9,7 @@ from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine.model import CpuSets, Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.vm import request, wishes
+from tuned_epyc.vm.devices import functions
 from tuned_epyc.vm.domain import Bank, Domain
 from tuned_epyc.vm.formats.xen_file import File
 from tuned_epyc.vm.guest import Shape
@@ -141,9 +142,8 @@ def devices(file: File, topology: Topology) -> Iterator[str]:
     for item in pci(file):
         match = _PCI.search(item)
         if match:
-            slot = "{:04x}:{:02x}:{:02x}.".format(*(int(part or "0", 16) for part in match.groups()[:3]))
-            known = sorted(device.address for device in topology.devices if device.address.startswith(slot))
-            yield from (known or [slot + "0"]) if match.group(4) == "*" else [slot + match.group(4)]
+            card = "{:04x}:{:02x}:{:02x}".format(*(int(part or "0", 16) for part in match.groups()[:3]))
+            yield from functions(topology, card) if match.group(4) == "*" else [f"{card}.{match.group(4)}"]
         elif not is_named(item):
             fix = "Write an address from `lspci -D`, such as 0000:c1:00.0."
             raise UserError(f"{quoted(item)} names no device", fix).at(file.place_of("pci"))
