@@ -58,12 +58,12 @@ def test_a_latency_test_gets_a_core_in_the_adapters_node():
     adapter = Device("0000:c1:00.0", "network", ("ib0", "mlx5_0"), topology.nodes[5].cpus)
     plan = plan_for(topology._replace(devices=(adapter,)), "hpc")
     for name in ("mlx5_0", "c1:00.0"):
-        near = pool.near(pool.whole(plan), plan, name)
+        near = pool.near(pool.whole(plan), plan, [name])
         assert layout.make(plan.topology, near.cpus, Request(cores_per_l3=1)).threads == [40]
     with pytest.raises(UserError, match="Did you mean 'mlx5_0'"):
-        pool.near(pool.whole(plan), plan, "mlx50")
+        pool.near(pool.whole(plan), plan, ["mlx50"])
     with pytest.raises(UserError, match="near CPUs 40-47, and jobs may use 0-7"):
-        pool.near(pool.only(pool.whole(plan), plan, cpulist.parse("0-7")), plan, "ib0")
+        pool.near(pool.only(pool.whole(plan), plan, cpulist.parse("0-7")), plan, ["ib0"])
 
 
 def test_explicit_forms_do_not_rely_on_the_l3_mapper():

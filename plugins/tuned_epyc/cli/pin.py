@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cores-per-l3", metavar="N", type=count, help="cores to use in each CCX (default: all)")
     parser.add_argument("--threads-per-rank", metavar="T", type=count, help="threads in each MPI rank (default: 1)")
     parser.add_argument("--smt", action="store_true", help="a thread on each SMT sibling, not one on each core")
-    parser.add_argument("--near", metavar="DEVICE", help="only cores near this interface, adapter or PCI address")
+    arguments.add_near(parser)
     parser.add_argument("--cpus", metavar="LIST", help="only these CPUs, in kernel numbers")
     parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts for openmpi, intelmpi (default: 1)")
     options.add_format(parser, *_FORMATS)
@@ -103,7 +103,7 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
     pool = pools.of_caller(Host(), plan) if args.topology is None else pools.whole(plan)
     if args.cpus is not None:
         pool = pools.only(pool, plan, cpulist.parse(args.cpus))
-    pool = pool if args.near is None else pools.near(pool, plan, args.near)
+    pool = pools.near(pool, plan, args.near)
     owners = ownership.owners(args, plan, ownership.in_force(args, plan))
     if args.topology is not None:
         return unowned.without(pool, owners)

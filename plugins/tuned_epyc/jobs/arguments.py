@@ -18,6 +18,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_near(parser: argparse.ArgumentParser) -> None:
+    meaning = "only cores near this interface, adapter or PCI address; repeatable"
+    parser.add_argument("--near", metavar="DEVICE", action="append", default=[], help=meaning)
+
+
 def add_command(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help=meaning)
 

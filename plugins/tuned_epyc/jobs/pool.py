@@ -4,7 +4,7 @@ import os
 from typing import List, NamedTuple, Sequence
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import cgroups, scope
 from tuned_epyc.host.scope import Cpuset
@@ -63,12 +63,14 @@ def only(pool: Pool, plan: Plan, cpus: CpuSet) -> Pool:
     return pool._replace(cpus=cpus)
 
 
-def near(pool: Pool, plan: Plan, name: str) -> Pool:
-    device = plan.topology.require_device(name)
-    if not device.cpus & pool.cpus:
-        problem = f"{name} is near CPUs {cpulist.to_text(device.cpus)}, and jobs may use {cpulist.to_text(pool.cpus)}"
-        raise UserError(problem, "Leave out --near, or ask for CPUs of that NUMA node.")
-    return pool._replace(cpus=pool.cpus & device.cpus)
+def near(pool: Pool, plan: Plan, names: Sequence[str]) -> Pool:
+    """Keeps the CPUs that are near any of the devices. With no device, keeps all."""
+    local = {name: plan.topology.require_device(name).cpus for name in names}
+    for name, cpus in local.items():
+        if not cpus & pool.cpus:
+            problem = f"{name} is near CPUs {cpulist.to_text(cpus)}, and jobs may use {cpulist.to_text(pool.cpus)}"
+            raise UserError(problem, "Leave out --near, or ask for CPUs of that NUMA node.")
+    return pool._replace(cpus=pool.cpus & union(local.values())) if names else pool
 
 
 def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> List[str]:
