@@ -3,6 +3,7 @@
 import configparser
 import json
 import os
+import runpy
 import subprocess
 
 import pytest
@@ -51,6 +52,18 @@ def test_the_health_check_drains_a_node_that_drifted(tmp_path, status, node, rea
     told = subprocess.check_output([os.path.join(ROOT, "contrib/slurm/health-check")], env=environment).decode()
     expected = ["update", "NodeName=n7", "State=DRAIN", f"Reason=epyc-verify: {reason}"] if reason else []
     assert told.splitlines() == expected
+
+
+def test_the_health_check_drains_a_node_whose_verify_hangs_before_slurm_kills_it(tmp_path, monkeypatch, capfd):
+    for name, body in {"epyc-verify": "exec /bin/sleep 90", "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    main = runpy.run_path(os.path.join(ROOT, "contrib/slurm/health-check"))["main"]
+    assert main.__globals__["SECONDS"] <= 50
+    main.__globals__["SECONDS"] = 1
+    main()
+    assert "State=DRAIN Reason=epyc-verify: no answer in 1 s" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(("verdict", "status"), [(0, 0), (1, 2)])
