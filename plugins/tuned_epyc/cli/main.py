@@ -9,6 +9,7 @@ import sys
 from typing import Any, List, Optional, Sequence
 
 from tuned_epyc import VERSION
+from tuned_epyc.cli import repeats
 from tuned_epyc.errors import EXIT_USAGE, UserError
 
 # Each command is a module in this folder with add_arguments(parser), run(args) and EXAMPLE. Its docstring is its help.
@@ -54,6 +55,7 @@ def build_parser(only: Optional[Sequence[str]] = None) -> argparse.ArgumentParse
             module = importlib.import_module(f"tuned_epyc.cli.{name}")
             command.description = module.__doc__
             command.epilog = "example:\n" + "\n".join("  " + line for line in module.EXAMPLE.splitlines())
+            repeats.watch(command)
             module.add_arguments(command)
             command.set_defaults(handler=module.run, refuse=command.error)
     return parser

@@ -6,10 +6,11 @@ import os
 import stat
 import sys
 from pathlib import Path
-from typing import Iterable, List, Optional, Tuple
+from typing import Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
 from tuned_epyc.bridge import active_profile, published
+from tuned_epyc.cli import repeats
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
@@ -102,6 +103,7 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`.
     """
     topology, report = _load(args.topology)
+    _warn_of_repeats(args.set)
     about_child: Tuple[str, ...] = ()
     if args.profile is not None:
         profile, about_child = _named_profile(args.profile)
@@ -111,6 +113,14 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     chosen = settings.build(profile, settings_file.overridden(_entries(args, profile, report), args.set))
     made = plan.make(topology, profile, chosen)
     return made._replace(reasons=made.reasons + about_child)
+
+
+def _warn_of_repeats(options: Iterable[str]) -> None:
+    values: Dict[str, str] = {}
+    for entry in (entry for option in options for entry in settings_file.overridden([], [option])):
+        if values.get(entry.key, entry.text) != entry.text:
+            repeats.warn(f"--set {entry.key}", values[entry.key], entry.text)
+        values[entry.key] = entry.text
 
 
 def _named_profile(name: str) -> Tuple[str, Tuple[str, ...]]:
