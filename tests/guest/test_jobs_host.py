@@ -1,7 +1,8 @@
-"""Real mpirun, OpenMP and Slurm on the emulated EPYC. The tests are steps, and run in order; there is one reboot."""
+"""Three real MPIs, OpenMP and Slurm on the emulated EPYC. The tests are steps, and run in order."""
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -9,11 +10,28 @@ import steps
 from steps import activate, out
 from tuned_epyc import cpulist
 
-EXTRA_PACKAGES = ("libgomp1", "munge", "openmpi-bin", "slurm-client", "slurmctld", "slurmd")
+EXTRA_PACKAGES = ("libgomp1", "mpich", "munge", "openmpi-bin", "slurm-client", "slurmctld", "slurmd")
 
 CCXS = ["0-3", "4-7", "8-11", "12-15"]
 EPILOG = "/usr/share/tuned-profiles-epyc/slurm/epilog"
 MPI = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1; "
+INTEL_FOLDER = Path(__file__).parents[2] / "build/intel-mpi"
+INTEL_FILES = (
+    "bin/mpiexec.hydra",
+    "bin/hydra_bstrap_proxy",
+    "bin/hydra_pmi_proxy",
+    "lib/libmpi.so.12",
+    "opt/mpi/etc/tuning_generic_shm.dat",
+)
+LIBRARIES = {"openmpi": "libmpi.so.40", "mpich": "libmpich.so.12", "intelmpi": "/opt/intel/lib/libmpi.so.12"}
+# A library may bind its rank anew when it starts, so the rank reports after MPI_Init.
+RANK = """import ctypes, os, sys
+mpi = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+assert mpi.MPI_Init(None, None) == 0
+with open("/tmp/ranks/" + (os.getenv("PMI_RANK") or os.getenv("OMPI_COMM_WORLD_RANK")), "w") as report:
+    print(*os.sched_getaffinity(0), sep=",", file=report)
+mpi.MPI_Finalize()
+"""
 OWN_CPUS = "awk '/Cpus_allowed_list/ {print $2}' /proc/self/status"
 
 # Each thread prints its rank, number and CPUs. With an argument, the threads share that many milliseconds of
@@ -68,6 +86,10 @@ def _prepared(guest, tmp_path_factory):
     probe = tmp_path_factory.mktemp("probe") / "probe"
     subprocess.run(["gcc", "-fopenmp", "-xc", "-", "-o", probe], input=PROBE.encode(), check=True)
     guest.put(probe, "/usr/local/bin/probe")
+    guest.write("/root/rank.py", RANK)
+    guest.run("mkdir -p /opt/intel/bin /opt/intel/lib /opt/intel/opt/mpi/etc")
+    for name in INTEL_FILES:
+        guest.put(INTEL_FOLDER / name, f"/opt/intel/{name}")
     guest.install_ours()
     guest.run("useradd -m ann; useradd -m bob")
     # slurmd's Delegate=yes turns on the cpuset controller, which before Linux 6.2 undoes systemd's affinity.
@@ -102,6 +124,40 @@ def by_appfile(options):
 def test_hybrid_ranks_and_threads_are_where_planned(guest, launcher):
     expected = [["0-1", "2-3"], ["4-5", "6-7"], ["8-9", "10-11"], ["12-13", "14-15"]]
     assert threads(guest, launcher("--threads-per-rank 2")) == expected
+
+
+def masks(guest, form, options, prefix=""):
+    """The mask that each rank of a real MPI program reports."""
+    intel = "export I_MPI_ROOT=/opt/intel I_MPI_FABRICS=shm PATH=/opt/intel/bin:$PATH; " if form == "intelmpi" else ""
+    line = f"epyc-tune pin {options} --format {form} -- python3 /root/rank.py {LIBRARIES[form]}"
+    guest.write("/root/job", f'{MPI}{intel}rm -rf /tmp/ranks; mkdir /tmp/ranks; launch=$({line}) && eval "$launch"')
+    guest.run(f"{prefix} sh /root/job", timeout=300)
+    return [cpulist.to_text(cpulist.parse(text)) for text in out(guest, "cat /tmp/ranks/*").split()]
+
+
+@pytest.mark.parametrize("form", LIBRARIES)
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--ranks-per socket", ["0-7", "8-15"]),
+        ("--threads-per-rank 4 --smt", CCXS),
+        ("--cores-per-l3 1 --threads-per-rank 2", ["0-1,4-5", "8-9,12-13"]),
+        ("--ranks 3", ["0-1", "4-5", "8-9"]),
+    ],
+)
+def test_mpi_ranks_report_our_masks(guest, form, options, expected):
+    assert masks(guest, form, options) == expected
+
+
+@pytest.mark.parametrize("form", LIBRARIES)
+def test_mpi_ranks_inside_a_cpuset(guest, form):
+    scope = "systemd-run -q --scope -p AllowedCPUs=4-11"
+    assert masks(guest, form, "--threads-per-rank 2", scope) == ["4-7", "8-11"]
+
+
+def test_threads_of_wide_ranks_are_on_a_core_each(guest):
+    expected = [["0-1", "2-3", "4-5", "6-7"], ["8-9", "10-11", "12-13", "14-15"]]
+    assert threads(guest, by_mpirun("--ranks-per socket")) == expected
 
 
 @pytest.mark.parametrize("launcher", [by_mpirun, by_rankfile])
@@ -180,6 +236,11 @@ def test_under_lowlatency_a_login_shells_job_lands_on_isolated_cpus(guest):
     assert threads(guest, by_mpirun("--threads-per-rank 2")) == [["4-5", "6-7"], ["12-13", "14-15"]]
 
 
+@pytest.mark.parametrize("form", LIBRARIES)
+def test_under_lowlatency_ranks_leave_the_launchers_mask(guest, form):
+    assert masks(guest, form, "--ranks-per socket") == ["4-7", "12-15"]
+
+
 def fields(line):
     return dict(word.split("=", 1) for word in line.split())
 
@@ -213,3 +274,22 @@ def test_a_slurm_job_gets_no_housekeeping_cpu_and_the_epilog_runs(guest):
     assert used == given
     assert threads(guest, "cat /root/pinned") == [["4-5", "6-7"], ["12-13", "14-15"]]
     steps.wait_for(guest, f"[ $({drops}) -gt {before} ]")
+
+
+@pytest.mark.parametrize(
+    ("options", "binding", "expected"),
+    [
+        ("", "--cpu-bind=cores", ["4-5", "6-7", "12-13", "14-15"]),
+        ("--ranks-per socket", "--cpu-bind=cores", ["4-7", "12-15"]),
+        ("--threads-per-rank 4", "--cpu-bind=cores", [steps.ISOLATED]),
+        ("--smt", "--cpu-bind=threads", ["4", "5", "6", "7", "12", "13", "14", "15"]),
+        ("--smt --threads-per-rank 4", "--cpu-bind=threads", ["4-7", "12-15"]),
+        ("--smt --ranks 3", "--cpu-bind=map_cpu", ["4", "6", "12"]),
+    ],
+)
+def test_sruns_short_lines_give_our_masks(guest, options, binding, expected):
+    guest.write("/root/rank", f"echo $SLURM_PROCID $({OWN_CPUS})")
+    job = f'#!/bin/sh\nlaunch=$(epyc-tune pin {options} --format srun) && echo "$launch" >&2 && eval "$launch" sh rank'
+    guest.run("cd /root; sbatch --wait --exclusive -o ranks -e line || cat line >&2", input=job, timeout=180)
+    assert binding in out(guest, "cat /root/line")
+    assert out(guest, "sort -n /root/ranks | cut -d' ' -f2").split() == expected, out(guest, "cat /root/line")

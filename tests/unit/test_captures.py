@@ -2,11 +2,13 @@
 
 import glob
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from gpu_cases import check_gpu_layout
 from machines import plan_for
 from planner import PROFILES, refusal, refused
 from test_vm_properties import check_every_size
@@ -96,3 +98,17 @@ def test_a_guest_of_every_size(capture):
     if hwloc_reads(capture):
         host = hwloc.load(capture)
         assert len(host.cores) == 1 or check_every_size(host)
+
+
+def gpus_in(capture):
+    """The addresses of NVIDIA's and AMD's GPUs, without the display chip inside an EPYC 4005."""
+    pattern = r'pci_busid="(\S+)" pci_type="(?:03|12).. \[(?:10de|1002):(?!13c0)'
+    return re.findall(pattern, Path(capture).read_text(errors="replace"))
+
+
+@pytest.mark.parametrize("smt", [False, True])
+@pytest.mark.parametrize("capture", [c for c in CAPTURES if gpus_in(c) and hwloc_reads(c)], ids=os.path.basename)
+def test_gpu_layouts_hold_with_and_without_housekeeping(capture, smt):
+    topology = hwloc.load(capture)
+    for pool in (topology.online, plan_for(topology).isolated):
+        check_gpu_layout(topology, pool, gpus_in(capture), smt)

@@ -14,7 +14,7 @@ PAGES = [Path(ROOT, "README.md"), *sorted(Path(ROOT, "docs").rglob("*.md"))]
 PORTABLE = ("topology", "plan", "pin", "vm")
 MACHINE = "pack:2 [numa(memory=549755813888)] l3:16 core:4 pu:2"
 # With one of these, an example needs a file, a device or a daemon of the reader's.
-READERS_OWN = re.compile(r"--(dom|existing|audit|connect|near|config)|device")
+READERS_OWN = re.compile(r"--(dom|existing|audit|connect|near|config|ranks-per gpu)|device")
 
 
 def code_blocks(page):
@@ -26,7 +26,6 @@ def examples():
         for command in re.findall(r"(?:^(?:\$ |sudo )?|\$\()epyc-(tune .*|verify.*)", code_blocks(page), re.MULTILINE):
             # Up to a pipe, a redirection, a comment or the end of a substitution.
             words = shlex.split(re.match(r"""(?:'[^']*'|"[^"]*"|[^|>#;&)'"])*""", command).group())
-            words = ["2" if word == "$threads" else word for word in words]
             yield pytest.param(words[1:] if words[0] == "tune" else words, id=f"{page.name}: {' '.join(words)}")
 
 

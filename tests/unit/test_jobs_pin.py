@@ -7,12 +7,11 @@ import subprocess
 
 import pytest
 
-from machines import EPYC_7702_TEXT, M32, M32_TEXT, epyc_tune, machine, plan_for, without
+from machines import EPYC_7702_TEXT, M32_TEXT, epyc_tune, machine, plan_for
 from tuned_epyc import cpulist
 from tuned_epyc.cli.pin import EXAMPLE
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import layout, openmp, pool, slurm
+from tuned_epyc.jobs import layout, openmp, pool
 from tuned_epyc.jobs.layout import Request
 from tuned_epyc.machine.model import Device
 
@@ -40,13 +39,6 @@ def test_amd_core_lists_for_the_9654(count, offsets):
     assert cpulist.parse(pin(EPYC_9654, "--cores-per-l3", count, "--format", "cpulist")) == expected
 
 
-def test_amd_hybrid_line_for_the_9654():
-    note, line = pin(EPYC_9654, "--threads-per-rank", 2, "--format", "openmpi").splitlines()
-    assert "--map-by ppr:4:l3cache:pe=2 --bind-to core" in line
-    assert "-x OMP_NUM_THREADS=2" in line
-    assert note.startswith("# Open MPI 4 and 5")
-
-
 @pytest.mark.parametrize("options", [[], ["--threads-per-rank", 4], ["--smt", "--threads-per-rank", 8]])
 def test_suse_place_per_l3_for_the_7702(options):
     places = evaluated(pin(EPYC_7702_TEXT, *options, "--format", "omp"), 'echo "$OMP_PLACES"')
@@ -60,6 +52,9 @@ def test_a_latency_test_gets_a_core_in_the_adapters_node():
     for name in ("mlx5_0", "c1:00.0"):
         near = pool.near(pool.whole(plan), plan, [name])
         assert layout.make(plan.topology, near.cpus, Request(cores_per_l3=1)).threads == [40]
+    disk = Device("0000:01:00.0", "storage", ("nvme0n1",), topology.nodes[0].cpus)
+    both = plan_for(topology._replace(devices=(disk, adapter)), "hpc")
+    assert cpulist.to_text(pool.near(pool.whole(both), both, ["nvme0n1", "ib0"]).cpus) == "0-7,40-47"
     with pytest.raises(UserError, match="Did you mean 'mlx5_0'"):
         pool.near(pool.whole(plan), plan, ["mlx50"])
     with pytest.raises(UserError, match="near CPUs 40-47, and jobs may use 0-7"):
@@ -98,7 +93,8 @@ def test_hosts_multiply_the_ranks():
         ("srun", {}, ""),
         ("srun", {"SLURM_NTASKS": "16"}, ""),
         ("srun", {"SLURM_NTASKS": "8"}, "(SLURM_NTASKS)"),
-        ("srun", {"SLURM_CPUS_PER_TASK": "1"}, "SLURM_CPUS_PER_TASK"),
+        ("srun --cores-per-l3 2", {"SLURM_CPUS_PER_TASK": "1"}, "SLURM_CPUS_PER_TASK"),
+        ("srun", {"SLURM_CPUS_PER_TASK": "1"}, ""),
         ("openmpi", {}, "Add --hosts 2."),
         ("intelmpi --hosts 1", {}, ""),
     ],
@@ -120,7 +116,7 @@ def test_an_example_starts_nothing_when_pin_refuses(tmp_path, line):
 
 
 def test_a_command_stays_text():
-    line = pin(M32_TEXT, "--format", "srun", "--", "a b", "$(exit 1)", "--", "it's")
+    line = pin(M32_TEXT, "--cores-per-l3", 1, "--format", "srun", "--", "a b", "$(exit 1)", "--", "it's")
     show = 'srun() { shift 2; printf "%s\\n" "$@"; }; eval "$1"'
     assert subprocess.check_output(["sh", "-c", show, "sh", line], encoding="utf-8") == "a b\n$(exit 1)\n--\nit's\n"
 
@@ -128,7 +124,8 @@ def test_a_command_stays_text():
 def test_json_and_housekeeping_is_left_out():
     data = json.loads(pin(M32_TEXT, "--profile", "lowlatency", "--threads-per-rank", 4, "--format", "json"))
     assert data["schema_version"] == 1
-    assert data["ranks"][0] == {"rank": 0, "ccx": 1, "cpus": "8-15", "threads": [8, 10, 12, 14]}
+    no_gpu = {"gpu": None, "gpu_address": None, "nic": None}
+    assert data["ranks"][0] == {**no_gpu, "rank": 0, "ccx": 1, "ccxs": [1], "cpus": "8-15", "threads": [8, 10, 12, 14]}
     assert len(data["ranks"]) == 3
     assert "pile up" in data["warnings"][0]
 
@@ -155,7 +152,7 @@ def test_uneven_ccxs_give_what_they_have():
     assert "1 core idle" in pairs.warnings[1]
 
 
-def test_ranks_never_overlap_cross_an_l3_or_leave_the_pool():
+def test_ranks_never_overlap_share_part_of_an_l3_or_leave_the_pool():
     rng, made = random.Random(7), 0
     for _ in range(300):
         sizes = [rng.randint(1, 8) for _ in range(rng.randint(1, 4))]
@@ -171,7 +168,9 @@ def test_ranks_never_overlap_cross_an_l3_or_leave_the_pool():
         assert result.ranks
         assert result.cpus <= cpus
         assert sum(len(rank.cpus) for rank in result.ranks) == len(result.cpus)
-        assert all(rank.cpus <= topology.ccxs[rank.ccx] for rank in result.ranks)
+        for rank in result.ranks:
+            around = topology.whole_ccxs(rank.cpus)
+            assert around in topology.ccxs or around & result.cpus == rank.cpus
         assert all(len(rank.threads) == request.threads_per_rank for rank in result.ranks)
         assert all(len(topology.cores_in(ccx & result.cpus)) <= (request.cores_per_l3 or 8) for ccx in topology.ccxs)
     assert made > 150
@@ -183,6 +182,13 @@ def test_ranks_never_overlap_cross_an_l3_or_leave_the_pool():
         (["--cores-per-l3", "9"], "the limit here is 8"),
         (["--threads-per-rank", "9"], "the limit here is 8"),
         (["--cores-per-l3", "3", "--threads-per-rank", "2"], "one of: 1, 3"),
+        (["--threads-per-rank", "20"], "Use --threads-per-rank 16 or 24"),
+        (["--threads-per-rank", "200"], "the limit here is 192"),
+        (["--ranks-per", "l3", "--threads-per-rank", "16"], "the limit here is 8"),
+        (["--ranks", "193"], "the limit with these options is 192"),
+        (["--ranks", "121", "--hosts", "2", "--format", "intelmpi"], "--hosts that divides 121"),
+        (["--format", "slurm", "--ranks", "2"], "whole node"),
+        (["--slurm-per-node"], "--format slurm"),
         (["--cores-per-l3", "0"], "whole number"),
         (["--cpus", "190-193"], "CPUs 192-193 are not available"),
         (["--cpus", ""], "empty"),
@@ -202,44 +208,3 @@ def test_refusals(options, message):
     done = epyc_tune("pin", "--topology", EPYC_9654, "--profile", "hpc", *options)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
-
-
-def test_slurm_reserves_housekeeping_by_abstract_id():
-    assert pin(EPYC_7702_TEXT, "--set", "housekeeping=auto", "--format", "slurm") == (
-        "NodeName=DEFAULT CPUs=256 Boards=1 SocketsPerBoard=2 CoresPerSocket=64 ThreadsPerCore=2 "
-        "RealMemory=262144 CpuSpecList=0-7,128-135"
-    )
-
-
-def test_slurm_with_l3_sockets_and_nothing_reserved():
-    line = pin(EPYC_7702_TEXT, "--format", "slurm", "--slurm-socket", "l3cache")
-    assert "SocketsPerBoard=32 CoresPerSocket=4 " in line
-    assert "CpuSpecList" not in line
-
-
-def test_slurm_is_not_told_of_memory_that_a_description_does_not_name():
-    assert pin(EPYC_9654, "--format", "slurm").endswith("CoresPerSocket=96 ThreadsPerCore=1")
-
-
-def test_slurm_refuses_what_a_node_line_cannot_say():
-    with pytest.raises(UserError, match="count of threads"):
-        slurm.node_line(without(M32, [9]), "n1", "package", frozenset())
-    with pytest.raises(UserError, match="differ in size"):
-        slurm.node_line(machine(cores=[4, 2]), "n1", "l3cache", frozenset())
-
-
-@pytest.mark.parametrize(
-    ("text", "kind"),
-    [
-        ("ClusterName=a\nslurmdparameters = config_overrides,L3cache_as_socket\r\n", "l3cache"),
-        ("SlurmdParameters=numa_node_as_socket", "numa_node"),
-        ("#SlurmdParameters=l3cache_as_socket\nSlurmdParameters=x # numa_node_as_socket", "package"),
-    ],
-)
-def test_slurm_socket_follows_slurm_conf(tmp_path, monkeypatch, text, kind):
-    monkeypatch.setenv("SLURM_CONF", "/slurm.conf")
-    (tmp_path / "slurm.conf").write_text(text)
-    assert slurm.configured_socket(Host(str(tmp_path))) == kind
-    (tmp_path / "run/slurm/conf").mkdir(parents=True)
-    (tmp_path / "slurm.conf").rename(tmp_path / "run/slurm/conf/slurm.conf")
-    assert slurm.configured_socket(Host(str(tmp_path))) == kind

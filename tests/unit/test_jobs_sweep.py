@@ -12,7 +12,7 @@ import pytest
 from machines import M32, epyc_tune
 from tuned_epyc.jobs import layout, trial, verdict
 from tuned_epyc.jobs.layout import Request
-from tuned_epyc.jobs.trial import Outcome, Setup
+from tuned_epyc.jobs.trial import Outcome, Reading, Setup
 from tuned_epyc.jobs.verdict import Series
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -77,6 +77,42 @@ def test_a_tie_is_called_a_tie(sweep, tmp_path):
     assert "Best" not in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("says", "options", "rejected"),
+    [
+        ("residual 1.0 ...... FAILED", [], True),
+        ("Failed Validation on array a[]", [], True),
+        (" Verification = UNSUCCESSFUL", [], True),
+        ("0 tests completed and failed residual checks", [], False),
+        ("diverged", ["--reject", "diverged", "--reject", "NaN"], True),
+        ("FAILED", ["--reject", "diverged"], False),
+        ("FAILED", ["--reject", ""], False),
+    ],
+)
+def test_a_faster_run_that_fails_its_own_check_is_not_the_best(sweep, says, options, rejected):
+    script = f'echo rate $EPYC_THREADS; [ $EPYC_THREADS = 1 ] || echo "{says}"'
+    done = sweep(script, "--pattern", r"rate (\S+)", *options)
+    assert (done.returncode, "Best: 2 cores" in done.stdout) == ((1, False) if rejected else (0, True))
+    assert (f"2 runs failed: rejected for the line '{says.strip()}'" in done.stdout) == rejected
+
+
+def test_one_wrong_result_rules_out_a_layout():
+    wrong = [Outcome(9), Outcome(9), Outcome(None, "rejected", is_wrong=True)]
+    results = [Series(LAYOUTS[0], [Outcome(1)] * 2), Series(LAYOUTS[1], [Outcome(2)] * 2), Series(LAYOUTS[2], wrong)]
+    assert verdict.leaders(results, higher=True) == [results[1]]
+
+
+@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
+def test_a_launcher_starts_a_rank_for_each_socket(sweep, launcher, monkeypatch):
+    for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("HWLOC_SYNTHETIC", f"pack:1 l3:1 core:2 pu:1(indexes={CPUS[0]},{CPUS[1]})")
+    monkeypatch.setenv("HWLOC_THISSYSTEM", "1")
+    options = ("--launcher", launcher, "--ranks-per", "socket", "--pattern", "rate (.)")
+    done = sweep("echo rate $(env -u OMP_NUM_THREADS nproc)", *options)
+    assert "by 100.0%.\n  epyc-tune pin --cores-per-l3 2 --ranks-per socket" in done.stdout, done.stderr
+
+
 def test_a_failed_run_does_not_lose_the_others(sweep, tmp_path):
     script = f"mkdir {tmp_path}/once 2>/dev/null && echo out of luck && exit 3; echo $EPYC_THREADS"
     done = sweep(script, "--runs", 3, "--pattern", "[0-9]+")
@@ -124,14 +160,16 @@ def test_an_interrupted_sweep_reports_what_it_has(sweep):
 
 
 def measure(script, pattern=None, timeout=None):
-    return trial.measure(Setup(["sh", "-c", script], {}, frozenset(CPUS)), pattern and re.compile(pattern), timeout)
+    return trial.measure(
+        Setup(["sh", "-c", script], {}, frozenset(CPUS)), Reading(pattern and re.compile(pattern)), timeout
+    )
 
 
 def test_wall_time_timeouts_and_bad_figures():
     assert measure("sleep 0.2").figure >= 0.2
-    assert measure("sleep 600", timeout=1) == (None, "stopped after 1 s")
-    assert measure("kill -KILL $$") == (None, "killed by signal 9")
-    assert measure("echo 1,5", r"(\S+)") == (None, "the match '1,5' is not a number")
+    assert measure("sleep 600", timeout=1) == Outcome(None, "stopped after 1 s")
+    assert measure("kill -KILL $$") == Outcome(None, "killed by signal 9")
+    assert measure("echo 1,5", r"(\S+)") == Outcome(None, "the match '1,5' is not a number")
     assert measure("echo Triad 3", "Triad").failure.endswith("put the figure in parentheses")
     assert measure("echo 1.5D+03", r"\S+").figure == 1500
     assert measure("echo nan", r"\S+").figure is None

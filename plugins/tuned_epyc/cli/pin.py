@@ -1,7 +1,9 @@
 """Print where MPI ranks or OpenMP threads should run, in the form and the numbering that each
-launcher expects. No rank crosses an L3 cache. Nothing is started or changed."""
+launcher expects. A rank lies inside one L3 cache, or has several to itself.
+Nothing is started or changed."""
 
 import argparse
+import math
 import os
 import sys
 from typing import List
@@ -11,9 +13,21 @@ from tuned_epyc.cli import described, options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launch, layout_report, openmp, openmpi, slurm, unowned
+from tuned_epyc.jobs import (
+    allocation,
+    arguments,
+    launch,
+    launchers,
+    layout_report,
+    openmp,
+    openmpi,
+    slurm,
+    slurm_conf,
+    unowned,
+)
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
+from tuned_epyc.jobs.launch import Launch
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.planning import profiles
@@ -22,27 +36,31 @@ from tuned_epyc.render import terminal
 
 EXAMPLE = """places=$(epyc-tune pin --cores-per-l3 2 --format omp) && eval "$places" && ./stream
 launch=$(epyc-tune pin --threads-per-rank 4 --format openmpi) && eval "$launch" ./solver
-epyc-tune pin --format appfile -- ./solver input.dat > appfile"""
+epyc-tune pin --ranks-per gpu --format appfile -- ./solver input.dat > appfile"""
 
-_FORMATS = ("text", "json", "cpulist", "omp", "openmpi", "rankfile", "appfile", "intelmpi", "srun", "slurm")
-_TAKE_A_COMMAND = ("openmpi", "appfile", "intelmpi", "srun")
-_TAKE_HOSTS = ("openmpi", "intelmpi")
+_FORMATS = ("text", "json", "cpulist", "omp", *launchers.NAMES, "rankfile", "appfile", "slurm")
+_TAKE_A_COMMAND = (*launchers.NAMES, "appfile")
+_TAKE_HOSTS = ("openmpi", "mpich", "intelmpi")
+_ABOUT_A_JOB = ("cores_per_l3", "threads_per_rank", "ranks_per", "ranks", "smt", "near", "cpus")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = arguments.positive
     parser.add_argument("--cores-per-l3", metavar="N", type=count, help="cores to use in each CCX (default: all)")
     parser.add_argument("--threads-per-rank", metavar="T", type=count, help="threads in each MPI rank (default: 1)")
+    parser.add_argument("--ranks-per", choices=(*layouts.LEVELS, "gpu"), help="one rank for each of these")
+    parser.add_argument("--ranks", metavar="N", type=count, help="exactly this many ranks in all, spread evenly")
     parser.add_argument("--smt", action="store_true", help="a thread on each SMT sibling, not one on each core")
     arguments.add_near(parser)
     parser.add_argument("--cpus", metavar="LIST", help="only these CPUs, in kernel numbers")
-    parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts for openmpi, intelmpi (default: 1)")
+    parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts, for an MPI's line (default: 1)")
     options.add_format(parser, *_FORMATS)
     parser.add_argument(
         "--slurm-socket",
         choices=slurm.SOCKET_KINDS,
         help="what Slurm counts as a socket (default: as in slurm.conf, else package)",
     )
+    parser.add_argument("--slurm-per-node", action="store_true", help="set that on the node's line (Slurm 25.11)")
     options.add_plan(parser, "the active one, else hpc")
     arguments.add_command(parser, "the program, for " + ", ".join(_TAKE_A_COMMAND))
 
@@ -54,8 +72,11 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "slurm":
         print(_node_line(args, plan))
         return EXIT_OK
+    if args.ranks_per == "gpu" and args.topology is None:
+        # The drivers of GPUs and adapters often load after TuneD has made its plan.
+        plan = plan._replace(topology=plan.topology._replace(devices=options.topology_from(args).devices))
     pool = _pool(args, plan)
-    layout = layouts.make(plan.topology, pool.cpus, Request(args.cores_per_l3, args.threads_per_rank or 1, args.smt))
+    layout = layouts.make(plan.topology, pool.cpus, _request(args))
     layout = layout._replace(warnings=layout.warnings + tuple(_warnings(args, plan, pool, layout)))
     if args.format == "json":
         options.print_json(layout_report.to_json(layout))
@@ -79,24 +100,47 @@ def _check_command(args: argparse.Namespace) -> None:
 
 
 def _check_options(args: argparse.Namespace) -> None:
-    if args.format == "slurm" and (args.cores_per_l3 or args.threads_per_rank or args.smt or args.near or args.cpus):
+    if args.format == "slurm" and any(getattr(args, name) for name in _ABOUT_A_JOB):
         raise UserError("--format slurm describes the whole node, not a job", "To bind a job, use --format srun.")
     if args.hosts and args.format == "srun":
         raise UserError("srun starts ranks on every node of the job", "Leave out --hosts, and give sbatch --nodes.")
     if args.hosts and args.format not in _TAKE_HOSTS:
-        raise UserError(f"--format {args.format} describes one host", "Use --hosts with --format openmpi or intelmpi.")
-    if args.slurm_socket and args.format != "slurm":
-        raise UserError("--slurm-socket applies only to the node line", "Add --format slurm.")
+        raise UserError(f"--format {args.format} describes one host", "Use --hosts with openmpi, mpich or intelmpi.")
+    if (args.slurm_socket or args.slurm_per_node) and args.format != "slurm":
+        raise UserError("--slurm-socket and --slurm-per-node apply only to the node line", "Add --format slurm.")
+    if args.ranks_per == "gpu" and args.format in ("cpulist", "omp", "rankfile"):
+        raise UserError(
+            f"--format {args.format} cannot give a rank its GPU", f"Use one of: {', '.join(_TAKE_A_COMMAND)}."
+        )
+    if args.format == "intelmpi" and (args.ranks or 0) % _hosts(args):
+        problem = "Intel MPI would not pin the ranks of a host that has fewer than the others"
+        raise UserError(problem, f"Use a count of --hosts that divides {args.ranks}.")
+    if args.ranks_per == "gpu" and args.format == "intelmpi" and not arguments.command(args):
+        raise UserError("Intel MPI's variables alone cannot give a rank its GPU", "Name your program after --.")
+
+
+def _hosts(args: argparse.Namespace) -> int:
+    return allocation.nodes(os.environ) if args.format == "srun" else args.hosts or 1
+
+
+def _request(args: argparse.Namespace) -> Request:
+    here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
+    adapters = allocation.adapters(os.environ) if args.topology is None else []
+    return Request(args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per, here, adapters)
 
 
 def _node_line(args: argparse.Namespace, plan: Plan) -> str:
     here = args.topology is None
     name = os.uname().nodename.partition(".")[0] if here else "DEFAULT"
-    kind = args.slurm_socket or (slurm.configured_socket(Host()) if here else "package")
+    configured = slurm_conf.parameters(Host(), name) if here else slurm_conf.Parameters()
+    kind = args.slurm_socket or configured.socket
+    # Slurm before 25.11 refuses a file with Parameters, so the line has it only if it had it before, or on request.
+    per_node = args.slurm_per_node or "_as_socket" in configured.node.lower()
+    parameters = slurm.with_socket(configured.node, kind) if per_node else configured.node
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
     topology = described.without_made_up_memory(topology, args.topology)
-    return slurm.node_line(topology, name, kind, plan.reserved)
+    return slurm.node_line(topology, name, kind, plan.reserved, parameters)
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
@@ -116,7 +160,7 @@ def _visible(pool: Pool, layout: Layout) -> CpuSet:
 
 
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> List[str]:
-    found = pools.warnings(pool, plan, layout.cpus, several_threads=layout.request.threads_per_rank > 1)
+    found = pools.warnings(pool, plan, layout.cpus, several_threads=layout.threads_per_rank > 1)
     found += unowned.about_owners(pool)
     if not layout.cpus <= pool.cpuset.cpus:
         found.append(
@@ -126,36 +170,40 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) 
     if args.format == "appfile" and not arguments.command(args):
         found.append("The appfile starts ./a.out. Name your program after --.")
     if args.format == "srun":
-        found += allocation.srun_warnings(os.environ, layout)
+        found += allocation.srun_warnings(os.environ, layout, _launch(args, plan, pool, layout))
+    if args.topology is None:
+        found += allocation.gpu_warnings(os.environ, layout)
+    if args.ranks and args.ranks % _hosts(args):
+        found.append(f"{args.ranks} ranks do not divide among {_hosts(args)} hosts, so some hosts get fewer.")
     if args.format in _TAKE_HOSTS and not args.hosts:
         found += allocation.one_host_warnings(os.environ)
     return found
 
 
+def _launch(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> Launch:
+    total = args.ranks or (args.hosts * len(layout.ranks) if args.hosts else None)
+    return launchers.line(args.format, layout, _visible(pool, layout), plan, total)
+
+
 def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> str:
-    command, visible, hosts = arguments.command(args), _visible(pool, layout), args.hosts or 1
+    command = arguments.command(args)
+    if args.format in launchers.NAMES:
+        start = _launch(args, plan, pool, layout)
+        if args.format == "intelmpi" and not command:
+            # Many programs that are built on Intel MPI start their own launcher, and need only the variables.
+            return f"# {start.note}: {launch.quote(start.words)} PROGRAM\n{launch.exports(start.variables)}"
+        return launch.command_line(start, command)
     writers = {
         "text": lambda: layout_report.to_text(layout, terminal.wants_colour(sys.stdout)),
         "cpulist": lambda: cpulist.to_text(layout.threads),
         "omp": lambda: launch.exports(_openmp(args, pool, layout)),
-        "openmpi": lambda: launch.command_line(openmpi.mpirun(layout, visible, plan, hosts), command),
-        "rankfile": lambda: openmpi.rankfile(layout, visible),
+        "rankfile": lambda: openmpi.rankfile(layout, _visible(pool, layout)),
         "appfile": lambda: openmpi.appfile(layout, command or ["./a.out"]),
-        "intelmpi": lambda: _intel_mpi(layout, hosts, command),
-        "srun": lambda: launch.command_line(launch.srun(layout), command),
     }
     return writers[args.format]()
 
 
 def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> openmp.Variables:
-    if args.cores_per_l3 or args.threads_per_rank or layout.cpus & pool.unbalanced:
+    if args.cores_per_l3 or args.threads_per_rank or args.ranks_per or args.ranks or layout.cpus & pool.unbalanced:
         return openmp.place_per_rank(layout)
     return openmp.place_per_l3(layout)
-
-
-def _intel_mpi(layout: Layout, hosts: int, command: List[str]) -> str:
-    """Without a command, prints only the variables: many programs built on Intel MPI start their own launcher."""
-    start = launch.intel_mpi(layout, hosts)
-    if command:
-        return launch.command_line(start, command)
-    return f"# {start.note}: {launch.quote(start.words)} PROGRAM\n{launch.exports(start.variables)}"

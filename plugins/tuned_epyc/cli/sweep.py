@@ -12,14 +12,14 @@ from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launch, openmp, openmpi, sweep_report, trial, unowned
+from tuned_epyc.jobs import allocation, arguments, launchers, openmp, sweep_report, trial, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.jobs.start import restore_locale
 from tuned_epyc.jobs.sweep_report import Sweep
-from tuned_epyc.jobs.trial import Setup
+from tuned_epyc.jobs.trial import Reading, Setup
 from tuned_epyc.jobs.verdict import Series
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
@@ -29,6 +29,8 @@ EXAMPLE = r"""epyc-tune sweep --pattern 'Triad:\s+(\S+)' -- ./stream
 epyc-tune sweep --launcher openmpi --cores-per-l3 2,4,8 --smt off -- ./solver input.dat"""
 
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
+# How HPL, STREAM, the NAS benchmarks and HPCG say that a result is wrong, while they still exit with 0.
+_REJECT = r"\b(FAILED|Failed Validation|UNSUCCESSFUL|INVALID)\b"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--smt", choices=("both", "off", "on"), default="both", help="use SMT siblings (default: both ways)")
     add("--runs", metavar="N", type=count, default=5, help="runs of each layout, at least 2 (default: 5)")
     add("--pattern", metavar="REGEX", help="take the figure from the output, as the first group (default: wall time)")
+    add("--reject", metavar="REGEX", action="append", help="a line that matches fails the run (default: FAILED, ...)")
     add("--better", choices=("higher", "lower"), help="which is better (default: higher with --pattern, else lower)")
     add("--timeout", metavar="SECONDS", type=count, help="stop a run after this long, and count it as failed")
-    add("--launcher", choices=("openmpi", "intelmpi", "srun"), help="start the program as MPI ranks")
-    add("--threads-per-rank", metavar="T", type=count, default=1, help="rank size, with --launcher (default: 1)")
+    add("--launcher", choices=launchers.NAMES, help="start the program as MPI ranks")
+    add("--threads-per-rank", metavar="T", type=count, help="rank size, with --launcher (default: 1)")
+    add("--ranks-per", choices=layouts.LEVELS, help="one rank for each of these, with --launcher")
     options.add_format(parser, "text", "json")
     arguments.add_command(parser, "the program")
     parser.set_defaults(**arguments.THIS_MACHINE)
@@ -48,16 +52,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    command, pattern = arguments.runnable(arguments.command(args)), _pattern(args.pattern)
+    command, reading = arguments.runnable(arguments.command(args)), _reading(args)
     host, plan = Host(), options.plan_in_force(args, profiles.HPC)
     restore_locale(host)
     pool = unowned.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
     results = [Series(layout, []) for layout in _layouts(args, plan, pool)]
     setups = [_setup(args.launcher, plan, pool, series.layout, command) for series in results]
     options.warn(unowned.about_owners(pool))
-    options.warn(pools.warnings(pool, plan, pool.cpus, several_threads=True) + _launch_warnings(args, results))
-    interrupted = _measure(args, results, setups, pattern)
-    sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(pattern), results)
+    options.warn(
+        pools.warnings(pool, plan, pool.cpus, several_threads=True) + _launch_warnings(args, plan, pool, results)
+    )
+    interrupted = _measure(args, results, setups, reading)
+    sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(args.pattern), results)
     if args.format == "json":
         options.print_json(sweep_report.to_json(sweep))
     else:
@@ -70,11 +76,16 @@ def _check_options(args: argparse.Namespace) -> None:
         raise UserError("--pattern is empty", "Give a regular expression, or leave it out to compare wall times.")
     if args.runs < 2:
         raise UserError("one run of a layout cannot show the noise", "Use --runs 2 or more.")
-    if args.threads_per_rank > 1 and not args.launcher:
-        raise UserError("--threads-per-rank needs MPI ranks", "Add --launcher, or leave it out for an OpenMP program.")
+    if ((args.threads_per_rank or 1) > 1 or args.ranks_per) and not args.launcher:
+        problem = f"{'--ranks-per' if args.ranks_per else '--threads-per-rank'} needs MPI ranks"
+        raise UserError(problem, "Add --launcher, or leave it out for an OpenMP program.")
+    if args.threads_per_rank and args.ranks_per:
+        raise UserError(
+            "the sweep varies the threads of each rank that --ranks-per makes", "Leave out --threads-per-rank."
+        )
 
 
-def _launch_warnings(args: argparse.Namespace, results: List[Series]) -> List[str]:
+def _launch_warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> List[str]:
     found = []
     program = os.path.basename(arguments.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
@@ -82,16 +93,24 @@ def _launch_warnings(args: argparse.Namespace, results: List[Series]) -> List[st
             f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
         )
     if args.launcher == "srun":
-        found += [text for series in results for text in allocation.srun_warnings(os.environ, series.layout)]
+        for layout, _ in results:
+            found += allocation.srun_warnings(
+                os.environ, layout, launchers.line("srun", layout, pool.cpuset.cpus, plan)
+            )
     return list(dict.fromkeys(found))
 
 
-def _pattern(text: Optional[str]) -> Optional[Pattern[str]]:
+def _reading(args: argparse.Namespace) -> Reading:
+    hint = r"Put the figure in parentheses, as in 'Triad:\s+(\S+)'."
+    rejects = [_compile(text, "Put a backslash before ( or [.") for text in args.reject or [_REJECT] if text]
+    return Reading(_compile(args.pattern, hint) if args.pattern else None, rejects)
+
+
+def _compile(text: str, hint: str) -> Pattern[str]:
     try:
-        return re.compile(text) if text else None
+        return re.compile(text)
     except re.error as error:
-        problem = f"{quoted(text or '')} is not a regular expression: {error}"
-        raise UserError(problem, r"Put the figure in parentheses, as in 'Triad:\s+(\S+)'.") from None
+        raise UserError(f"{quoted(text)} is not a regular expression: {error}", hint) from None
 
 
 def _counts(text: str) -> List[int]:
@@ -103,17 +122,24 @@ def _counts(text: str) -> List[int]:
 
 def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
     """Skips layouts that do not divide into whole ranks. If all are skipped, layouts.make gets the last, to say why."""
-    topology, size = plan.topology, args.threads_per_rank
+    topology = plan.topology
     siblings = layouts.has_siblings(topology, pool.cpus)
     if args.smt == "on" and not siblings:
         raise UserError("these cores have no SMT siblings", "Leave out --smt on, or turn SMT on in the firmware.")
     ways = {"both": [False, True] if siblings else [False], "off": [False], "on": [True]}[args.smt]
     limit = layouts.most_cores(topology, pool.cpus)
     counts = range(1, limit + 1) if args.cores_per_l3 is None else _counts(args.cores_per_l3)
-    requests = [Request(count, size, smt) for count in counts for smt in ways]
+    requests = [Request(count, args.threads_per_rank, smt, args.ranks_per) for count in counts for smt in ways]
     layouts.check_cores(requests[-1], limit)
-    even = [r for r in requests if (r.cores_per_l3 or 0) * (topology.threads_per_core if r.smt else 1) % size == 0]
-    return [layouts.make(topology, pool.cpus, request) for request in even or requests[-1:]]
+    size, ccxs = args.threads_per_rank or 1, len(topology.ccxs_in(pool.cpus))
+    # Ranks that fit in one L3 are never spread over several.
+    is_wide = size > limit * (topology.threads_per_core if ways[-1] else 1)
+
+    def divides(request: Request) -> bool:
+        seats = (request.cores_per_l3 or 0) * (topology.threads_per_core if request.smt else 1)
+        return size % seats == 0 and size <= seats * ccxs if is_wide else seats % size == 0
+
+    return [layouts.make(topology, pool.cpus, request) for request in list(filter(divides, requests)) or requests[-1:]]
 
 
 def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, command: List[str]) -> Setup:
@@ -126,16 +152,11 @@ def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, comm
     if launcher is None:
         places = [frozenset([cpu]) for cpu in layout.threads]
         return Setup(command, {**about_layout, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
-    if launcher == "openmpi":
-        start = openmpi.mpirun(layout, pool.cpuset.cpus, plan)
-    else:
-        start = launch.srun(layout) if launcher == "srun" else launch.intel_mpi(layout)
+    start = launchers.line(launcher, layout, pool.cpuset.cpus, plan)
     return Setup([*arguments.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
 
 
-def _measure(
-    args: argparse.Namespace, results: List[Series], setups: List[Setup], pattern: Optional[Pattern[str]]
-) -> int:
+def _measure(args: argparse.Namespace, results: List[Series], setups: List[Setup], reading: Reading) -> int:
     """Runs the layouts in rounds, so that drift affects all alike. Returns 128 + the signal if interrupted, else 0."""
     for number in trial.INTERRUPTIONS:
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -145,7 +166,7 @@ def _measure(
         for done in range(total):
             series = results[done % len(results)]
             _progress(f"[{done + 1}/{total}] {sweep_report.label(series.layout.request)}: ")
-            outcome = trial.measure(setups[done % len(results)], pattern, args.timeout)
+            outcome = trial.measure(setups[done % len(results)], reading, args.timeout)
             series.outcomes.append(outcome)
             shown = f"failed: {outcome.failure}" if outcome.figure is None else sweep_report.number(outcome.figure)
             _progress(terminal.printable(shown) + "\n")

@@ -4,8 +4,6 @@ import shlex
 from typing import Iterable, List, NamedTuple, Sequence
 
 from tuned_epyc import units
-from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.jobs import openmp
 from tuned_epyc.jobs.layout import Layout
 from tuned_epyc.jobs.openmp import Variables
 
@@ -16,37 +14,23 @@ class Launch(NamedTuple):
     words: List[str]  # The launcher and its options. The caller appends the program.
 
 
-def srun(layout: Layout) -> Launch:
-    """mask_cpu takes kernel CPU numbers, unlike CpuSpecList in slurm.conf."""
-    words = ["srun", f"--ntasks-per-node={len(layout.ranks)}", "--cpu-bind=mask_cpu:" + _masks(layout)]
-    return Launch(f"Slurm, in an allocation of whole nodes: {summary(layout)}", openmp.inside_rank(layout), words)
+def masks(layout: Layout) -> str:
+    return ",".join(hex(sum(1 << cpu for cpu in rank.cpus)) for rank in layout.ranks)
 
 
-def intel_mpi(layout: Layout, hosts: int = 1) -> Launch:
-    variables = {
-        "I_MPI_PIN": "1",
-        "I_MPI_PIN_DOMAIN": f"[{_masks(layout)}]",
-        # Otherwise ranks stay inside mpirun's own mask, which may be the housekeeping CPUs.
-        "I_MPI_PIN_RESPECT_CPUSET": "0",
-        # Otherwise the batch scheduler's count of tasks per host overrides -ppn.
-        "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0",
-        **openmp.inside_rank(layout),
-    }
-    words = ["mpiexec.hydra", "-np", str(hosts * len(layout.ranks)), "-ppn", str(len(layout.ranks))]
-    return Launch(f"Intel MPI: {summary(layout)}", variables, words)
+def own_entry(local_rank: str) -> str:
+    """Shell code for a rank's entry in the /-separated list in $0. The launcher numbers ranks in that variable."""
+    return f'$(echo "$0" | cut -d/ -f$(({local_rank} + 1)))'
 
 
-def _masks(layout: Layout) -> str:
-    return ",".join(_mask(rank.cpus) for rank in layout.ranks)
-
-
-def _mask(cpus: CpuSet) -> str:
-    return hex(sum(1 << cpu for cpu in cpus))
+def gpu_wrapper(layout: Layout, local_rank: str) -> List[str]:
+    """The words that give each rank the variables of its GPU, since a launcher gives all ranks the same ones."""
+    entries = [" ".join(assignments(rank.gpu.variables)) for rank in layout.ranks if rank.gpu]
+    return ["sh", "-c", f'export {own_entry(local_rank)} && exec "$@"', "/".join(entries)] if entries else []
 
 
 def summary(layout: Layout) -> str:
-    threads = units.count(layout.request.threads_per_rank, "thread")
-    return f"{units.count(len(layout.ranks), 'rank')} of {threads} on each host"
+    return f"{units.count(len(layout.ranks), 'rank')} of {units.count(layout.threads_per_rank, 'thread')} on each host"
 
 
 def quote(words: Iterable[str]) -> str:

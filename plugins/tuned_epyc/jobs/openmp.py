@@ -21,21 +21,23 @@ def _place(cpus: CpuSet) -> str:
 
 
 def place_per_rank(layout: Layout) -> Variables:
-    return on_places([rank.cpus for rank in layout.ranks], len(layout.threads))
+    """In ranks that are wider than an L3 each thread gets a place, so that it cannot move to another cache."""
+    is_wide = any(len(rank.ccxs) > 1 for rank in layout.ranks)
+    return on_places(layout.seats if is_wide else [rank.cpus for rank in layout.ranks], len(layout.threads))
 
 
 def place_per_l3(layout: Layout) -> Variables:
     """OpenMP puts equally many threads on each place, so uneven CCXs fall back to one place per rank."""
-    if len(set(Counter(rank.ccx for rank in layout.ranks).values())) > 1:
+    counts = Counter(rank.ccxs[0] for rank in layout.ranks)
+    if len(set(counts.values())) > 1:
         return place_per_rank(layout)
-    numbers = dict.fromkeys(rank.ccx for rank in layout.ranks)
-    return on_places([layout.topology.ccxs[number] & layout.cpus for number in numbers], len(layout.threads))
+    return on_places([layout.topology.ccxs[number] & layout.cpus for number in counts], len(layout.threads))
 
 
 def inside_rank(layout: Layout) -> Variables:
     """All ranks share these variables: the OpenMP runtime finds its places in the mask that the launcher set."""
     return {
-        "OMP_NUM_THREADS": str(layout.request.threads_per_rank),
+        "OMP_NUM_THREADS": str(layout.threads_per_rank),
         "OMP_PLACES": "threads" if layout.request.smt else "cores",
         "OMP_PROC_BIND": "close",
     }

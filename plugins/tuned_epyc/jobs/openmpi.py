@@ -4,7 +4,7 @@ Open MPI uses hwloc's logical numbers, counted over the CPUs of its cpuset (`vis
 """
 
 import re
-from typing import List, Sequence
+from typing import Dict, Optional, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -13,54 +13,54 @@ from tuned_epyc.jobs import launch, openmp
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs.launch import Launch
 from tuned_epyc.jobs.layout import Layout
+from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning.plan import Plan
 
-# Binds each rank to its entry of the /-separated list in $0. Open MPI's own CPU lists give a rank only one core.
-_BIND = 'exec taskset -c "$(echo "$0" | cut -d/ -f$((OMPI_COMM_WORLD_LOCAL_RANK + 1)))" "$@"'
+_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
+# Open MPI's own CPU lists give a rank only one core.
+_BIND = f'exec taskset -c "{launch.own_entry(_LOCAL_RANK)}" "$@"'
 
 
-def mpirun(layout: Layout, visible: CpuSet, plan: Plan, hosts: int = 1) -> Launch:
-    """Binds with Open MPI's l3cache mapper where that gives exactly the layout, and with taskset otherwise."""
+def mpirun(layout: Layout, visible: CpuSet, plan: Plan, total: int) -> Launch:
+    """Binds with one of Open MPI's mappers where that gives exactly the layout, and with taskset otherwise."""
     # Without -np, Open MPI 4 asks the l3cache mapper for a rank on every core, and fails.
-    words = ["mpirun", "-np", str(hosts * len(layout.ranks))]
+    words = ["mpirun", "-np", str(total)]
     words += ["--use-hwthread-cpus"] if layout.request.smt else []
     words += [word for pair in openmp.inside_rank(layout).items() for word in ("-x", "=".join(pair))]
-    mapper_sees_ccxs = plan.topology.l3_bytes and not plan.settings.ccx_map
-    if mapper_sees_ccxs and _mapper_matches(layout, visible):
-        per_l3 = len(layout.ranks) // len(layout.topology.ccxs_in(visible))
-        unit = "hwthread" if layout.request.smt else "core"
-        words += ["--map-by", f"ppr:{per_l3}:l3cache:pe={layout.request.threads_per_rank}", "--bind-to", unit]
+    mappings = (_mapping(layout, visible, name, parts) for name, parts in _mappers(plan).items())
+    mapping = next(filter(None, mappings), None)
+    if mapping:
+        words += ["--map-by", mapping, "--bind-to", "hwthread" if layout.request.smt else "core"]
     else:
         lists = "/".join(cpulist.to_text(rank.cpus) for rank in layout.ranks)
         words += ["--map-by", f"ppr:{len(layout.ranks)}:node", "--bind-to", "none", "sh", "-c", _BIND, lists]
-    return Launch(f"Open MPI 4 and 5: {launch.summary(layout)}", {}, words)
+    return Launch(f"Open MPI 4 and 5: {launch.summary(layout)}", {}, words + launch.gpu_wrapper(layout, _LOCAL_RANK))
 
 
 def _needs_hwthreads(layout: Layout, visible: CpuSet) -> bool:
     cores = set(layout.topology.cores_in(visible))
-    return layout.request.smt or any(seat not in cores for rank in layout.ranks for seat in rank.seats)
+    return layout.request.smt or not cores.issuperset(layout.seats)
 
 
-def _mapper_matches(layout: Layout, visible: CpuSet) -> bool:
-    """The l3cache mapper puts the same number of ranks on every L3, and fills each L3 from its first core."""
-    topology = layout.topology
-    ccxs = layouts.logical(topology, topology.ccxs, visible)
-    per_l3, rest = divmod(len(layout.ranks), len(ccxs))
-    units = _units(layout, visible, layout.request.smt)
-    seats = [[unit for unit in units if unit <= ccx][: per_l3 * layout.request.threads_per_rank] for ccx in ccxs]
-    return not rest and [seat for here in seats for seat in here] == [s for rank in layout.ranks for s in rank.seats]
+def _mappers(plan: Plan) -> Dict[str, CpuSets]:
+    """The parts of the machine that Open MPI sees as we do."""
+    topology = plan.topology
+    found = {"l3cache": topology.ccxs} if topology.l3_bytes and not plan.settings.ccx_map else {}
+    return {**found, "socket": topology.sockets}
 
 
-def _units(layout: Layout, visible: CpuSet, threads: bool) -> List[CpuSet]:
-    """The cores or hardware threads that Open MPI sees. An index into the list is a logical number."""
-    if threads:
-        return [frozenset([cpu]) for cpu in layout.topology.logical_order if cpu in visible]
-    return layouts.logical(layout.topology, layout.topology.cores, visible)
+def _mapping(layout: Layout, visible: CpuSet, name: str, parts: CpuSets) -> Optional[str]:
+    """A mapper puts the same number of ranks on every part, and fills each part from its first core."""
+    seen = layouts.logical(layout.topology, parts, visible)
+    each, rest = divmod(len(layout.ranks), len(seen))
+    units, size = layout.units(visible, layout.request.smt), layout.threads_per_rank
+    seats = [seat for part in seen for seat in [unit for unit in units if unit <= part][: each * size]]
+    return f"ppr:{each}:{name}:pe={size}" if not rest and seats == layout.seats else None
 
 
 def rankfile(layout: Layout, visible: CpuSet) -> str:
     threads = _needs_hwthreads(layout, visible)
-    number = {cpu: index for index, unit in enumerate(_units(layout, visible, threads)) for cpu in unit}
+    number = {cpu: index for index, unit in enumerate(layout.units(visible, threads)) for cpu in unit}
     variables = " ".join("-x " + assignment for assignment in launch.assignments(openmp.inside_rank(layout)))
     lines = [
         f"# Slots are logical {'hardware threads' if threads else 'cores'}, not kernel CPU numbers.",
@@ -80,5 +80,8 @@ def appfile(layout: Layout, program: Sequence[str]) -> str:
             raise UserError(problem, "Put the command in a script, or use --format openmpi.")
     if "=" in program[0]:
         raise UserError(f"{quoted(program[0])} looks like a variable, not a program", "Put `env` before it.")
-    command = " ".join(["env", *launch.assignments(openmp.inside_rank(layout)), *program])
-    return "\n".join(f"-np 1 taskset -c {cpulist.to_text(rank.cpus)} {command}" for rank in layout.ranks)
+    lines = []
+    for rank in layout.ranks:
+        variables = launch.assignments({**openmp.inside_rank(layout), **(rank.gpu.variables if rank.gpu else {})})
+        lines.append(" ".join(["-np 1 taskset -c", cpulist.to_text(rank.cpus), "env", *variables, *program]))
+    return "\n".join(lines)

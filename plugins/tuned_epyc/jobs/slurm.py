@@ -1,27 +1,15 @@
 """A node's line for slurm.conf."""
 
-import os
-import re
-
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
-from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import CpuSets, Topology, in_order
 from tuned_epyc.units import MIB
 
 SOCKET_KINDS = ("package", "l3cache", "numa_node")
-_CONFIGLESS = "/run/slurm/conf/slurm.conf"  # In configless mode, slurmd keeps the controller's file here.
 
 
-def configured_socket(host: Host) -> str:
-    """Which of SOCKET_KINDS slurmd counts as a socket on this host."""
-    text = host.get(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf")) or host.get(_CONFIGLESS) or ""
-    found = re.search(r"^\s*SlurmdParameters\s*=[^#\n]*\b(l3cache|numa_node)_as_socket", text, re.I | re.M)
-    return found.group(1).lower() if found else "package"
-
-
-def node_line(topology: Topology, name: str, socket_kind: str, reserved: CpuSet) -> str:
+def node_line(topology: Topology, name: str, socket_kind: str, reserved: CpuSet, parameters: str = "") -> str:
     sockets = _sockets(topology, socket_kind)
     _check_even(topology, sockets, socket_kind)
     memory = sum(node.memory or 0 for node in topology.nodes) // MIB
@@ -35,8 +23,15 @@ def node_line(topology: Topology, name: str, socket_kind: str, reserved: CpuSet)
         "RealMemory": memory,
         # Slurm's abstract ids count threads in hwloc's order.
         "CpuSpecList": cpulist.to_text(index for index, cpu in enumerate(topology.logical_order) if cpu in reserved),
+        "Parameters": parameters,
     }
     return " ".join(f"{key}={value}" for key, value in fields.items() if value)
+
+
+def with_socket(parameters: str, kind: str) -> str:
+    """A node's Parameters, with this kind of socket in place of any other."""
+    others = [word for word in parameters.split(",") if word and not word.lower().endswith("_as_socket")]
+    return ",".join(others + ([] if kind == "package" else [f"{kind}_as_socket"]))
 
 
 def _sockets(topology: Topology, kind: str) -> CpuSets:

@@ -4,7 +4,7 @@ import statistics
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.jobs import verdict
+from tuned_epyc.jobs import layout_report, verdict
 from tuned_epyc.jobs.layout import Request
 from tuned_epyc.jobs.verdict import Series
 from tuned_epyc.render import terminal
@@ -64,7 +64,7 @@ def _failures(series: Series) -> List[str]:
 
 def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:
     if not best:
-        return ["No verdict: a comparison needs at least two layouts with two successful runs each."]
+        return ["No verdict: a comparison needs at least two layouts with two successful runs each, and none rejected."]
     request = best[0].layout.request
     if len(best) > 1:
         tied = "all layouts" if len(best) == len(sweep.results) else "the layouts marked *"
@@ -73,8 +73,9 @@ def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:
         second = verdict.by_mean(sweep.results, sweep.higher)[1]
         gain = f" by {abs(best[0].mean / second.mean - 1):.1%}" if second.mean else ""
         text = f"Best: {label(request)}, ahead of {label(second.layout.request)}{gain}."
-    threads = f" --threads-per-rank {request.threads_per_rank}" if request.threads_per_rank > 1 else ""
-    options = f"--cores-per-l3 {request.cores_per_l3}{threads}{' --smt' if request.smt else ''}"
+    threads = f" --threads-per-rank {request.threads_per_rank}" if (request.threads_per_rank or 1) > 1 else ""
+    ranks = f" --ranks-per {request.ranks_per}" if request.ranks_per else ""
+    options = f"--cores-per-l3 {request.cores_per_l3}{ranks}{threads}{' --smt' if request.smt else ''}"
     return [*terminal.wrap(text), f"  epyc-tune pin {options}"]
 
 
@@ -84,9 +85,10 @@ def to_json(sweep: Sweep) -> Dict[str, Any]:
         "schema_version": SCHEMA_VERSION,
         "command": sweep.command,
         "pattern": sweep.pattern,
+        "ranks_per": sweep.results[0].layout.request.ranks_per,
         "better": "higher" if sweep.higher else "lower",
         "verdict": "tie" if len(best) > 1 else "best" if best else "none",
-        "best": [dict(series.layout.request._asdict()) for series in best],
+        "best": [layout_report.request_json(series.layout) for series in best],
         "layouts": [_layout_json(series) for series in sweep.results],
     }
 
@@ -94,7 +96,7 @@ def to_json(sweep: Sweep) -> Dict[str, Any]:
 def _layout_json(series: Series) -> Dict[str, Any]:
     figures = series.figures
     return {
-        **series.layout.request._asdict(),
+        **layout_report.request_json(series.layout),
         "cpus": cpulist.to_text(series.layout.threads),
         "figures": figures,
         "mean": series.mean if figures else None,

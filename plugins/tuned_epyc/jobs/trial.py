@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from typing import IO, Dict, Iterable, List, NamedTuple, Optional, Pattern, Tuple
+from typing import IO, Dict, Iterable, List, NamedTuple, Optional, Pattern, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import quoted
@@ -27,9 +27,17 @@ class Setup(NamedTuple):
 class Outcome(NamedTuple):
     figure: Optional[float]
     failure: str = ""  # Why there is no figure.
+    is_wrong: bool = False  # The program said that its result is wrong.
 
 
-def measure(setup: Setup, pattern: Optional[Pattern[str]], timeout: Optional[int]) -> Outcome:
+class Reading(NamedTuple):
+    """What to look for in a run's output."""
+
+    figure: Optional[Pattern[str]] = None  # None means that the figure is the wall time.
+    rejects: Sequence[Pattern[str]] = ()
+
+
+def measure(setup: Setup, reading: Reading, timeout: Optional[int]) -> Outcome:
     """The figure is the wall time, or the pattern's last match in the output."""
     # Output goes to a file. A pipe would slow the program down, and a leftover child could keep the pipe open.
     with io.TextIOWrapper(tempfile.TemporaryFile(), "utf-8", "replace") as output:
@@ -40,9 +48,13 @@ def measure(setup: Setup, pattern: Optional[Pattern[str]], timeout: Optional[int
         except OSError as error:
             return Outcome(None, f"cannot start it: {error.strerror}")
         output.seek(0)
+        wrong = next((line for line in output if any(reject.search(line) for reject in reading.rejects)), None)
+        if wrong is not None:
+            return Outcome(None, f"rejected for the line {quoted(wrong.strip())}", is_wrong=True)
+        output.seek(0)
         if status:
             return Outcome(None, _failure_text(status, output))
-        return _matched(pattern, output) if pattern else Outcome(seconds)
+        return _matched(reading.figure, output) if reading.figure else Outcome(seconds)
 
 
 def _run(setup: Setup, output: IO[str], timeout: Optional[int]) -> Tuple[int, float]:

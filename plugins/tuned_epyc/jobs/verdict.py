@@ -33,8 +33,12 @@ class Series(NamedTuple):
 
 
 def by_mean(results: Sequence[Series], higher: bool) -> List[Series]:
-    """Sorts the best mean first. Leaves out layouts with fewer than two figures, whose noise is unknown."""
-    return sorted((series for series in results if len(series.figures) > 1), key=lambda s: s.mean, reverse=higher)
+    """Sorts the best mean first.
+
+    Leaves out layouts with fewer than two figures, whose noise is unknown, and any that ever gave a wrong result.
+    """
+    sound = [s for s in results if len(s.figures) > 1 and not any(outcome.is_wrong for outcome in s.outcomes)]
+    return sorted(sound, key=lambda series: series.mean, reverse=higher)
 
 
 def leaders(results: Sequence[Series], higher: bool) -> List[Series]:

@@ -14,7 +14,7 @@ _KINDS = {"01": "storage", "02": "network", "03": "gpu", "12": "gpu", "0c06": "n
 # PCI classes that the model leaves out: bridges, system peripherals, USB, SMBus, AMD's security processor and its
 # dummy functions.
 _CHIPSET_CLASSES = ("06", "08", "0c03", "0c05", "10", "13")
-_NETWORK_OS_DEVICE = "2"
+_NETWORK_OS_DEVICE, _RDMA_OS_DEVICE = "2", "3"
 
 
 def parse(xml: str) -> Topology:
@@ -104,17 +104,24 @@ def _devices(parent: Element, near: CpuSet) -> Iterator[Device]:
     for element in parent.findall("object"):
         kind = element.get("type")
         if kind == "PCIDev":
-            pci_class = element.get("pci_type", "")[:4]
-            names = tuple(sorted(e.attrib["name"] for e in element.findall("object") if e.get("type") == "OSDev"))
-            if names or not pci_class.startswith(_CHIPSET_CLASSES):
-                label = _KINDS.get(pci_class, _KINDS.get(pci_class[:2], "other"))
-                yield Device(element.get("pci_busid", ""), label, names, near)
+            device = _pci_device(element, near)
+            if device.names or not device.pci_class.startswith(_CHIPSET_CLASSES):
+                yield device
         elif kind == "OSDev" and element.get("osdev_type") == _NETWORK_OS_DEVICE:
             yield Device("", "network", (element.attrib["name"],), near)
         elif kind == "Bridge":
             yield from _devices(element, near)
         elif kind != "Core" and len(element):
             yield from _devices(element, _members(element) or near)
+
+
+def _pci_device(element: Element, near: CpuSet) -> Device:
+    # hwloc writes the class and the ids as in "0207 [15b3:1021] [15b3:0041] 00".
+    text = element.get("pci_type", "")
+    types = {e.attrib["name"]: e.get("osdev_type") for e in element.findall("object") if e.get("type") == "OSDev"}
+    rdma = min((name for name, kind in types.items() if kind == _RDMA_OS_DEVICE), default="")
+    label = _KINDS.get(text[:4], _KINDS.get(text[:2], "other"))
+    return Device(element.get("pci_busid", ""), label, tuple(sorted(types)), near, text[:4], text[6:15], rdma)
 
 
 def _processor(element: Element) -> Processor:

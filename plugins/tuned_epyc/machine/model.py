@@ -26,6 +26,13 @@ class Device(NamedTuple):
     kind: str  # network, storage, gpu or other
     names: Tuple[str, ...]  # eth0, mlx5_0, nvme0n1
     cpus: CpuSet  # The CPUs that are local to the device.
+    pci_class: str = ""  # Such as 0207. This and the next two are empty in a topology that release 1.3.0 stored.
+    pci_id: str = ""  # Vendor and device, as 15b3:1021.
+    rdma: str = ""  # Which of the names is an RDMA device's.
+
+    @property
+    def vendor(self) -> str:
+        return self.pci_id[:4]
 
 
 class Processor(NamedTuple):
@@ -112,6 +119,10 @@ class Topology(NamedTuple):
         if one == other:
             return 10  # ACPI fixes a node's distance to itself at 10.
         return 12 if any(socket & one.cpus and socket & other.cpus for socket in self.sockets) else 32
+
+    def gap(self, one: CpuSet, other: CpuSet) -> int:
+        """The longest NUMA distance between two sets of CPUs."""
+        return max((self.distance(a, b) for a in self.nodes_of(one) for b in self.nodes_of(other)), default=0)
 
     def nearest(self, node_id: int, cpus: CpuSet) -> CpuSet:
         """The members of `cpus` that are on the node. If the node has none, the members on the closest nodes."""

@@ -21,10 +21,7 @@ def to_json(topology: Topology) -> Dict[str, Any]:
         "l3_bytes": topology.l3_bytes,
         "nodes": [{"id": n.id, "cpus": cpulist.to_text(n.cpus), "memory_bytes": n.memory} for n in topology.nodes],
         "distances": [list(entry) for entry in topology.distances],
-        "devices": [
-            {"address": d.address, "kind": d.kind, "names": list(d.names), "cpus": cpulist.to_text(d.cpus)}
-            for d in topology.devices
-        ],
+        "devices": [{**d._asdict(), "names": list(d.names), "cpus": cpulist.to_text(d.cpus)} for d in topology.devices],
         "logical_order": list(topology.logical_order),
         "irqs": topology.irqs,
         "cgroup_v1": topology.cgroup_v1,
@@ -45,12 +42,7 @@ def from_json(data: Any) -> Topology:
         offline=_cpus(data, "offline"),
         l3_bytes=field(data, "l3_bytes", Optional[int]),
         distances=tuple((source, to, distance) for source, to, distance in field(data, "distances", List[List[int]])),
-        devices=tuple(
-            Device(
-                field(d, "address", str), field(d, "kind", str), tuple(field(d, "names", List[str])), _cpus(d, "cpus")
-            )
-            for d in field(data, "devices", list)
-        ),
+        devices=tuple(map(_device, field(data, "devices", list))),
         processor=field(data, "processor", Processor),
         irqs=field(data, "irqs", Optional[int]),
         cgroup_v1=field(data, "cgroup_v1", bool),
@@ -61,6 +53,12 @@ def from_json(data: Any) -> Topology:
         if not all(parts) or cpulist.union(parts) != topology.online:
             raise ValueError(f"'{level}' and 'logical_order' do not list the same CPUs")
     return topology
+
+
+def _device(data: Any) -> Device:
+    names, cpus = tuple(field(data, "names", List[str])), _cpus(data, "cpus")
+    optional = (field(data, name, str) if name in data else "" for name in ("pci_class", "pci_id", "rdma"))
+    return Device(field(data, "address", str), field(data, "kind", str), names, cpus, *optional)
 
 
 def _cpus(data: Any, name: str) -> cpulist.CpuSet:

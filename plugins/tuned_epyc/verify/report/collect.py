@@ -78,7 +78,7 @@ def _fresh(host: Host, topology: Topology, profile: str) -> Plan:
 def _plan(made: Plan, scrubber: Scrubber) -> str:
     data = scrubber.fields(stored.to_json(made), "boot_args", "warnings", "reasons")
     data["settings"] = scrubber.fields(data["settings"], *_FREE_TEXT)
-    data["topology"]["devices"] = [scrubber.fields(device, "names") for device in data["topology"]["devices"]]
+    data["topology"]["devices"] = [scrubber.fields(device, "names", "rdma") for device in data["topology"]["devices"]]
     return _dump(data)
 
 

@@ -1,4 +1,4 @@
-"""The mpirun on the PATH, version 4 or 5, starts real ranks on a made-up machine.
+"""MPICH, Intel MPI and the Open MPI on the PATH, version 4 or 5, start real ranks on a made-up machine.
 
 A preloaded sched_setaffinity records each rank's mask, since this machine lacks those CPUs.
 """
@@ -10,9 +10,10 @@ import subprocess
 
 import pytest
 
-from machines import EPYC_7702_TEXT, epyc_tune
+from gpu_cases import H200, INFINIBAND, capture
+from machines import EPYC_7702_TEXT, ROOT, epyc_tune
 from tuned_epyc import cpulist
-from tuned_epyc.jobs import launch, layout, openmpi
+from tuned_epyc.jobs import launch, launchers, layout, openmpi
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import plan, profiles, settings
 
@@ -36,7 +37,11 @@ int sched_setaffinity(pid_t pid, size_t size, const cpu_set_t *mask) {
     return fclose(record);
 }
 """
-RANK = '#!/bin/sh\necho "$(cat "$MASKS/$$") $OMP_NUM_THREADS" >"$MASKS/rank$OMPI_COMM_WORLD_RANK"\n'
+RANK = """#!/bin/sh
+echo "$(cat "$MASKS/$$") $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES $UCX_NET_DEVICES" \
+    >"$MASKS/rank$OMPI_COMM_WORLD_RANK$PMI_RANK"
+"""
+INTEL = f"PATH={ROOT}/build/intel-mpi/bin:$PATH; "
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +53,7 @@ def recorder(tmp_path_factory):
 
 @pytest.fixture
 def start(recorder, tmp_path):
-    """Runs a shell line, and gives each rank's CPUs and count of threads."""
+    """Runs a shell line, and gives each rank's CPUs, its count of threads and any variables for a GPU."""
     (tmp_path / "rank").write_text(RANK)
     (tmp_path / "rank").chmod(0o755)
     (tmp_path / "masks").mkdir()
@@ -67,7 +72,7 @@ def start(recorder, tmp_path):
         }
         subprocess.run(["sh", "-c", line], cwd=tmp_path, env={**os.environ, **variables}, check=True, timeout=300)
         reports = sorted(tmp_path.glob("masks/rank*"), key=lambda path: int(path.name[4:]))
-        return [(cpulist.parse(cpus), int(count)) for cpus, count in (path.read_text().split() for path in reports)]
+        return [(cpulist.parse(cpus), int(n), *gpu) for cpus, n, *gpu in (path.read_text().split() for path in reports)]
 
     return run
 
@@ -92,35 +97,54 @@ CASES = {
     "siblings on the 7702": (EPYC_7702_TEXT, "--cpus 4,132 --smt"),
     "alternating sockets": (ALTERNATING, ""),
     "one rank per L3 on the 9654": ("pack:2 l3:12 core:8 pu:1", "--cores-per-l3 1"),
+    "HPL on the 9654": ("pack:2 l3:12 core:8 pu:1", "--ranks-per socket"),
+    "a rank on each socket, with SMT": (APART, "--ranks-per socket --smt"),
+    "wide and spread": (APART, "--cores-per-l3 2 --threads-per-rank 4"),
+    "wide ranks on nodes": ("pack:2 numa:2 l3:2 core:2 pu:2(indexes=2*16:1*2)", "--ranks-per node"),
+    "an exact count": (APART, "--ranks 7"),
+    "one rank of two threads": (APART, "--ranks 1 --threads-per-rank 2"),
 }
 
 
-@pytest.mark.parametrize("form", ["openmpi", "rankfile", "appfile"])
-@pytest.mark.parametrize("case", CASES)
-def test_every_rank_is_bound_as_planned(start, tmp_path, case, form):
-    topology, options = CASES[case]
-
+def line_and_plan(topology, options, form, folder):
     def pin(*more):
         return epyc_tune("pin", "--topology", topology, "--profile", "hpc", *options.split(), "--format", *more).stdout
 
-    if form == "openmpi":
-        line = pin(form).strip() + " ./rank"
-    elif form == "rankfile":
-        line = rankfile_line(pin(form), tmp_path)
-    else:
-        (tmp_path / "FILE").write_text(pin(form, "--", "./rank"))
+    if form == "rankfile":
+        line = rankfile_line(pin(form), folder)
+    elif form == "appfile":
+        (folder / "FILE").write_text(pin(form, "--", "./rank"))
         line = "mpirun --use-hwthread-cpus --bind-to none --app FILE"
-    planned = [(cpulist.parse(rank["cpus"]), len(rank["threads"])) for rank in json.loads(pin("json"))["ranks"]]
+    else:
+        line = (INTEL if form == "intelmpi" else "") + pin(form, "--", "./rank")
+    return line, [(cpulist.parse(rank["cpus"]), len(rank["threads"])) for rank in json.loads(pin("json"))["ranks"]]
+
+
+@pytest.mark.parametrize("form", ["openmpi", "mpich", "intelmpi", "rankfile", "appfile"])
+@pytest.mark.parametrize("case", CASES)
+def test_every_rank_is_bound_as_planned(start, tmp_path, case, form):
+    topology, options = CASES[case]
+    line, planned = line_and_plan(topology, options, form, tmp_path)
     assert start(topology, line) == planned
 
 
-@pytest.mark.parametrize("form", ["openmpi", "rankfile"])
+@pytest.mark.parametrize("form", ["openmpi", "mpich", "intelmpi", "appfile"])
+@pytest.mark.parametrize("nodes", [(0, 1), (1, 0), (1, 1)])
+def test_every_rank_gets_its_gpu_and_adapter(start, tmp_path, nodes, form):
+    topology = "pack:2 [numa] l3:2 core:4 pu:2(indexes=2*16:1*2)"
+    cards = [(node, 8 * n, H200) for n, node in enumerate(nodes)]
+    cards += [(node, 8 * n + 1, INFINIBAND, f"mlx5_{n}") for n, node in enumerate(nodes)]
+    line, planned = line_and_plan(capture(tmp_path, topology, *cards), "--ranks-per gpu", form, tmp_path)
+    assert start(topology, line) == [(*planned[0], "0", "mlx5_0:1"), (*planned[1], "1", "mlx5_1:1")]
+
+
+@pytest.mark.parametrize("form", ["openmpi", "mpich", "rankfile"])
 def test_logical_numbers_start_again_inside_a_cpuset(start, tmp_path, form):
     topology, cpuset = hwloc.load(APART), cpulist.parse("4-11,20-27")
     made = layout.make(topology, cpuset, layout.Request(threads_per_rank=2))
-    if form == "openmpi":
+    if form != "rankfile":
         hpc = plan.make(topology, profiles.HPC, settings.build(profiles.HPC, []))
-        line = launch.command_line(openmpi.mpirun(made, cpuset, hpc), ["./rank"])
+        line = launch.command_line(launchers.line(form, made, cpuset, hpc), ["./rank"])
     else:
         line = rankfile_line(openmpi.rankfile(made, cpuset), tmp_path)
     bound = start(APART, line, "--disallowed", "--allow", "0x0ff00ff0")
