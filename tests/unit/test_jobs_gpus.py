@@ -55,8 +55,9 @@ def test_each_gpu_gets_a_ccx_of_its_own_and_the_nearest_infiniband_adapter(pin):
 
 
 def test_fewer_ranks_or_threads_on_request(pin):
-    done = pin(SERVER, "--ranks", 1, "--threads-per-rank", 4, "--format", "json")
-    assert ranks(done, "gpu", "threads") == [(0, [8, 10, 12, 14])]
+    done = pin(SERVER, "--ranks", 2, "--threads-per-rank", 2, "--format", "json")
+    assert ranks(done, "gpu", "threads") == [(0, [8, 10]), (2, [16, 18])]
+    assert ranks(pin(SERVER, "--ranks", 1, "--cpus", "16-31", "--format", "json"), "gpu", "cpus") == [(2, "16-23")]
 
 
 def test_with_too_few_ccxs_ranks_divide_one(pin):
@@ -129,10 +130,13 @@ def test_the_callers_own_variables_are_heeded(tmp_path):
     topology = hwloc.load(str(capture(tmp_path, NPS2, *SERVER)))
 
     def make(devices):
-        adapters = allocation.adapters({"UCX_NET_DEVICES": devices})
-        return layout.make(topology, topology.online, Request(ranks_per="gpu", adapters=adapters))
+        return layout.make(topology, topology.online, Request(ranks_per="gpu", adapters=devices))
 
-    assert [rank.gpu.nic for rank in make("mlx5_0:1,mlx5_3:1").ranks] == ["mlx5_0", "mlx5_0", "mlx5_3"]
+    def chosen(devices):
+        return [rank.gpu.variables["UCX_NET_DEVICES"] for rank in make(devices).ranks]
+
+    assert chosen("mlx5_0:1,mlx5_3:2") == ["mlx5_0:1", "mlx5_0:1", "mlx5_3:2"]
+    assert chosen("^mlx5_1:1") == ["mlx5_2:1", "mlx5_2:1", "mlx5_3:1"]
     with pytest.raises(UserError, match="names no adapter"):
         make("mlx5_9:1")
     assert not list(allocation.gpu_warnings({"CUDA_VISIBLE_DEVICES": "0,1,2"}, make("all")))

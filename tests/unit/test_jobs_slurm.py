@@ -68,6 +68,7 @@ def test_slurm_socket_follows_slurm_conf(tmp_path, monkeypatch, text, kind):
         ("NodeName=NAME Parameters=l3cache_as_socket", ["--slurm-socket", "numa_node"], "numa_node_as_socket"),
         ("NodeName=NAME Parameters=l3cache_as_socket", ["--slurm-socket", "package"], ""),
         ("SlurmdParameters=l3cache_as_socket", [], ""),
+        ("SlurmdParameters=l3cache_as_socket", ["--slurm-socket", "package"], ""),
         ("", ["--slurm-socket", "l3cache", "--slurm-per-node"], "l3cache_as_socket"),
     ],
 )
@@ -77,3 +78,4 @@ def test_the_line_keeps_the_nodes_own_parameters(tmp_path, text, options, parame
         "pin", "--format", "slurm", *options, env={**os.environ, "SLURM_CONF": str(tmp_path / "slurm.conf")}
     )
     assert (done.returncode, done.stdout.strip().partition(" Parameters=")[2]) == (0, parameters)
+    assert ("other sockets" in done.stderr) == ("Slurmd" in text and bool(options))

@@ -9,8 +9,10 @@ import signal
 
 import pytest
 
-from machines import M32, epyc_tune
-from tuned_epyc.jobs import layout, trial, verdict
+from machines import M32, epyc_tune, plan_for
+from tuned_epyc.cli.main import build_parser
+from tuned_epyc.cli.sweep import _layouts
+from tuned_epyc.jobs import layout, pool, trial, verdict
 from tuned_epyc.jobs.layout import Request
 from tuned_epyc.jobs.trial import Outcome, Reading, Setup
 from tuned_epyc.jobs.verdict import Series
@@ -84,6 +86,9 @@ def test_a_tie_is_called_a_tie(sweep, tmp_path):
         ("Failed Validation on array a[]", [], True),
         (" Verification = UNSUCCESSFUL", [], True),
         ("0 tests completed and failed residual checks", [], False),
+        ("10 PASSED, 0 FAILED", [], False),
+        ("FAILED: 0", [], False),
+        ("0 PASSED, 10 FAILED", [], True),
         ("diverged", ["--reject", "diverged", "--reject", "NaN"], True),
         ("FAILED", ["--reject", "diverged"], False),
         ("FAILED", ["--reject", ""], False),
@@ -94,6 +99,14 @@ def test_a_faster_run_that_fails_its_own_check_is_not_the_best(sweep, says, opti
     done = sweep(script, "--pattern", r"rate (\S+)", *options)
     assert (done.returncode, "Best: 2 cores" in done.stdout) == ((1, False) if rejected else (0, True))
     assert (f"2 runs failed: rejected for the line '{says.strip()}'" in done.stdout) == rejected
+    assert ("give --reject ''" in done.stderr) == (rejected and not options)
+
+
+def test_wide_ranks_are_swept_with_and_without_smt():
+    args = build_parser(["sweep"]).parse_args(["sweep", "--launcher", "mpich", "--threads-per-rank", "8"])
+    plan = plan_for(M32, "hpc")
+    tried = [(made.request.cores_per_l3, made.request.smt) for made in _layouts(args, plan, pool.whole(plan))]
+    assert tried == [(2, False), (4, False), (4, True)]
 
 
 def test_one_wrong_result_rules_out_a_layout():

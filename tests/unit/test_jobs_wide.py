@@ -54,10 +54,15 @@ def test_ranks_stay_equal_beside_housekeeping():
 def test_wide_ranks_cross_a_node_only_on_request():
     cpus, warning = planned(NPS4, "--threads-per-rank", 16)
     assert cpus == [f"{first}-{first + 15}" for first in range(0, 192, 24)]
-    assert "leave 64 cores idle, since no rank crosses a NUMA node. --ranks 12 lifts" in warning
+    assert "leave 64 cores idle, since no rank crosses a NUMA node. With 12 on a host" in warning
     cpus, warning = planned(NPS4, "--threads-per-rank", 16, "--ranks", 12)
-    assert cpus == [f"{first}-{first + 15}" for first in range(0, 192, 16)]
+    assert (len(cpus), [each for each in cpus if "," in each][:2]) == (12, ["16-23,40-47", "64-71,88-95"])
     assert "cross a NUMA node" in warning
+
+
+def test_a_rank_never_crosses_a_socket_in_silence():
+    cpus, warning = planned(EPYC_9654, "--threads-per-rank", 96, "--cpus", "8-95,104-191")
+    assert (cpus, "cross a socket" in warning) == (["8-95,104-111"], True)
 
 
 def test_each_thread_of_a_wide_openmp_process_has_a_place():
@@ -78,7 +83,7 @@ def test_an_exact_count_is_spread_evenly(count, smt):
 def test_an_exact_count_is_that_of_all_hosts_together():
     done = epyc_tune("pin", "--topology", EPYC_7702_TEXT, "--ranks", 121, "--hosts", 2, "--format", "mpich")
     assert " -np 121 -ppn 61 " in done.stdout
-    assert "some hosts get fewer" in done.stderr
+    assert "61 each fill 1 host and leave 60" in done.stderr
     job = {"PATH": os.environ["PATH"], "SLURM_JOB_NUM_NODES": "4", "SLURM_NTASKS": "4"}
     done = epyc_tune("pin", "--topology", EPYC_9654, "--ranks", 8, "--format", "srun", env=job)
     assert (done.stdout.partition(" srun ")[2], done.stderr) == (

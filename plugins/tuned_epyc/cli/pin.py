@@ -8,7 +8,7 @@ import os
 import sys
 from typing import List
 
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, units
 from tuned_epyc.cli import described, options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
@@ -125,7 +125,7 @@ def _hosts(args: argparse.Namespace) -> int:
 
 def _request(args: argparse.Namespace) -> Request:
     here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
-    adapters = allocation.adapters(os.environ) if args.topology is None else []
+    adapters = os.environ.get("UCX_NET_DEVICES", "")
     return Request(args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per, here, adapters)
 
 
@@ -137,6 +137,9 @@ def _node_line(args: argparse.Namespace, plan: Plan) -> str:
     # Slurm before 25.11 refuses a file with Parameters, so the line has it only if it had it before, or on request.
     per_node = args.slurm_per_node or "_as_socket" in configured.node.lower()
     parameters = slurm.with_socket(configured.node, kind) if per_node else configured.node
+    counted = configured._replace(node=parameters).socket
+    if counted not in (kind, "package"):
+        options.warn([f"With {counted}_as_socket in slurm.conf, slurmd will count other sockets. Take it out."])
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
     topology = described.without_made_up_memory(topology, args.topology)
@@ -174,7 +177,13 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) 
     if args.topology is None:
         found += allocation.gpu_warnings(os.environ, layout)
     if args.ranks and args.ranks % _hosts(args):
-        found.append(f"{args.ranks} ranks do not divide among {_hosts(args)} hosts, so some hosts get fewer.")
+        full, rest = divmod(args.ranks, len(layout.ranks))
+        shares = (
+            "some get one fewer"
+            if args.format == "srun"
+            else f"{len(layout.ranks)} each fill {units.count(full, 'host')} and leave {rest}"
+        )
+        found.append(f"{args.ranks} ranks do not divide among {_hosts(args)} hosts: {shares}.")
     if args.format in _TAKE_HOSTS and not args.hosts:
         found += allocation.one_host_warnings(os.environ)
     return found

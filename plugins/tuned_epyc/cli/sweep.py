@@ -30,7 +30,8 @@ epyc-tune sweep --launcher openmpi --cores-per-l3 2,4,8 --smt off -- ./solver in
 
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 # How HPL, STREAM, the NAS benchmarks and HPCG say that a result is wrong, while they still exit with 0.
-_REJECT = r"\b(FAILED|Failed Validation|UNSUCCESSFUL|INVALID)\b"
+# A count of zero failures is no such report.
+_REJECT = r"(?<!\b0 )\b(FAILED|Failed Validation|UNSUCCESSFUL|INVALID)\b(?!\s*[:=]\s*0\s*(,|$))"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
         options.print_json(sweep_report.to_json(sweep))
     else:
         print(sweep_report.to_text(sweep, terminal.wants_colour(sys.stdout)))
+    if not args.reject and any(outcome.is_wrong for series in results for outcome in series.outcomes):
+        options.warn(["Runs were rejected for words such as FAILED. If their results are sound, give --reject ''."])
     return interrupted or (EXIT_FAILED if any(series.failures for series in results) else EXIT_OK)
 
 
@@ -86,7 +89,7 @@ def _check_options(args: argparse.Namespace) -> None:
 
 
 def _launch_warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> List[str]:
-    found = []
+    found = [f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings]
     program = os.path.basename(arguments.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
         found.append(
@@ -109,7 +112,7 @@ def _reading(args: argparse.Namespace) -> Reading:
 def _compile(text: str, hint: str) -> Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise UserError(f"{quoted(text)} is not a regular expression: {error}", hint) from None
 
 
@@ -132,12 +135,12 @@ def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
     requests = [Request(count, args.threads_per_rank, smt, args.ranks_per) for count in counts for smt in ways]
     layouts.check_cores(requests[-1], limit)
     size, ccxs = args.threads_per_rank or 1, len(topology.ccxs_in(pool.cpus))
-    # Ranks that fit in one L3 are never spread over several.
-    is_wide = size > limit * (topology.threads_per_core if ways[-1] else 1)
 
     def divides(request: Request) -> bool:
-        seats = (request.cores_per_l3 or 0) * (topology.threads_per_core if request.smt else 1)
-        return size % seats == 0 and size <= seats * ccxs if is_wide else seats % size == 0
+        """Ranks that fit in one L3 are never spread over several."""
+        threads = topology.threads_per_core if request.smt else 1
+        seats = (request.cores_per_l3 or 0) * threads
+        return size % seats == 0 and size <= seats * ccxs if size > limit * threads else seats % size == 0
 
     return [layouts.make(topology, pool.cpus, request) for request in list(filter(divides, requests)) or requests[-1:]]
 

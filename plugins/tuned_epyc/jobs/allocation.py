@@ -1,6 +1,6 @@
 """What the caller's environment, often a Slurm job's, means for the launcher command that we print."""
 
-from typing import Iterable, List, Mapping
+from typing import Iterable, Mapping
 
 from tuned_epyc.jobs.launch import Launch
 from tuned_epyc.jobs.layout import Layout
@@ -27,12 +27,6 @@ def gpu_warnings(environment: Mapping[str, str], layout: Layout) -> Iterable[str
     for name in sorted({rank.gpu.variable for rank in layout.ranks if rank.gpu} & set(environment)):
         if len(list(filter(None, environment[name].split(",")))) < len(gpus.of(layout.topology)):
             yield f"{name} names only some of the GPUs, and the layout replaces it. Give the job all of a node's GPUs."
-
-
-def adapters(environment: Mapping[str, str]) -> List[str]:
-    """The adapters to which the caller has limited UCX."""
-    names = [entry.partition(":")[0].strip() for entry in environment.get("UCX_NET_DEVICES", "").split(",")]
-    return [] if "all" in names else list(filter(None, names))
 
 
 def nodes(environment: Mapping[str, str]) -> int:

@@ -1,15 +1,27 @@
 """Gives the rank of each GPU the CCXs that are near that GPU."""
 
+import math
 from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError
-from tuned_epyc.jobs import seating
+from tuned_epyc.jobs import seating, spread
 from tuned_epyc.jobs.seating import Hall, Seating, Seats
 from tuned_epyc.machine.gpus import Gpu
 
 Shares = Dict[Gpu, List[int]]  # For each GPU, indexes into Hall.ccxs.
+
+
+def choose(hall: Hall, gpus: Sequence[Gpu], count: int) -> List[Gpu]:
+    """That many GPUs, spread evenly. Those beside the job's cores come first."""
+    seating.check_count(count, len(gpus))
+    pool = union(map(union, hall.ccxs))
+    chosen: List[Gpu] = []
+    for is_near in (True, False):
+        group = [gpu for gpu in gpus if bool(gpu.device.cpus & pool) == is_near]
+        chosen += spread.evenly(hall.topology, group, min(count - len(chosen), len(group)), lambda gpu: gpu.device.cpus)
+    return sorted(chosen, key=gpus.index)
 
 
 def seat(hall: Hall, gpus: Sequence[Gpu], size: Optional[int]) -> Seating:
@@ -19,7 +31,8 @@ def seat(hall: Hall, gpus: Sequence[Gpu], size: Optional[int]) -> Seating:
     hall = hall._replace(ccxs=list(filter(None, pieces)))
     # A GPU with few CCXs near it chooses first, so that one with many cannot take them.
     homes = dict(sorted(((gpu, _home(hall, gpu)) for gpu in gpus), key=lambda pair: len(pair[1])))
-    attempts = (_own(homes, count) for count in range(len(hall.ccxs) // len(gpus), 0, -1))
+    needed = math.ceil(size / min(map(len, hall.ccxs))) if size else len(hall.ccxs)
+    attempts = (_own(homes, count) for count in range(min(needed, len(hall.ccxs) // len(gpus)), 0, -1))
     shares = next(filter(None, attempts), None) or _shared(hall, homes)
     users = {ccx: [gpu for gpu in gpus if ccx in shares[gpu]] for ccx in range(len(hall.ccxs))}
     parts = [[s for ccx in sorted(shares[gpu]) for s in _part(hall, ccx, users[ccx], gpu)] for gpu in gpus]

@@ -1,6 +1,6 @@
 """Assigns MPI ranks and their threads to cores. A pure function of a machine, a pool of CPUs and a request."""
 
-from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
@@ -19,11 +19,11 @@ class Request(NamedTuple):
     smt: bool = False  # Run a thread on each SMT sibling, instead of one thread per core.
     ranks_per: Optional[str] = None  # One of LEVELS, or "gpu".
     ranks: Optional[int] = None  # On this host. None means as many as fit.
-    adapters: Sequence[str] = ()  # The names of the adapters that the ranks of GPUs may use. Empty means any.
+    adapters: str = ""  # The adapters that the ranks of GPUs may use, in the form of UCX_NET_DEVICES.
 
 
 class Rank(NamedTuple):
-    """An MPI rank. It lies inside one CCX, or has several CCXs to itself."""
+    """An MPI rank. If it has several CCXs, it has them to itself."""
 
     ccxs: Tuple[int, ...]  # Indexes into Topology.ccxs.
     seats: Tuple[CpuSet, ...]  # The CPUs of each thread: a whole core, or a single CPU with --smt.
@@ -79,7 +79,10 @@ def make(topology: Topology, pool: CpuSet, request: Request) -> Layout:
     check_cores(request, most_cores(topology, pool))
     hall = Hall(topology, [_seats(cores, request) for cores in ccxs], "CPU" if request.smt else "core")
     if request.ranks_per == "gpu":
-        used = _gpus(topology, request)
+        found = gpus.of(topology)
+        used = gpus.with_adapters(
+            topology, beside_gpus.choose(hall, found, request.ranks or len(found)), request.adapters
+        )
         seated, warnings = beside_gpus.seat(hall, used, request.threads_per_rank)
         ranks = [_rank(topology, seats, gpu) for seats, gpu in zip(seated, used)]
         warnings += gpus.warnings(topology, used)
@@ -124,12 +127,6 @@ def _seat(hall: Hall, request: Request) -> Seating:
         problem = f"the {hall.widest} threads of an L3 do not divide into ranks of {size}"
         raise UserError(problem, f"Give --threads-per-rank one of: {divisors}.")
     return seating.inside_ccxs(hall, size, request.ranks)
-
-
-def _gpus(topology: Topology, request: Request) -> List[Gpu]:
-    found = gpus.of(topology)
-    seating.check_count(request.ranks or 1, len(found))
-    return gpus.with_adapters(topology, spread.strided(found, request.ranks or len(found)), request.adapters)
 
 
 def _rank(topology: Topology, seats: Seats, gpu: Optional[Gpu] = None) -> Rank:

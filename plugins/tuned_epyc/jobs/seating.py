@@ -42,23 +42,29 @@ def inside_ccxs(hall: Hall, size: int, wanted: Optional[int]) -> Seating:
 
 
 def of_whole_ccxs(hall: Hall, size: int, wanted: Optional[int]) -> Seating:
-    """Keeps each rank inside the narrowest part of the machine that holds one, unless too few ranks then fit."""
-    full = [ccx for ccx in hall.ccxs if len(ccx) == hall.widest]
-    _check_width(hall, size, len(full) * hall.widest)
-    levels = {**spread.levels(hall.topology), "machine": (hall.topology.online,)}
-    options = {
-        name: [rank for part in parts for rank in _chunks([s for ccx in full if ccx[0] <= part for s in ccx], size)]
-        for name, parts in levels.items()
-    }
-    narrowest = next(name for name, ranks in options.items() if ranks)
-    level = next((name for name, ranks in options.items() if len(ranks) >= (wanted or 1)), "machine")
-    order = hall.topology.logical_order
-    ranks, most = sorted(options[level], key=lambda rank: order.index(min(rank[0]))), len(options["machine"])
-    if wanted:
-        crossing = f"To fit {wanted} ranks on a host, some of them cross a {_NAMES[narrowest]}."
-        return Seating(ranks, [crossing] if level != narrowest else [])
-    reason = f"no rank crosses a {_NAMES[level]}. --ranks {most} lifts that limit"
-    return Seating(ranks, _idle(hall, ranks, reason if len(ranks) < most else "each is made of whole CCXs"))
+    """Keeps ranks inside the narrowest part of the machine that holds one. Only `wanted` makes further ranks cross."""
+    seats = [seat for ccx in hall.ccxs if len(ccx) == hall.widest for seat in ccx]
+    _check_width(hall, size, len(seats))
+    ranks: List[Seats] = []
+    used = []
+    levels = spread.levels(hall.topology)
+    if len(levels["node"]) < len(levels["socket"]):
+        del levels["node"]  # With NPS0, one node spans the sockets.
+    for name, parts in {**levels, "machine": (hall.topology.online,)}.items():
+        taken = union(map(union, ranks))
+        more = [rank for part in parts for rank in _chunks([seat for seat in seats if seat <= part - taken], size)]
+        if more and len(ranks) < (wanted or 1):
+            ranks += only(hall, more, min(len(more), wanted - len(ranks))) if wanted else more
+            used.append(name)
+    ranks.sort(key=lambda rank: seats.index(rank[0]))
+    crossed = "socket" if used[-1] == "machine" else used[0] if len(used) > 1 else None
+    warnings = (
+        [f"Some ranks of {size} threads cross a {_NAMES[crossed]}, since too few fit inside one."] if crossed else []
+    )
+    most = len(seats) // size
+    reason = f"no rank crosses a {_NAMES[used[0]]}. With {most} on a host (--ranks), some do"
+    idle = _idle(hall, ranks, reason if len(ranks) < most else "each is made of whole CCXs")
+    return Seating(ranks, warnings if wanted else warnings + idle)
 
 
 def one_in_each(hall: Hall, parts: Sequence[Seats], level: str, size: Optional[int]) -> Seating:
@@ -67,7 +73,7 @@ def one_in_each(hall: Hall, parts: Sequence[Seats], level: str, size: Optional[i
     if (size or 0) > least:
         problem = f"{size} threads do not fit in the rank of each {_NAMES[level]}: the limit here is {least}"
         raise UserError(problem, f"Use --threads-per-rank {least} or less, or leave it out.")
-    ranks = [spread.evenly(hall.topology, part, size or least) for part in parts]
+    ranks = [spread.evenly(hall.topology, part, size or least, frozenset) for part in parts]
     idle = sum(len(part) - least for part in parts)
     warning = f"Every rank gets {units.count(least, 'thread')}, like the smallest, which leaves "
     return Seating(ranks, [f"{warning}{units.count(idle, hall.unit)} idle."] if idle and not size else [])
@@ -75,14 +81,13 @@ def one_in_each(hall: Hall, parts: Sequence[Seats], level: str, size: Optional[i
 
 def only(hall: Hall, ranks: List[Seats], count: int) -> List[Seats]:
     check_count(count, len(ranks))
-    by_cpus = {union(rank): rank for rank in ranks}
-    return [by_cpus[cpus] for cpus in spread.evenly(hall.topology, list(by_cpus), count)]
+    return spread.evenly(hall.topology, ranks, count, union)
 
 
 def check_count(count: int, limit: int) -> None:
     if count > limit:
-        problem = f"{count} ranks do not fit on one host: the limit with these options is {limit}"
-        raise UserError(problem, f"Use --ranks {limit} or less for each host, narrower ranks, or more --hosts.")
+        problem = f"{count} ranks on each host do not fit: the limit with these options is {limit}"
+        raise UserError(problem, "Ask for fewer or narrower ranks, or use more hosts.")
 
 
 def _chunks(seats: Seats, size: int) -> List[Seats]:
@@ -95,11 +100,11 @@ def _check_width(hall: Hall, size: int, limit: int) -> None:
         raise UserError(problem, f"Use --threads-per-rank {limit} or less. --smt counts SMT siblings too.")
     if size % hall.widest:
         below = size - size % hall.widest
+        sizes = " or ".join(str(each) for each in (below, below + hall.widest) if each <= limit)
         problem = (
-            f"{size} threads per rank do not fit in one L3, where the limit here is {hall.widest}, or fill several"
+            f"a rank of {size} threads neither fills whole CCXs nor fits in one, where the limit here is {hall.widest}"
         )
-        fix = f"Use --threads-per-rank {below} or {below + hall.widest}, or a --cores-per-l3 that divides {size}."
-        raise UserError(problem, fix)
+        raise UserError(problem, f"Use --threads-per-rank {sizes}. With --cores-per-l3, a CCX gives fewer threads.")
 
 
 def _idle(hall: Hall, ranks: List[Seats], reason: str) -> List[str]:

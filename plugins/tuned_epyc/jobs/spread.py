@@ -1,6 +1,6 @@
 """Takes some of many cores or ranks, so that the parts of the machine are loaded alike."""
 
-from typing import Dict, List, Sequence, TypeVar
+from typing import Callable, Dict, List, Sequence, TypeVar
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.machine import dies
@@ -20,23 +20,23 @@ def strided(items: Sequence[T], count: int) -> List[T]:
     return list(items[:: len(items) // count][:count])
 
 
-def evenly(topology: Topology, sets: Sequence[CpuSet], count: int) -> List[CpuSet]:
-    """Balances the sockets first, then the nodes, dies, CCXs and cores. The sets keep their order."""
-    chosen = set(_evenly(sets, count, [topology.cores, *levels(topology).values()]))
-    return [cpus for cpus in sets if cpus in chosen]
+def evenly(topology: Topology, items: Sequence[T], count: int, cpus: Callable[[T], CpuSet]) -> List[T]:
+    """Balances the sockets first, then the nodes, dies, CCXs and cores. The items keep their order."""
+    places = dict(enumerate(map(cpus, items)))
+    return [items[index] for index in sorted(_evenly(places, count, [topology.cores, *levels(topology).values()]))]
 
 
-def _evenly(sets: Sequence[CpuSet], count: int, narrowest_first: List[CpuSets]) -> List[CpuSet]:
-    if not narrowest_first or count in (0, len(sets)):
-        return list(sets[:count])
+def _evenly(places: Dict[int, CpuSet], count: int, narrowest_first: List[CpuSets]) -> List[int]:
+    if not narrowest_first or count in (0, len(places)):
+        return list(places)[:count]
     *narrower, parts = narrowest_first
-    groups: Dict[int, List[CpuSet]] = {}
-    for cpus in sets:
-        groups.setdefault(index_of(parts, cpus), []).append(cpus)
+    groups: Dict[int, Dict[int, CpuSet]] = {}
+    for index, cpus in places.items():
+        groups.setdefault(index_of(parts, cpus), {})[index] = cpus
     shares = dict.fromkeys(groups, 0)
     while count:
         with_room = [part for part, members in groups.items() if shares[part] < len(members)]
         for part in strided(with_room, min(count, len(with_room))):
             shares[part] += 1
             count -= 1
-    return [cpus for part, members in groups.items() for cpus in _evenly(members, shares[part], narrower)]
+    return [index for part, members in groups.items() for index in _evenly(members, shares[part], narrower)]

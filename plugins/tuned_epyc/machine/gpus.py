@@ -23,6 +23,7 @@ class Gpu(NamedTuple):
     device: Device
     number: int  # As its runtime counts.
     adapter: Optional[Device] = None
+    port: str = "1"
 
     @property
     def variable(self) -> str:
@@ -37,7 +38,11 @@ class Gpu(NamedTuple):
         # By default CUDA numbers the fastest GPU first.
         order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.device.vendor == _NVIDIA else {}
         # UCX names an RDMA device with its port, and a plain interface without.
-        nic = {"UCX_NET_DEVICES": _name(self.adapter) + (":1" if self.adapter.rdma else "")} if self.adapter else {}
+        nic = (
+            {"UCX_NET_DEVICES": _name(self.adapter) + (f":{self.port}" if self.adapter.rdma else "")}
+            if self.adapter
+            else {}
+        )
         return {**order, self.variable: str(self.number), **nic}
 
 
@@ -51,7 +56,7 @@ def of(topology: Topology) -> List[Gpu]:
     return found
 
 
-def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: Sequence[str]) -> List[Gpu]:
+def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: str) -> List[Gpu]:
     """Pairs by NUMA distance, then evenly, then by PCI address: devices on one PCIe switch have close addresses."""
     adapters = _fabric(topology, allowed)
     if not adapters:
@@ -64,7 +69,9 @@ def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: Sequence[str
         return topology.gap(gpu.device.cpus, adapter.cpus), is_full, abs(_position(gpu.device) - _position(adapter))
 
     for gpu in gpus:
-        paired.append(gpu._replace(adapter=min(adapters, key=functools.partial(cost, gpu))))
+        adapter = min(adapters, key=functools.partial(cost, gpu))
+        port = re.search(rf"(?:^|,){re.escape(adapter.rdma)}:([0-9]+)", allowed)
+        paired.append(gpu._replace(adapter=adapter, port=port.group(1) if port else gpu.port))
     return paired
 
 
@@ -94,15 +101,21 @@ def _in_order(topology: Topology, vendor: str) -> Tuple[List[Device], bool]:
     return devices, False
 
 
-def _fabric(topology: Topology, allowed: Sequence[str]) -> List[Device]:
-    """The adapters of one model, so that all ranks are on one network: InfiniBand, else RDMA, else the commonest."""
+def _fabric(topology: Topology, allowed: str) -> List[Device]:
+    """The adapters of one model, so that all ranks are on one network: InfiniBand, else RDMA, else the commonest.
+
+    `allowed` is a value of UCX_NET_DEVICES: a list of adapters to use or, after a ^, to avoid.
+    """
     usable = [d for d in topology.devices if d.kind == "network" and d.address and _PLAIN_NAME.fullmatch(_name(d))]
-    if allowed:
-        named = [device for device in usable if set(allowed) & set(device.names)]
-        if not named:
-            fix = f"Unset it, or choose from: {', '.join(map(_name, usable)) or 'none'}."
-            raise UserError("UCX_NET_DEVICES names no adapter of this machine", fix)
+    names = {entry.partition(":")[0].strip() for entry in allowed.lstrip("^").split(",")} - {"", "all"}
+    named = [device for device in usable if names & set(device.names)]
+    if allowed.startswith("^"):
+        usable = [device for device in usable if device not in named]
+    elif named:
         return named
+    elif names:
+        fix = f"Unset it, or choose from: {', '.join(map(_name, usable)) or 'none'}."
+        raise UserError("UCX_NET_DEVICES names no adapter of this machine", fix)
     models = [[other for other in usable if other.pci_id == device.pci_id] for device in usable]
     return max(models, key=lambda same: (same[0].pci_class in _INFINIBAND, bool(same[0].rdma), len(same)), default=[])
 
