@@ -71,6 +71,7 @@ install-main: manual
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
 	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)
+	install -D -p -m 644 systemd/tmpfiles.conf "$(DESTDIR)/usr/lib/tmpfiles.d/tuned-epyc.conf"
 	for hook in $(LINK_HOOKS); do install -D -p -m 755 systemd/link-up "$(DESTDIR)$$hook" || exit; done
 	$(call put-tree,contrib,/usr/share/$(NAME))
 	$(call put,644,README.md,$(DOC_DIR))

@@ -44,6 +44,7 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert root.exists("/usr/lib/systemd/system/tuned.service.wants/epyc-tune.service")
     assert root.exists("/usr/lib/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf")
     assert root.run("find /etc/systemd /usr/lib/systemd -path '*.wants/epyc*.timer'") == ""
+    assert root.run("stat -c '%a %U' /run/tuned-epyc-claims") == "1777 root\n"
     assert "nohz_full=4-7,12-15" in root.run("epyc-tune plan --format cmdline")
     assert root.run("epyc-verify --help").startswith("usage:")
     assert_profiles_load(root)
