@@ -4,6 +4,7 @@ import fcntl
 import fnmatch
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,7 +92,8 @@ def test_only_lasting_load_counts(tmp_path):
 @pytest.fixture
 def host(tmp_path):
     """A host with real processes, no load, and a private folder of claims."""
-    (tmp_path / "dev/shm").mkdir(parents=True)
+    for folder in (claims.FOLDER, claims.FALLBACK):
+        os.makedirs(f"{tmp_path}{folder}")
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/self").symlink_to("/proc/self")
     return Host(str(tmp_path))
@@ -174,13 +176,27 @@ def test_a_second_claim_of_one_process_replaces_the_first(host):
     assert len(host.names(claims.FOLDER)) == 1
 
 
-def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
+def test_a_job_that_started_without_the_packages_folder_counts_until_it_ends(host, jobs):
+    os.rmdir(host.path(claims.FOLDER))
+    earlier = jobs(1)[0]
+    assert len(host.names("/dev/shm")) == 1
+    os.mkdir(host.path(claims.FOLDER))
+    assert list(jobs(1)) == [8]
+    earlier.kill()
+    earlier.wait()
+    assert list(jobs(1)) == [0]
+    assert (len(host.names("/dev/shm")), len(host.names(claims.FOLDER))) == (0, 2)
+
+
+@pytest.mark.parametrize("folder", ["/dev/shm", claims.FOLDER])
+def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch, folder):
     monkeypatch.setattr(claims, "LOCK_SECONDS", 0.05)
-    holder = os.open(host.path(claims.FOLDER), os.O_RDONLY)
+    holder = os.open(host.path(folder), os.O_RDONLY)
     fcntl.flock(holder, fcntl.LOCK_EX)
     assert "locked" in start.claim(host, M32, M32.online, 1)[1][0]
     os.close(holder)
     monkeypatch.setattr(claims, "FOLDER", "/absent")
+    monkeypatch.setattr(claims, "FALLBACK", "/absent-too")
     assert "Cannot record" in start.claim(host, M32, M32.online, 1)[1][0]
 
 
@@ -188,14 +204,14 @@ LAUNCHER = """
 import runpy, sys
 sys.path.insert(0, {library!r})
 from tuned_epyc.owners import claims
-claims.FOLDER = {folder!r}
+claims.FOLDER, claims.FALLBACK = {folder!r}, "/absent"
 runpy.run_path({script!r}, run_name="__main__")
 """
 
 
 @pytest.fixture
 def epyc_run(tmp_path):
-    """The real `epyc-tune run`, with its claims in a temporary folder instead of /dev/shm."""
+    """The real `epyc-tune run`, with its claims in a temporary folder."""
     folder, launcher = tmp_path / "claims", tmp_path / "launcher.py"
     folder.mkdir()
     launcher.write_text(LAUNCHER.format(library=f"{ROOT}/plugins", folder=str(folder), script=SCRIPT), "utf-8")
@@ -205,7 +221,7 @@ def epyc_run(tmp_path):
 def test_these_tests_leave_no_claim_in_the_real_folder(epyc_run, tmp_path):
     pid = int(epyc_run("--", "sh", "-c", "echo $$").stdout)
     claim = f"epyc-tune-claim.*.{pid}.*"
-    assert fnmatch.filter(os.listdir(claims.FOLDER), claim) == []
+    assert fnmatch.filter(Host().names(claims.FOLDER) + Host().names(claims.FALLBACK), claim) == []
     assert len(fnmatch.filter(os.listdir(tmp_path / "claims"), claim)) == 1
 
 
@@ -236,12 +252,34 @@ def test_status_signals_arguments_and_input_pass_through(epyc_run):
         (["--", "no-such-program"], "no such program"),
         (["--", "ls -l"], "sh -c"),
         (["--cores", "99999", "--", "true"], "the limit here is"),
+        (["--cores", "all", "--", "true"], "or auto"),
+        (["--node", "first", "--", "true"], "not a list of NUMA nodes"),
+        (["--node", "", "--", "true"], "not a list of NUMA nodes"),
+        (["--dry-run", "--", "no-such-program"], "no such program"),
     ],
 )
 def test_refusals(epyc_run, words, message):
     done = epyc_run(*words)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_the_manuals_lsf_line_places_a_whole_command_line(epyc_run, tmp_path):
+    """LSF's manual says that it puts the job's command in place of %USRCMD, and gives the line to /bin/sh."""
+    with open(f"{ROOT}/docs/eda-farm.md", encoding="utf-8") as manual:
+        (line,) = re.findall(r"(?m)^JOB_STARTER = (.*)", manual.read())
+    line = line.replace("/usr/bin/python3", sys.executable).replace("/usr/bin/epyc-tune", str(tmp_path / "launcher.py"))
+    job = 'cd /; echo "$PWD  $OMP_NUM_THREADS $OMP_PROC_BIND."; exit 7'
+    variables = {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 1", "OMP_NUM_THREADS": "3", "PYTHONHOME": "/absent"}
+    done = subprocess.run(
+        line.replace("%USRCMD", job),
+        shell=True,
+        env={"PATH": os.environ["PATH"], **variables},
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (7, b"/  3 .\n")
+    assert len(os.listdir(tmp_path / "claims")) == 1
 
 
 def test_a_script_with_dos_line_ends_is_explained(epyc_run, tmp_path):

@@ -30,7 +30,7 @@ class Tree(Host):
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    for name in ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"):
+    for name in ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "SGE_JOB_SPOOL_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sys, "argv", ["/usr/bin/epyc-tune", "run", "--", "echo", "$HOME and more"])
     monkeypatch.setattr(os, "execvp", lambda _, words: tree.started.append(words))
@@ -119,6 +119,7 @@ def test_nothing_happens_where_the_cpus_are_allowed(host):
         ("/system.slice/docker-1f.scope", "/system.slice", None),
         ("/system.slice/site.service", "/system.slice/site.service", None),
         ("/system.slice/site.service", "/system.slice", "LSB_JOBID"),
+        ("/system.slice/site.service", "/system.slice", "SGE_JOB_SPOOL_DIR"),
         ("/", "", None),
     ],
 )

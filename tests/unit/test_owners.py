@@ -11,9 +11,11 @@ from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import main, options, ownership, pin, run, status, sweep, vm
 from tuned_epyc.errors import UserError
+from tuned_epyc.host import scope
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import memory, start
+from tuned_epyc.machine.model import Device
 from tuned_epyc.owners import claims, members, table
 from tuned_epyc.vm import hypervisor
 from tuned_epyc.workloads import file, record
@@ -144,6 +146,49 @@ def test_run_shares_with_jobs_and_never_with_a_workload(shell):
     assert shell("run --cores 1 -- true") is None and "no core is free, beside the workload a" in shell.said
 
 
+def test_run_keeps_to_the_nodes_and_devices_that_it_is_given(tmp_path, monkeypatch, capsys):
+    devices = tuple(
+        Device(f"0000:0{n}:00.0", "network", (f"ib{n}",), cpulist.parse(f"{16 * n}-{16 * n + 15}")) for n in (1, 2)
+    )
+    shell = Shell(
+        tmp_path, monkeypatch, capsys, machine(nodes=4, ccxs=2, numbering="adjacent")._replace(devices=devices)
+    )
+    assert (shell("run --node 3 -- true"), shell.policy) == ("48-55", (memory.PREFERRED, {3}))
+    assert shell("run --near ib2 -- true") == "32-39"
+    for words in ("--node 1,2", "--node 1 --node 2", "--near ib1 --near ib2"):
+        assert shell(f"run --cores 16 {words} -- true") == "16-47"
+    assert shell("run --near ib1 --near ib2 --node 2 -- true") == "32-39"
+    assert shell("run --cores 9 --node 1 -- true") is None and "limit here is 8 cores" in shell.said
+    assert shell("run --node 3-4 -- true") is None and "none is on NUMA node 4\nUse --node 0-3." in shell.said
+    assert shell("run --near ib1 --node 2 -- true") is None and "Use --node 1." in shell.said
+    os.environ["NSLOTS"] = "9"
+    assert shell("run --cores auto --node 1 -- true") == "16-31" and "gave the job 9 cores" in shell.said
+
+
+def test_a_dry_run_says_where_and_changes_nothing(shell, monkeypatch):
+    shell.enact("[feed]")
+    shell.add_task(700, "simv", mask="16-23")
+    shell.claim(700, "16-23")
+    shell.job, before = None, shell.names(claims.FOLDER)
+    with monkeypatch.context() as patch:
+        patch.setattr(scope, "enter", lambda *_: pytest.fail("a dry run asked for a scope"))
+        assert shell("run --dry-run --cores 2") == "2 cores in CCX 3 on node 0: CPUs 24-27"
+        assert shell("run --dry-run --cores 5 -- true") and "shares CPUs" in shell.said
+        assert shell("run --dry-run --workload feed").startswith("feed on ")
+    assert (shell.job, shell.policy, shell.names(claims.FOLDER)) == (None, None, before)
+    assert shell("run --cores 2 -- true") == "24-27"
+
+
+def test_a_starter_sets_no_variable_and_never_refuses_a_job(shell):
+    os.environ["NSLOTS"] = "2"
+    assert (shell("run --cores auto --starter -- true"), shell.variables) == ("8-11", {})
+    shell.enact("[a]\n[b]\n[c]")
+    shell.job = "where it was"
+    assert shell("run --cores auto --starter -- true") == "where it was"
+    assert "starts without being placed: no core is free" in shell.said
+    assert shell("run --cores auto --starter --dry-run") is None
+
+
 def test_a_caller_may_use_the_cpus_that_it_was_given(shell):
     shell.enact("[a]")
     shell.add_task(900, "bash", mask="16-23")
@@ -183,7 +228,12 @@ def test_before_the_first_boot_the_plan_is_used_with_a_warning(shell):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("--workload fed", "Did you mean 'feed'?"), ("--workload feed --cores 1", "does not go with")],
+    [
+        ("--workload fed", "Did you mean 'feed'?"),
+        ("--workload feed --cores 1", "does not go with --cores"),
+        ("--workload feed --near ib0 --node 0", "does not go with --near or --node"),
+        ("--workload feed --starter", "does not go with --starter"),
+    ],
 )
 def test_run_as_a_workload_refuses(shell, words, message):
     shell.enact("[feed]")

@@ -4,16 +4,20 @@ gets signals directly and sets the exit status. It stays inside the cpuset of Sl
 container, and leaves the cores of workloads, guests and pinned tasks alone."""
 
 import argparse
+import contextlib
+import os
 import sys
-from typing import List, NoReturn, Optional
+from typing import FrozenSet, List, NoReturn, Optional, Tuple, Union
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cli import options
-from tuned_epyc.errors import UserError
+from tuned_epyc.cpulist import union
+from tuned_epyc.errors import EXIT_OK, FAULTS, UserError, one_line, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, start, unowned
+from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, slots, start, unowned
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.choice import Choice
+from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles
@@ -22,54 +26,111 @@ from tuned_epyc.render import terminal
 from tuned_epyc.workloads import report
 
 EXAMPLE = """epyc-tune run --cores 4 -- ./simv +seed=7
+epyc-tune run --cores auto --near ib0 --dry-run
 epyc-tune run --workload backtest -- ./backtest"""
 
+_AUTO = "auto"
 _POLICIES = {"local": memory.local, "interleave": memory.interleaved}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--cores", metavar="N", type=arguments.positive, help="cores, each with its SMT siblings (default: one CCX)"
-    )
+    cores = "cores, each with its SMT siblings, or auto for the batch system's count (default: one CCX)"
+    parser.add_argument("--cores", metavar="N", type=_cores, help=cores)
+    arguments.add_near(parser)
+    nodes = "only cores of these NUMA nodes, such as 1 or 0,2-3; repeatable"
+    parser.add_argument("--node", metavar="N", type=_nodes, action="append", default=[], help=nodes)
     parser.add_argument("--memory", choices=list(_POLICIES), help="NUMA policy (default: local)")
     parser.add_argument("--workload", metavar="NAME", help="use this workload's CPUs, memory policy and variables")
+    starter = "for a queue's job starter: set no OpenMP variable, and start the job even if it cannot be placed"
+    parser.add_argument("--starter", action="store_true", help=starter)
+    parser.add_argument("--dry-run", action="store_true", help="say where the job would go, and start nothing")
     parser.add_argument("--verbose", action="store_true", help="say where the job goes")
     arguments.add_command(parser, "the job")
     parser.set_defaults(**arguments.THIS_MACHINE)
 
 
-def run(args: argparse.Namespace) -> int:
-    command = arguments.runnable(arguments.command(args))
-    host, plan = Host(), options.plan_in_force(args, profiles.HPC)
-    start.restore_locale(host)
-    if args.workload is not None:
-        _as_workload(args, host, plan, command)
-    pool = unowned.enter(host, plan, lambda found: _check_fits(plan, found, args.cores), shares_with_jobs=True)
-    _check_fits(plan, pool, args.cores)
-    chosen, warnings = start.claim(host, plan.topology, pool.cpus, args.cores)
-    warnings += pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1)
-    options.warn(warnings + _set_memory(args.memory or "local", plan.topology, chosen))
-    if args.verbose:
-        print(_description(plan.topology, chosen), file=sys.stderr, flush=True)
-    host.set_affinity(0, chosen.cpus)
-    start.exec_job(command, openmp.on_places(chosen.cores, len(chosen.cores)))
-
-
-def _check_fits(plan: Plan, pool: Pool, cores: Optional[int]) -> None:
+def _cores(text: str) -> Union[int, str]:
     try:
-        choice.check_fits(plan.topology, pool.cpus, cores)
+        return text if text == _AUTO else arguments.positive(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or {_AUTO}") from None
+
+
+def _nodes(text: str) -> FrozenSet[int]:
+    with contextlib.suppress(UserError):
+        if cpulist.parse(text):
+            return cpulist.parse(text)
+    raise argparse.ArgumentTypeError(f"{quoted(text)} is not a list of NUMA nodes, such as 1 or 0,2-3")
+
+
+def run(args: argparse.Namespace) -> int:
+    command = arguments.command(args)
+    if command or not args.dry_run:
+        arguments.runnable(command)
+    _check_options(args)
+    host = Host()
+    if args.dry_run:
+        print(_place(args, host)[0])
+        return EXIT_OK
+    return _start(args, host, command)
+
+
+def _start(args: argparse.Namespace, host: Host, command: List[str]) -> NoReturn:
+    start.restore_locale(host)
+    try:
+        where, variables = _place(args, host)
+    except FAULTS as error:
+        if not args.starter:
+            raise
+        options.warn([f"The job starts without being placed: {one_line(error)}"])
+        start.exec_job(command, {})
+    if args.verbose:
+        print(f"epyc-tune: {where}", file=sys.stderr, flush=True)
+    start.exec_job(command, {} if args.starter else variables)
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    given = [f"--{name}" for name in ("cores", "near", "node", "memory", "starter") if getattr(args, name)]
+    if args.workload is not None and given:
+        fix = "The workloads file says where a workload runs. Leave out one or the other."
+        raise UserError(f"--workload does not go with {' or '.join(given)}", fix)
+
+
+def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:
+    """Moves this process, unless this is a dry run. Returns where to, and the job's variables."""
+    plan = options.plan_in_force(args, profiles.HPC)
+    return _on_free_cores(args, host, plan) if args.workload is None else _as_workload(args, host, plan)
+
+
+def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
+    pool = unowned.enter(
+        host, plan, lambda found: _request(args, plan, found), shares_with_jobs=True, dry_run=args.dry_run
+    )
+    pool, count, notes = _request(args, plan, pool)
+    chosen, warnings = (start.preview if args.dry_run else start.claim)(host, plan.topology, pool.cpus, count)
+    options.warn(notes + warnings + pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1))
+    if not args.dry_run:
+        options.warn(_set_memory(args.memory or "local", plan.topology, chosen))
+        host.set_affinity(0, chosen.cpus)
+    return _description(plan.topology, chosen), openmp.on_places(chosen.cores, len(chosen.cores))
+
+
+def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Optional[int], List[str]]:
+    """The part of the pool that the options allow, the count of cores, and any warnings."""
+    try:
+        pool = pools.near(pool, plan, args.near)
+        pool = pool._replace(cpus=choice.on_nodes(plan.topology, pool.cpus, union(args.node)))
+        count, warnings = slots.cores(os.environ, plan.topology, pool.cpus) if args.cores == _AUTO else (args.cores, [])
+        choice.check_fits(plan.topology, pool.cpus, count)
     except UserError as error:
         raise UserError(error.problem, " ".join([error.fix, *unowned.about_owners(pool)])) from None
+    return pool, count, warnings
 
 
-def _as_workload(args: argparse.Namespace, host: Host, plan: Plan, command: List[str]) -> NoReturn:
-    if args.cores or args.memory:
-        raise UserError("--workload does not go with --cores or --memory", "The workloads file sets both.")
-    placed, warnings = as_workload.enter(host, plan, args.workload)
+def _as_workload(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
+    placed, warnings = (as_workload.preview if args.dry_run else as_workload.enter)(host, plan, args.workload)
     options.warn(warnings)
-    if args.verbose:
-        print(f"epyc-tune: {placed.name} on {terminal.printable(report.describe(placed))}", file=sys.stderr, flush=True)
-    start.exec_job(command, placed.variables(plan.housekeeping))
+    return f"{placed.name} on {terminal.printable(report.describe(placed))}", placed.variables(plan.housekeeping)
 
 
 def _set_memory(name: str, topology: Topology, chosen: Choice) -> List[str]:
@@ -85,4 +146,4 @@ def _description(topology: Topology, chosen: Choice) -> str:
     ccxs = cpulist.to_text(number for number, ccx in enumerate(topology.ccxs) if ccx & chosen.cpus)
     nodes = ", ".join(node.name for node in topology.nodes_of(chosen.cpus))
     cores = units.count(len(chosen.cores), "core")
-    return f"epyc-tune: {cores} in CCX {ccxs} on {nodes}: CPUs {cpulist.to_text(chosen.cpus)}"
+    return f"{cores} in CCX {ccxs} on {nodes}: CPUs {cpulist.to_text(chosen.cpus)}"

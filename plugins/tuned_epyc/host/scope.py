@@ -17,7 +17,7 @@ _V1 = cgroups.MOUNT + "/cpuset"
 # This slice stays open where the system's slices are confined.
 _OPEN = "machine.slice"
 
-_BATCH_VARIABLES = ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID")
+_BATCH_VARIABLES = ("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "SGE_JOB_SPOOL_DIR")
 _MANAGED_CGROUP = re.compile(r"slurm|lsf|pbs|condor|docker|containerd|libpod|crio|kubepods|lxc|nspawn|apptainer")
 
 

@@ -22,20 +22,33 @@ def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
     if placed.slice and this_host.has_partitions(host, plan):
         scope.enter_slice(host, placed.slice, *systemd.reclaim_first(name))
     scope.enter(host, placed.cpus | start_cpus)
-    warnings = [*this_host.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed], []))]
-    others = [pid for pid in members.processes(host, [placed], tasks.processes(host)) if pid != os.getpid()]
-    warnings += [f"{name} is already running, as pid {min(others)}, so the two share its CPUs."] if others else []
+    warnings = _warnings(host, plan, placed)
     warnings += ["When its threads have started, run `sudo epyc-tune apply` to pin them."] if placed.threads else []
     try:
         claims.join(host, name)
     except OSError as error:
-        warnings.append(f"Cannot record the claim in {claims.FOLDER} ({error.strerror}), so verify will not know it.")
+        problem = f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
+        warnings.append(f"{problem}, so verify will not know it.")
     try:
         memory.apply(memory.Policy(memory.PREFERRED, frozenset([placed.node])))
     except OSError as error:
         warnings.append(f"Cannot prefer the memory of node {placed.node}: {error.strerror}.")
     host.set_affinity(0, start_cpus)
     return placed, warnings
+
+
+def preview(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
+    """Like `enter`, but changes nothing."""
+    placed = _find(host, plan, name)
+    return placed, _warnings(host, plan, placed)
+
+
+def _warnings(host: Host, plan: Plan, placed: Placed) -> List[str]:
+    found = [*this_host.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed], []))]
+    others = [pid for pid in members.processes(host, [placed], tasks.processes(host)) if pid != os.getpid()]
+    if others:
+        found.append(f"{placed.name} is already running, as pid {min(others)}, so the two share its CPUs.")
+    return found
 
 
 def _find(host: Host, plan: Plan, name: str) -> Placed:

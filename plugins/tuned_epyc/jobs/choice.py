@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
@@ -25,6 +25,16 @@ class Choice(NamedTuple):
     @property
     def cpus(self) -> CpuSet:
         return union(self.cores)
+
+
+def on_nodes(topology: Topology, pool: CpuSet, numbers: FrozenSet[int]) -> CpuSet:
+    """The pool's CPUs on these NUMA nodes. With no node, all of them."""
+    usable = {node.id: node.cpus & pool for node in topology.nodes_of(pool) if node.id is not None}
+    missing = numbers.difference(usable)
+    if missing:
+        problem = f"the job may use CPUs {cpulist.to_text(pool)}, and none is on NUMA node {cpulist.to_text(missing)}"
+        raise UserError(problem, f"Use --node {cpulist.to_text(usable)}." if usable else "Leave out --node.")
+    return union(usable[number] for number in numbers) or pool
 
 
 def check_fits(topology: Topology, pool: CpuSet, count: Optional[int]) -> None:

@@ -17,18 +17,28 @@ from tuned_epyc.owners import claims
 
 def claim(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:
     """Returns the chosen cores and any warnings. Measures the load before locking, to hold the lock only briefly."""
-    busy = load.busy(host, pool - union(claims.held(host)))
+    busy, folder = load.busy(host, pool - union(claims.held(host))), claims.folder(host)
     try:
         with claims.locked(host) as alone:
             chosen = choice.choose(topology, pool, count, claims.held(host), busy)
             claims.take(host, chosen.cpus)
-        warnings = [] if alone else [f"Another process keeps {claims.FOLDER} locked, so jobs may share cores."]
+        warnings = [] if alone else ["Another process keeps the claims locked, so jobs may share cores."]
     except OSError as error:
         chosen = choice.choose(topology, pool, count, claims.held(host), busy)
-        warnings = [f"Cannot record the claim in {claims.FOLDER} ({error.strerror}), so jobs may share cores."]
-    if chosen.shared:
-        warnings.append(f"Too few cores are free: the job shares CPUs {cpulist.to_text(chosen.shared)} with others.")
-    return chosen, warnings
+        warnings = [f"Cannot record the claim in {folder} ({error.strerror}), so jobs may share cores."]
+    return chosen, warnings + _sharing(chosen)
+
+
+def preview(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:
+    """What `claim` would return now. It takes no lock and no claim."""
+    held = claims.held(host)
+    chosen = choice.choose(topology, pool, count, held, load.busy(host, pool - union(held)))
+    return chosen, _sharing(chosen)
+
+
+def _sharing(chosen: Choice) -> List[str]:
+    shared = cpulist.to_text(chosen.shared)
+    return [f"Too few cores are free: the job shares CPUs {shared} with others."] if shared else []
 
 
 def restore_locale(host: Host) -> None:

@@ -15,7 +15,9 @@ from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import NAME_VARIABLE
 
 
-def enter(host: Host, plan: Plan, check: Callable[[Pool], object], shares_with_jobs: bool) -> Pool:
+def enter(
+    host: Host, plan: Plan, check: Callable[[Pool], object], shares_with_jobs: bool, dry_run: bool = False
+) -> Pool:
     """The pool for a command that starts programs. It may start the command again, as scope.enter does.
 
     `check` can refuse the request before that. The scope is the same for every command that is starting, whoever
@@ -24,7 +26,8 @@ def enter(host: Host, plan: Plan, check: Callable[[Pool], object], shares_with_j
     workloads = record.read(host)
     pool = without(for_now(host, of_caller(host, plan), plan), not_callers(table.with_loan(host, plan, workloads)))
     check(pool)
-    scope.enter(host, pool.cpus)
+    if not (dry_run and host.is_root()):  # Only root gets a scope. Anyone else gets the refusal of a real run.
+        scope.enter(host, pool.cpus)
     owners = not_callers(table.live(host, plan, workloads))
     return without(pool, [owner for owner in owners if not (shares_with_jobs and owner.kind == table.JOB)])
 

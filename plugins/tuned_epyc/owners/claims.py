@@ -1,4 +1,4 @@
-"""Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon and no set-up.
+"""Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon.
 
 A claim is a symbolic link, which anyone can read whatever the umask is. Its name identifies a process, and its target
 is a CPU list, or the name of a workload. The claim counts while the process lives. A file lock could not serve, since
@@ -18,7 +18,11 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 
-FOLDER = "/dev/shm"
+# The package's tmpfiles.d file makes this folder. A claim in it outlasts a logout, and a change of profile.
+FOLDER = "/run/tuned-epyc-claims"
+# This folder serves where the package is not installed, and release 1.3.0 knows no other. With RemoveIPC=yes, logind
+# deletes a user's files in it when that user logs out.
+FALLBACK = "/dev/shm"
 LOCK_SECONDS = 20
 
 _JOB, _WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
@@ -26,14 +30,23 @@ _JOB, _WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
 _NAME = re.compile(r"([a-z-]+)\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
 
 
+def folder(host: Host) -> str:
+    """Where this process puts its claim."""
+    return FOLDER if os.access(host.path(FOLDER), os.W_OK) else FALLBACK
+
+
 @contextlib.contextmanager
 def locked(host: Host) -> Iterator[bool]:
-    """Lets one job choose at a time. Yields False if the wait ran out, as when the job with the lock is stopped."""
-    descriptor = os.open(host.path(FOLDER), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield _lock(descriptor)
-    finally:
-        os.close(descriptor)
+    """Lets one job choose at a time. Yields False if the wait ran out, as when the job with the lock is stopped.
+
+    It locks both folders, since another job may see only one of them: Slurm can give each job a /dev/shm of its own.
+    """
+    with contextlib.ExitStack() as stack:
+        descriptors = []
+        for path in filter(host.exists, (FALLBACK, FOLDER)):
+            descriptors.append(os.open(host.path(path), os.O_RDONLY | os.O_DIRECTORY))
+            stack.callback(os.close, descriptors[-1])
+        yield all(map(_lock, descriptors))
 
 
 def _lock(descriptor: int) -> bool:
@@ -78,9 +91,12 @@ def _of_others(host: Host, prefix: str) -> Dict[int, str]:
 
 def _claims(host: Host, prefix: str) -> List[Tuple[str, int, str]]:
     """The path, pid and start time of each claim from this pid namespace."""
-    matches = [match for match in map(_NAME.fullmatch, host.names(FOLDER)) if match and match.group(1) == prefix]
-    ours = [match for match in matches if match.group(2) == _namespace(host)]
-    return [(host.path(f"{FOLDER}/{match.group(0)}"), int(match.group(3)), match.group(4)) for match in ours]
+    return [
+        (host.path(f"{path}/{match.group(0)}"), int(match.group(3)), match.group(4))
+        for path in (FALLBACK, FOLDER)
+        for match in map(_NAME.fullmatch, host.names(path))
+        if match and match.group(1) == prefix and match.group(2) == _namespace(host)
+    ]
 
 
 def take(host: Host, cpus: CpuSet) -> None:
@@ -99,7 +115,7 @@ def _link(host: Host, prefix: str, target: str) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(path)
     name = f"{prefix}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'), os.getpid())}"
-    os.symlink(target, host.path(f"{FOLDER}/{name}"))
+    os.symlink(target, host.path(f"{folder(host)}/{name}"))
 
 
 def _namespace(host: Host) -> str:
