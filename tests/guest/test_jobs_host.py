@@ -266,12 +266,14 @@ def test_a_slurm_job_gets_no_housekeeping_cpu_and_the_epilog_runs(guest):
         "/root/job",
         f"""srun -n1 -c8 {OWN_CPUS} >/root/whole
         srun -n1 -c2 sh -c "probe; epyc-tune run -- probe" >/root/part
+        srun -n1 -c4 epyc-tune run --cores auto --dry-run >/root/auto 2>&1
         eval "$(epyc-tune pin --threads-per-rank 2 --format srun)" probe >/root/pinned""",
     )
     guest.run("OMP_NUM_THREADS=1 salloc --exclusive sh -e /root/job", timeout=180)
     assert out(guest, "cat /root/whole") == steps.ISOLATED
     ((given, used),) = threads(guest, "cat /root/part")
     assert used == given
+    assert out(guest, "grep -v spread /root/auto").startswith("2 cores in CCX")
     assert threads(guest, "cat /root/pinned") == [["4-5", "6-7"], ["12-13", "14-15"]]
     steps.wait_for(guest, f"[ $({drops}) -gt {before} ]")
 
