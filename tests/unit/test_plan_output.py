@@ -112,6 +112,7 @@ def test_a_plan_of_schema_1_still_opens(schema_1):
         "network",
     )
     again = stored.to_json(plan)
+    schema_1["topology"]["devices"][0].update(pci_class="", pci_id="", rdma="")
     for key, value in schema_1.items():
         assert ({name: again[key][name] for name in value} if isinstance(value, dict) else again[key]) == value
 

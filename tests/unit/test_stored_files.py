@@ -84,7 +84,8 @@ def broken(data, nullable, unread):
             others = [v for v in OF_EACH_TYPE if type(v) is not type(good)]
             others = [v for v in others if v is not None or path[-1] not in nullable]
             yield from ((f"{path} = {value}", changed(data, path, value)) for value in others)
-            if isinstance(path[-1], str) and path[0] != "settings":  # An earlier release has fewer settings.
+            # An earlier release has fewer settings, and knows less about a device.
+            if isinstance(path[-1], str) and path[0] != "settings" and path[-1] not in ("pci_class", "pci_id", "rdma"):
                 yield f"{path} missing", changed(data, path, MISSING)
 
 
