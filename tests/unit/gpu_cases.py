@@ -1,7 +1,6 @@
 """Made-up machines with cards in them, and the rules that every layout for GPUs must keep."""
 
 import subprocess
-from xml.etree import ElementTree
 
 from tuned_epyc.jobs import layout
 from tuned_epyc.jobs.layout import Request
@@ -15,16 +14,16 @@ INFINIBAND, ROCE, ETHERNET = "0207 [15b3:1021]", "0200 [15b3:101f]", "0200 [8086
 def capture(folder, description, *cards):
     """An hwloc file. A card is its NUMA node (None for unknown), its PCI bus, its model, and then its names."""
     path = folder / "cards.xml"
-    subprocess.run(["lstopo-no-graphics", "-f", "-i", description, "--export-xml-flags", "0", path], check=True)
-    root = ElementTree.parse(str(path)).getroot()
-    homes = {int(n.get("os_index")): e for e in root.iter("object") for n in e if n.get("type") == "NUMANode"}
+    text = subprocess.check_output(["lstopo-no-graphics", "-i", description, "--of", "xml"], encoding="utf-8")
+    # The file is edited as text, since hwloc needs its own order of attributes.
     for node, bus, model, *names in cards:
-        attributes = {"type": "PCIDev", "pci_busid": f"0000:{bus:02x}:00.0", "pci_type": f"{model} [0000:0000] 00"}
-        card = ElementTree.SubElement(homes.get(node, root[0]), "object", attributes)
+        card = f'<object type="PCIDev" pci_busid="0000:{bus:02x}:00.0" pci_type="{model} [0000:0000] 00">'
         for name in names:
             kind = "3" if name.startswith("mlx") else "2" if model.startswith("02") else "1"
-            ElementTree.SubElement(card, "object", {"type": "OSDev", "name": name, "osdev_type": kind})
-    path.write_text('<?xml version="1.0"?>\n' + ElementTree.tostring(root, "unicode"))
+            card += f'<object type="OSDev" name="{name}" osdev_type="{kind}"/>'
+        at = text.rindex("</object>" if node is None else f'<object type="NUMANode" os_index="{node}"')
+        text = f"{text[:at]}{card}</object>{text[at:]}"
+    path.write_text(text)
     return path
 
 
