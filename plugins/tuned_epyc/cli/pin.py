@@ -9,22 +9,11 @@ import sys
 from typing import List
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cli import described, options, ownership
+from tuned_epyc.cli import node_line, options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import (
-    allocation,
-    arguments,
-    launch,
-    launchers,
-    layout_report,
-    openmp,
-    openmpi,
-    slurm,
-    slurm_conf,
-    unowned,
-)
+from tuned_epyc.jobs import allocation, arguments, launch, launchers, layout_report, openmp, openmpi, slurm, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launch import Launch
@@ -70,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     _check_options(args)
     plan = options.plan_in_force(args, profiles.HPC)
     if args.format == "slurm":
-        print(_node_line(args, plan))
+        print(node_line.text(args, plan))
         return EXIT_OK
     if args.ranks_per == "gpu" and args.topology is None:
         # The drivers of GPUs and adapters often load after TuneD has made its plan.
@@ -127,23 +116,6 @@ def _request(args: argparse.Namespace) -> Request:
     here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
     adapters = os.environ.get("UCX_NET_DEVICES", "")
     return Request(args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per, here, adapters)
-
-
-def _node_line(args: argparse.Namespace, plan: Plan) -> str:
-    here = args.topology is None
-    name = os.uname().nodename.partition(".")[0] if here else "DEFAULT"
-    configured = slurm_conf.parameters(Host(), name) if here else slurm_conf.Parameters()
-    kind = args.slurm_socket or configured.socket
-    # Slurm before 25.11 refuses a file with Parameters, so the line has it only if it had it before, or on request.
-    per_node = args.slurm_per_node or "_as_socket" in configured.node.lower()
-    parameters = slurm.with_socket(configured.node, kind) if per_node else configured.node
-    counted = configured._replace(node=parameters).socket
-    if counted not in (kind, "package"):
-        options.warn([f"With {counted}_as_socket in slurm.conf, slurmd will count other sockets. Take it out."])
-    # slurmd sees the caches that the kernel reports, not those of ccx_map.
-    topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
-    topology = described.without_made_up_memory(topology, args.topology)
-    return slurm.node_line(topology, name, kind, plan.reserved, parameters)
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:

@@ -42,11 +42,14 @@ def inside_ccxs(hall: Hall, size: int, wanted: Optional[int]) -> Seating:
 
 
 def of_whole_ccxs(hall: Hall, size: int, wanted: Optional[int]) -> Seating:
-    """Keeps ranks inside the narrowest part of the machine that holds one. Only `wanted` makes further ranks cross."""
+    """Keeps ranks inside the narrowest part of the machine that holds one.
+
+    To reach the `wanted` count, the CCXs that are left over form further ranks in wider parts.
+    """
     seats = [seat for ccx in hall.ccxs if len(ccx) == hall.widest for seat in ccx]
     _check_width(hall, size, len(seats))
     ranks: List[Seats] = []
-    used = []
+    used = []  # The levels at which ranks were formed, narrowest first.
     levels = spread.levels(hall.topology)
     if len(levels["node"]) < len(levels["socket"]):
         del levels["node"]  # With NPS0, one node spans the sockets.
