@@ -5,9 +5,9 @@ import harness
 
 @pytest.fixture(scope="module")
 def guest(request):
-    """A booted guest, shared by a module's tests. The module's EXTRA_PACKAGES and UEFI choose its image."""
+    """A booted guest, shared by a module's tests. The module's RELEASE, EXTRA_PACKAGES and UEFI choose its image."""
     uefi = getattr(request.module, "UEFI", False)
-    release = harness.UEFI_RELEASE if uefi else harness.DEFAULT_RELEASE
+    release = harness.UEFI_RELEASE if uefi else getattr(request.module, "RELEASE", harness.DEFAULT_RELEASE)
     with harness.boot(release, getattr(request.module, "EXTRA_PACKAGES", ()), uefi) as booted:
         yield booted
 

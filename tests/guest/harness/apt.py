@@ -18,11 +18,17 @@ def codename(release):
     return CODENAMES[str(release)]
 
 
-def source_line(release):
+def source_line(release, suite=""):
     mirrors = host.run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
     if not mirrors:
         raise host.GuestError("apt knows no Debian mirror: run `apt-get update` on a Debian host")
-    return f"deb [signed-by={KEYRING}] {mirrors[0]} {codename(release)} main"
+    return f"deb [signed-by={KEYRING}] {mirrors[0]} {suite or codename(release)} main"
+
+
+def source_lines(release, packages):
+    """The release, and each other suite that a package names as NAME/SUITE."""
+    suites = {"", *(package.partition("/")[2] for package in packages)}
+    return "\n".join(source_line(release, suite) for suite in sorted(suites))
 
 
 def download(release, name):

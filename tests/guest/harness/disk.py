@@ -8,8 +8,9 @@ from . import apt, host, qemu
 
 ROOTFS_SCRIPT = Path(__file__).with_name("rootfs.sh")
 UEFI_SCRIPT = Path(__file__).with_name("rootfs-uefi.sh")
+KERNEL = "linux-image-amd64"
 PACKAGES = (
-    *("linux-image-amd64", "initramfs-tools", "lz4", "grub-pc", "kmod", "udev", "e2fsprogs"),
+    *(KERNEL, "initramfs-tools", "lz4", "grub-pc", "kmod", "udev", "e2fsprogs"),
     *("systemd-sysv", "dbus", "libpam-systemd", "openssh-server", "cron", "irqbalance", "avahi-daemon"),
     *("tuned", "linux-perf", "python3-linux-procfs", "hwloc-nox", "cpio", "hdparm"),
     *("procps", "iproute2", "ethtool", "pciutils", "dmidecode", "util-linux"),
@@ -33,10 +34,14 @@ def recipe(extra_packages, uefi):
 def build(folder, release, extra_packages, uefi):
     """Leave disk.raw, and the ssh key that opens it, in an empty folder."""
     root, disk = folder / "root", folder / "disk.raw"
-    packages = ",".join([*(UEFI_PACKAGES if uefi else PACKAGES), *extra_packages])
+    packages = [*(UEFI_PACKAGES if uefi else PACKAGES), *extra_packages]
+    # A module that names a kernel of its own gets that one alone.
+    if any(package.startswith("linux-image-") for package in extra_packages):
+        packages.remove(KERNEL)
     host.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "guest", "-f", folder / "key")
     try:
-        arguments = [root, apt.codename(release), apt.source_line(release), packages, folder / "key.pub"]
+        sources = apt.source_lines(release, packages)
+        arguments = [root, apt.codename(release), sources, ",".join(packages), folder / "key.pub"]
         # In its own mount namespace, so that an interrupted build leaves nothing mounted.
         host.run("unshare", "--mount", ROOTFS_SCRIPT, *arguments, root=True)
         if uefi:

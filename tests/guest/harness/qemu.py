@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from . import host
+from . import emulator_faults, host
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
@@ -199,6 +199,9 @@ class Qemu:
                 raise self.error(f"QEMU exited {self._process.returncode}")
             if PANIC_END in shown:
                 raise self.error("the kernel panicked")
+            # RCU repeats its complaint after a minute. A CPU that is still stuck then does not come back.
+            if shown.count(emulator_faults.LATE_TIMER) > 1:
+                raise self.error("a CPU takes no timer interrupts")
             if time.monotonic() > deadline:
                 raise self.error(f"no {event} after {timeout} s")
             time.sleep(0.2)
