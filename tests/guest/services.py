@@ -2,6 +2,7 @@
 
 import json
 
+import steps
 from steps import out
 
 FILE = "/etc/tuned/epyc-workloads.conf"
@@ -45,3 +46,20 @@ def threads(guest, unit):
     show = "echo $(cat $t/comm) $(awk '/Cpus_allowed_list/ {print $2}' $t/status) $(cut -d' ' -f40 $t/stat)"
     rows = out(guest, f"for t in /proc/{pid_of(guest, unit)}/task/*; do {show}; done").splitlines()
     return {name: (cpus, int(priority)) for name, cpus, priority in map(str.split, rows)}
+
+
+def boot_with_workload(guest, settings=""):
+    """From the install to a verified reboot into epyc-lowlatency, with the workload feed. Returns verify's checks."""
+    guest.install_ours()
+    steps.configure_lowlatency(guest, settings)
+    guest.write("/usr/local/bin/vendor", SERVICE)
+    guest.write("/etc/systemd/system/feed.service", UNIT.format("/usr/local/bin/vendor hot log", ""))
+    guest.write(FILE, "[feed]\nunits = feed\nthreads = hot:fifo50\n")
+    guest.run("chmod 755 /usr/local/bin/vendor; systemctl daemon-reload; systemctl enable feed")
+    assert "Reboot to finish" in steps.activate(guest, "epyc-lowlatency")
+    steps.verify(guest, 3)
+    guest.reboot()
+    checks = steps.verify(guest, 0)
+    assert threads(guest, "feed")["hot"] == (str(planned(guest)["feed"]["threads"]["hot"]), 50)
+    assert {line.split()[1] for line in steps.offenders(guest)} == {"hot"}
+    return checks
