@@ -14,6 +14,7 @@ import pytest
 
 from machines import GENOA, ROOT, machine, plan_for, without
 from planner import PROFILES
+from tuned_epyc.host import apic
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.machine.model import Node, Processor
 from tuned_epyc.units import GIB
@@ -47,6 +48,20 @@ def entries(dimms):
     return {f"/sys/firmware/dmi/entries/17-{number}/raw": raw for number, raw in enumerate(dimms)}
 
 
+def madt(ids, disabled=()):
+    """As on a server, an I/O APIC comes first, and ids from 255 have x2APIC entries."""
+    body = struct.pack("<BBBxII", 1, 12, 240, 0xFEC00001, 0)
+    for number, flags in [(each, 1) for each in ids] + [(each, 0) for each in disabled]:
+        short = number < 255
+        body += struct.pack("<BBxBI", 0, 8, number, flags) if short else struct.pack("<BB2xII4x", 9, 16, number, flags)
+    return struct.pack("<4sI36x", b"APIC", 44 + len(body)) + body
+
+
+def two_sockets(second, per_ccx, stride):
+    """The ids of two sockets with 12 CCXs each. The second socket's ids start at `second`."""
+    return [first + ccx * stride + n for first in (0, second) for ccx in range(12) for n in range(per_ccx)]
+
+
 @pytest.fixture
 def look(tmp_path):
     def run(tree=(), profile="lowlatency", topology=None, **chosen):
@@ -76,7 +91,8 @@ def look(tmp_path):
         ("c_states", "lowlatency", {**NO_DEEP, "/proc/cmdline": "ro idle=poll"}, UNAVAILABLE, "idle=poll hides"),
         ("c_states", "lowlatency", {**DEEP, "/proc/cmdline": "ro idle=nomwait"}, ADVICE, "offers C2"),
         ("smt", "kvm-host", {f"{CPU_FOLDER}/smt/control": "off"}, ADVICE, "off in the kernel"),
-        ("iommu", "lowlatency", {f"{ACPI}/IVRS": ""}, ADVICE, "is on"),
+        ("iommu", "lowlatency", {f"{ACPI}/IVRS": "", apic.MADT: madt(range(96))}, ADVICE, "is on"),
+        ("iommu", "lowlatency", {apic.MADT: madt(range(96))}, PASSED, "is off"),
         ("iommu", "kvm-host", {f"{ACPI}/IVRS": ""}, PASSED, "is on"),
         ("iommu", "kvm-host", {f"{ACPI}/DSDT": ""}, ADVICE, "is off"),
         ("iommu", "kvm-host", {}, UNAVAILABLE, "ACPI"),
@@ -172,8 +188,54 @@ def test_without_root_dmi_is_unavailable(look, monkeypatch):
 
 
 def test_a_choice_of_boost_and_a_need_for_the_iommu_are_respected(look):
-    found = look({BOOST: 1, f"{ACPI}/IVRS": ""}, topology=genoa(sockets=2, threads=2), boost="on")
+    tree = {BOOST: 1, f"{ACPI}/IVRS": "", apic.MADT: madt(two_sockets(512, 16, 32))}
+    found = look(tree, topology=genoa(sockets=2, threads=2), boost="on")
     assert (found["boost"].status, found["iommu"].status) == (PASSED, PASSED)
+
+
+@pytest.mark.parametrize(
+    "table, threads, status, expected",
+    [
+        (madt(two_sockets(256, 8, 16)), 1, PASSED, "IOMMU on"),
+        (madt(two_sockets(512, 16, 32)), 2, PASSED, "IOMMU on"),
+        (madt(two_sockets(128, 8, 8)), 1, ADVICE, "IOMMU off"),
+        (madt(two_sockets(256, 16, 16)), 2, ADVICE, "IOMMU off, once SMT is off"),
+        (madt([0, 254], disabled=[256]), 1, ADVICE, "IOMMU off"),
+        (madt([0, 0xFFFFFFFF]), 1, ADVICE, "IOMMU off"),
+        (madt([0, 255]), 1, PASSED, "IOMMU on"),
+        (madt([0, 511]), 2, PASSED, "IOMMU on"),
+    ],
+    ids=["gaps", "gaps, SMT", "no gaps", "no gaps, SMT", "disabled", "unused", "255", "255 without SMT"],
+)
+def test_the_iommu_goes_by_the_apic_ids_with_smt_off(look, table, threads, status, expected):
+    check = look({f"{ACPI}/IVRS": "", apic.MADT: table}, topology=genoa(sockets=2, threads=threads))["iommu"]
+    assert (check.status, check.expected) == (status, expected)
+    assert ("Disable the IOMMU" in check.fix) == (expected == "IOMMU off")
+
+
+@pytest.mark.parametrize("tree", [{}, {f"{ACPI}/IVRS": "", "/proc/cmdline": "amd_iommu=off"}])
+def test_a_socket_that_is_lost_for_want_of_the_iommu_is_noticed(look, tree):
+    check = look({**tree, apic.MADT: madt(two_sockets(256, 16, 16))}, topology=genoa(threads=2))["iommu"]
+    assert (check.status, check.expected) == (ADVICE, "IOMMU on")
+    assert "APIC ids reach 447" in check.fix
+
+
+@pytest.mark.parametrize(
+    "table",
+    [None, b"", madt([]), madt([0, 256])[:-16], madt([0, 256]).replace(b"\x09\x10", b"\x7f\x00")],
+    ids=["absent", "empty", "no CPU", "cut off", "an entry of no length"],
+)
+def test_without_the_apic_ids_the_iommu_is_not_advised_off(look, table):
+    check = look({f"{ACPI}/IVRS": "", **({} if table is None else {apic.MADT: table})})["iommu"]
+    assert check.status == UNAVAILABLE
+    assert "whether a CPU needs the IOMMU" in check.actual
+
+
+def test_each_online_cpu_has_its_apic_id(tmp_path):
+    entry = "processor\t: {}\ncore id\t\t: 7\napicid\t\t: {}\ninitial apicid\t: 9\npower management:\n\n"
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(entry.format(0, 0) + "processor\t: 1\n\n" + entry.format(96, 256))
+    assert apic.by_cpu(Host(str(tmp_path))) == {0: 0, 96: 256}
 
 
 def test_sev(look):
@@ -260,7 +322,7 @@ def test_every_check_is_documented(look):
 
 def test_siblings_that_the_kernel_keeps_offline_still_need_the_iommu(look):
     nosmt = without(genoa(sockets=2, threads=2), range(192, 384))
-    check = look({f"{ACPI}/IVRS": ""}, topology=nosmt)["iommu"]
+    check = look({f"{ACPI}/IVRS": "", apic.MADT: madt(two_sockets(256, 16, 16))}, topology=nosmt)["iommu"]
     assert (check.status, check.expected) == (PASSED, "IOMMU on")
 
 

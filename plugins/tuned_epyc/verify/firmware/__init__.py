@@ -6,10 +6,10 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.machine import generations
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, unavailable
-from tuned_epyc.verify.firmware import checklist, dimms, fabric, features, layout, processor, security
+from tuned_epyc.verify.firmware import checklist, dimms, fabric, features, iommu, layout, processor, security
 from tuned_epyc.verify.firmware.rule import Rule, Unseen
 
-_TOPICS = (processor.rules, layout.rules, dimms.rules, security.rules, fabric.rules, checklist.rules)
+_TOPICS = (processor.rules, layout.rules, dimms.rules, iommu.rules, security.rules, fabric.rules, checklist.rules)
 
 
 def checks(host: Host, plan: Plan) -> List[Check]:

@@ -1,6 +1,6 @@
 """A rule is one piece of firmware advice.
 
-Rules are listed before the machine is read, so that a profile has the same checks on every machine."""
+Which rules are listed never depends on the machine, so that a profile has the same checks everywhere."""
 
 from typing import Callable, List, NamedTuple, Tuple
 

@@ -1,4 +1,4 @@
-"""The IOMMU, virtualisation, memory encryption and SEV."""
+"""Virtualisation, memory encryption and SEV."""
 
 import re
 from typing import Iterator
@@ -7,12 +7,9 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import HPC, KVM_HOST, LOWLATENCY
 from tuned_epyc.verify.firmware import features
-from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments, on_off
+from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments
 
-_ACPI, _KVM = "/sys/firmware/acpi/tables", "/sys/module/kvm_amd"
-# Without the IOMMU's interrupt remapping, an APIC id has 8 bits. Offline CPUs, as with nosmt, use up ids too.
-_MOST_CPUS_WITHOUT_IOMMU = 255
-_IOMMU_OFF = re.compile(r"(amd[_-])?iommu=(.*,)?off(,.*)?")
+_KVM = "/sys/module/kvm_amd"
 # For each value of `sev`: kvm_amd's parameter, the guests' ASID pool, and the firmware settings to enable.
 _SEV = {
     "sev": ("sev", "sev", "SMEE and SEV Control"),
@@ -22,11 +19,6 @@ _SEV = {
 
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:
-    if plan.profile in (LOWLATENCY, KVM_HOST):
-        iommu = plan.profile == KVM_HOST or len(plan.topology.online | plan.topology.offline) > _MOST_CPUS_WITHOUT_IOMMU
-        fix = "Disable the IOMMU in the firmware, unless you need VFIO or its protection from stray DMA."
-        fix = "Enable the IOMMU in the firmware, and boot without amd_iommu=off or iommu=off." if iommu else fix
-        yield Rule("firmware.iommu", f"IOMMU {on_off(iommu)}", fix, lambda: _iommu(host, iommu))
     if plan.profile in (LOWLATENCY, HPC):
         fix = "Unless your policy requires encryption, disable TSME in the firmware and boot without mem_encrypt=on."
         yield Rule("firmware.memory_encryption", "TSME and SME off", fix, lambda: _encryption(host))
@@ -36,17 +28,6 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
         mode = plan.settings.sev
         fix = f"Boot with the plan's arguments, and in the firmware enable {_SEV[mode][2]}."
         yield Rule("firmware.sev", f"KVM can run {mode} guests", fix, lambda: _sev(host, mode))
-
-
-def _iommu(host: Host, wanted: bool) -> Finding:
-    """The firmware publishes the IVRS table only for an IOMMU that it has enabled."""
-    switches = [argument for argument in kernel_arguments(host) if _IOMMU_OFF.fullmatch(argument)]
-    if switches:
-        return Finding(not wanted, f"{switches[0]} turns the IOMMU off")
-    if not host.names(_ACPI):
-        raise Unseen("the ACPI tables are not visible")
-    present = host.exists(_ACPI + "/IVRS")
-    return Finding(present == wanted, f"the IOMMU is {on_off(present)}")
 
 
 def _encryption(host: Host) -> Finding:
