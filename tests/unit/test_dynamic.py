@@ -17,6 +17,7 @@ from tuned_epyc.jobs import unowned
 from tuned_epyc.owners import loans, table, this_host
 from tuned_epyc.reconciler import lending, life_cycle
 from tuned_epyc.status import report, survey
+from tuned_epyc.reconciler.concerns import pins
 from tuned_epyc.workloads import file, record
 from tuned_host import activate, boot, reboot, verdict
 from workload_cases import check_random_edits, place
@@ -176,6 +177,12 @@ def test_kernel_threads_stay_on_housekeeping_when_a_full_host_dissolves_a_partit
     enact(host, FEED + "[big]\nccxs = 2")
     enact(host, FEED)
     assert (host.mask_of(RCU), faults(host, 0)) == ("0-7", {})
+
+
+def test_a_nodes_kernel_thread_that_linux_7_resets_to_its_node_is_put_back(host):
+    with pins.kept(host):
+        host.change_task(RCU, mask="0-7,16-23")
+    assert host.mask_of(RCU) == "0-7"
 
 
 def test_reclaim_waits_for_the_plan_while_tuned_restarts(host, monkeypatch):

@@ -12,6 +12,10 @@ from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 HIDDEN = "/proc hides the kernel's threads here"
+_LINUX_7 = (
+    "from Linux 7, new kernel threads may start on any CPU that is load-balanced, even with nohz_full. "
+    "Run `epyc-tune apply` after you mount a file system or load a driver"
+)
 
 
 class ThreadKnob(Knob):
@@ -58,10 +62,13 @@ def state(context: Context) -> List[Statement]:
     left_alone = _irqs_left_alone(context, threads)
     movable = [task for task in threads if task.is_movable and _irq_of(task) not in left_alone]
     expected = f"movable kernel threads {context.on_housekeeping}"
-    # Only with nohz_full does the kernel keep the threads that it starts later off isolated CPUs.
-    strict = context.plan.isolated & context.online <= context.host.cpus("nohz_full")
     wants = context.each(lambda task: _want(context, task), movable)
-    return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, strict=strict)]
+    is_linux_7 = int((context.host.get("/proc/sys/kernel/osrelease") or "0").partition(".")[0]) >= 7
+    # These are the CPUs that the kernel itself keeps free of the threads that it starts later.
+    reachable = (context.plan.isolated & context.online) - context.host.cpus("isolated" if is_linux_7 else "nohz_full")
+    is_exposed = is_linux_7 and reachable and not all(want.complies for want in wants)
+    notes = [_LINUX_7] if is_exposed else []
+    return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, notes, strict=not reachable)]
 
 
 def _irq_of(task: Task) -> Optional[int]:

@@ -1,7 +1,7 @@
 """Keeps threads pinned while cpusets change.
 
 Before Linux 6.2, any change of cpusets resets the masks of the tasks in them. A change of partitions also resets the
-masks of the kernel's movable threads, in 6.12 too.
+masks of the kernel's movable threads, in later kernels too.
 """
 
 import contextlib
@@ -60,7 +60,10 @@ def _pin_again(host: Host, pin: Pin, online: CpuSet) -> None:
     now, mask = tasks.read(host, pid, tid), tasks.allowed(host, pid, tid)
     permitted = cgroups.effective_cpus(host, pin.cgroup)
     left = pin.cpus & permitted
-    was_reset = now and mask and now.started == pin.task.started and mask & online == permitted
+    if not (now and mask and now.started == pin.task.started):
+        return
+    # Linux 7 resets a node's own thread, such as kswapd, to only that node's CPUs.
+    was_reset = mask & online == permitted or (pin.task.is_kernel and not mask & online <= pin.cpus)
     if was_reset and left and left != permitted:
         with contextlib.suppress(OSError):  # The thread has ended, or only the kernel may set its mask.
             host.set_affinity(tid, left)
