@@ -255,3 +255,11 @@ def test_a_guest_sees_the_node_of_each_card_behind_an_expander_bus(host):
     options = "--topology /root/cards.hwloc --vcpus 4 --memory 256M --device 21:00.0 --device c1:00.0"
     start(host, "cards", options, with_stand_ins)
     assert re.findall(r"card (\S+) (\S+)", console_of(host, "cards")) == [("0000:fd:00.0", "1"), ("0000:ff:00.0", "0")]
+
+
+def test_ksmtuned_cannot_turn_ksm_on_again(host):
+    host.install_packages(["ksmtuned"])
+    host.run("systemctl start ksm ksmtuned && grep -qx 1 /sys/kernel/mm/ksm/run")
+    host.run("epyc-tune apply")
+    states = host.run("systemctl start ksmtuned; systemctl is-active ksm ksmtuned; cat /sys/kernel/mm/ksm/run").stdout
+    assert states.split() == ["inactive", "inactive", "0"]

@@ -418,3 +418,15 @@ def test_an_irq_that_irqbalance_moves_just_before_its_ban_is_still_placed(host):
     host.systemd._try_restart = lambda name: (host.add_irq(4, "ttyS0", "8-15"), restart(name))
     host.apply(PLAN)
     assert host.irq_cpus(4) <= HOUSEKEEPING
+
+
+@pytest.mark.parametrize(("profile", "trim"), [("kvm-host", ""), ("kvm-host", "+cups"), ("lowlatency", "none")])
+def test_a_profile_that_turns_ksm_off_stops_the_service_that_would_turn_it_on(host, profile, trim):
+    host.systemd.add("ksmtuned.service")
+    assert (
+        "ksmtuned.service: running -> masked and stopped"
+        in host.apply(plan_for(M32, profile, trim_services=trim)).changes
+    )
+    for spared in (plan_for(M32, "hpc"), plan_for(M32, profile, trim_services="-ksmtuned")):
+        host.apply(plan_for(M32, profile, trim_services=trim))
+        assert "ksmtuned.service: masked and stopped -> running" in host.apply(spared).changes

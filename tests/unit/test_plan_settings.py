@@ -128,7 +128,7 @@ def test_set_overrides_the_file_and_its_other_way_of_naming_cpus(config):
 
 
 def test_trimming_starts_from_the_profiles_level():
-    units = plan_for(M32, trim_services="+chronyd -cups").settings.trim_services.units
+    units = plan_for(M32, trim_services="+chronyd -cups").settings.trim_services.units("epyc-lowlatency")
     assert {"chronyd.service", "bluetooth.service"} <= set(units)
     assert not {"cups.service", "cron.service"} & set(units)
 

@@ -4,13 +4,16 @@ import re
 from typing import NamedTuple, Tuple
 
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.planning import values
+from tuned_epyc.planning import profiles, values
 
 _SAFE = "avahi-daemon bluetooth ModemManager cups cups-browsed libstoragemgmt ksm ksmtuned rhnsd rhsmcertd packagekit"
 _STRICT = (
     "cron crond postfix dnsmasq wpa_supplicant libvirtd virtlogd iprdump iprinit iprupdate mcelog mdmonitor"
     " lvm2-monitor rpcbind nfs-client.target"
 )
+# These profiles turn KSM off, and these services would turn it on again.
+_WITHOUT_KSM = (profiles.LOWLATENCY, profiles.KVM_HOST)
+_KSM = "ksm ksmtuned"
 _LEVELS = {"none": "", "safe": _SAFE, "strict": f"{_SAFE} {_STRICT}"}
 _PROTECTED = re.compile(
     r"(dbus|dbus-broker|messagebus|systemd-(journald|udevd|logind|networkd)(-.*)?|udev|tuned|epyc-tune|sshd?"
@@ -26,9 +29,9 @@ class Trim(NamedTuple):
     added: Tuple[str, ...] = ()
     kept: Tuple[str, ...] = ()  # Units that the user spared with -NAME.
 
-    @property
-    def units(self) -> Tuple[str, ...]:
-        named = [_unit(name) for name in _LEVELS[self.level].split()] + list(self.added)
+    def units(self, profile: str) -> Tuple[str, ...]:
+        always = _KSM if profile in _WITHOUT_KSM else ""
+        named = [_unit(name) for name in f"{_LEVELS[self.level]} {always}".split()] + list(self.added)
         return tuple(dict.fromkeys(unit for unit in named if unit not in self.kept))
 
     def __str__(self) -> str:

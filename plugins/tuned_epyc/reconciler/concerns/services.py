@@ -111,10 +111,11 @@ def _value(host: Host, name: str, unit: Properties) -> str:
 
 def state(context: Context) -> List[Statement]:
     host, trim = context.host, context.plan.settings.trim_services
-    if not trim.units:
+    named = list(trim.units(context.plan.profile))
+    if not named:
         return []
     journaled = [key for key in context.entries if key[0] == UnitKnob.kind]
-    owners = _show(host, list(trim.units))
+    owners = _show(host, named)
     groups = _groups(journaled, trim, owners)
     names = sorted({name for group in groups.values() for name in group})
     known = {unit["Id"]: unit for unit in owners.values()}
