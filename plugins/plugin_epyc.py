@@ -31,18 +31,21 @@ class EpycPlugin(base.Plugin):
         instance._has_static_tuning = True
         instance._has_dynamic_tuning = False
         instance.dirty_limits = hooks.dirty_limits()
+        instance.replaced = hooks.profile_being_replaced()
         instance.rolled_back = False
 
     def _instance_apply_static(self, instance: Any) -> None:
         try:
             messages = hooks.activate(self._variables.expand(instance.options["plan"]), self._variables.expand)
+            messages += hooks.remember(instance.replaced)
         except Exception as error:
             # TuneD would only log the exception, and tuned-adm would report success.
             messages = [f"The profile is not fully applied: {error}. Run epyc-verify."]
         for message in messages:
             log.console(message)
 
-    def _instance_verify_static(self, instance: Any, ignore_missing: bool, devices: Any) -> bool:
+    def _instance_verify_static(self, instance: Any, ignore_missing: bool, devices: Any = None) -> bool:
+        """TuneD 2.10 passes no devices."""
         faults = hooks.verify()
         for line in faults:
             log.error(line)

@@ -11,13 +11,13 @@ MAX_CPU = 16383
 NO_CPUS: CpuSet = frozenset()
 
 _EXAMPLE = "Write numbers and ranges, such as 8-31,^16-17, or a mask, such as 0xff00."
-_RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
+_RANGE = re.compile(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+)/([0-9]+))?)?")
 # As in TuneD, a single comma continues a mask and a double comma ends it.
 _MASK = re.compile(r"(?:^|(?<=,))0x([0-9a-f]+(?:,[0-9a-f]+)*)(?:,,|,?$)", re.IGNORECASE)
 
 
 def parse(text: str) -> CpuSet:
-    """Read any form that TuneD takes: numbers, ranges, exclusions with ^ or !, and 0x masks."""
+    """Read numbers, ranges, TuneD's exclusions (^ or !) and 0x masks, and the kernel's groups, as in 0-15:2/4."""
     tight = re.sub(r"(?<=[-,^!]) | (?=[-,])", "", " ".join(text.strip("\"'").split())).replace(" ", ",")
     # Integers serve as bit sets here, for speed: a file can hold 100,000 ranges of thousands of CPUs each.
     included = excluded = 0
@@ -31,6 +31,11 @@ def parse(text: str) -> CpuSet:
     return _from_bits(included & ~excluded)
 
 
+def spell_out(text: str, present: CpuSet) -> str:
+    """Puts numbers in place of the kernel's words `all` and `N`, which mean every CPU of a machine and its last."""
+    return re.sub(r"\bN\b|(?<=-)n\b", str(max(present)), re.sub(r"(?i)\ball\b", "0-N", text))
+
+
 def _range_bits(item: str, text: str) -> int:
     match = _RANGE.fullmatch(item)
     if not match:
@@ -38,7 +43,15 @@ def _range_bits(item: str, text: str) -> int:
     first, last = _number(match.group(1)), _number(match.group(2) or match.group(1))
     if first > last:
         raise UserError(f"the range {item} runs backwards", f"Write {last}-{first}.")
-    return (2 << last) - (1 << first)
+    whole = (2 << last) - (1 << first)
+    if match.group(3) is None:
+        return whole
+    used, size = _number(match.group(3)), _number(match.group(4))
+    if not size or used > size:
+        raise UserError(
+            f"{item} takes {used} CPUs from each group of {size}", f"Write {first}-{last}:1/2 for one in two."
+        )
+    return whole & int(("1" * used).zfill(size) * ((last - first) // size + 1), 2) << first
 
 
 def _number(digits: str) -> int:

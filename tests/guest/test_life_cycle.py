@@ -196,7 +196,12 @@ def test_a_link_change_lets_a_run_that_is_making_changes_finish(guest, late_nic,
 
 
 def test_removal_while_active_leaves_no_argument_and_a_healthy_tuned(guest):
-    guest.run("DEBIAN_FRONTEND=noninteractive apt-get -qy remove tuned-profiles-epyc", timeout=600)
+    activate(guest, "balanced")
+    activate(guest, PROFILE)
+    guest.run("systemctl restart tuned")
+    steps.wait_for_jobs(guest)
+    done = guest.run("DEBIAN_FRONTEND=noninteractive apt-get -qy remove tuned-profiles-epyc", timeout=600)
+    assert "`tuned-adm profile balanced` brings back" in done.stdout + done.stderr
     assert not has_our_arguments(guest)
     guest.run("systemctl is-active avahi-daemon && test ! -e /run/tuned-epyc/irqbalance.env")
     guest.run("systemctl restart tuned && tuned-adm profile balanced")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tuned_epyc.machine.model import Node, Processor, Topology, in_order
-from tuned_epyc.planning import plan, profiles, settings, settings_file
+from tuned_epyc.planning import plan, profiles, settings_file
 from tuned_epyc.units import GIB, MIB
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -74,7 +74,7 @@ GUEST = machine(sockets=2, ccxs=2, cores=2, numbering="adjacent", memory=2 * GIB
 def plan_for(topology, profile="lowlatency", **chosen):
     name = profiles.full_name(profile)
     entries = settings_file.overridden([], [f"{key}={value}" for key, value in chosen.items()])
-    return plan.make(topology, name, settings.build(name, entries))
+    return plan.from_entries(topology, name, entries)
 
 
 def epyc_tune(*arguments, script=SCRIPT, **options):

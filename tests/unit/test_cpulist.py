@@ -38,7 +38,7 @@ def test_every_form_reads_as_in_tuned():
     assert {text: sorted(cpulist.parse(text)) for text in texts} == dict(zip(texts, json.loads(tuned.out)))
 
 
-@pytest.mark.parametrize("text", ["a", "1-", "-1", "1-2-3", "1.5", "0x", "0xg", "0xf,1-3", "^^1", "^", "1-9:2/4"])
+@pytest.mark.parametrize("text", ["a", "1-", "-1", "1-2-3", "1.5", "0x", "0xg", "0xf,1-3", "^^1", "^", "1-9:2"])
 def test_what_tuned_would_misread_or_drop_is_refused(text):
     with pytest.raises(UserError, match="not a CPU list"):
         cpulist.parse(text)

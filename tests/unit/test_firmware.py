@@ -1,17 +1,15 @@
 """Firmware advice, on made-up trees."""
 
 import builtins
-import ctypes
 import errno
-import fcntl
 import os
 import re
 import struct
-import subprocess
 import time
 
 import pytest
 
+import fake_hsmp
 from machines import GENOA, ROOT, machine, plan_for, without
 from planner import PROFILES
 from tuned_epyc.host import apic
@@ -271,15 +269,9 @@ def test_feature_numbers_agree_with_this_kernels_names():
 
 @pytest.fixture
 def hsmp_driver(tmp_path_factory, monkeypatch):
-    library = str(tmp_path_factory.mktemp("hsmp") / "driver.so")
-    subprocess.check_call(["cc", "-shared", "-fPIC", "-o", library, os.path.join(ROOT, "tests/unit/hsmp_driver.c")])
-
-    def ioctl(device, command, message):
-        assert fcntl.fcntl(device, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-        shared = (ctypes.c_char * len(message)).from_buffer(message)
-        assert ctypes.CDLL(library).answer(ctypes.c_ulong(command), shared, ctypes.c_ulong(len(message))) == 0
-
-    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+    driver = fake_hsmp.install(tmp_path_factory.mktemp("hsmp"), monkeypatch)
+    yield
+    assert driver.writers == []
 
 
 def test_hsmp_messages_against_the_kernels_header(look, hsmp_driver):

@@ -10,7 +10,8 @@ import tuned_host
 from fake_host import FakeHost
 from machines import ROOT
 from tuned_epyc.bootloader import boot_record
-from tuned_epyc.bridge import hooks, published
+from tuned_epyc.bridge import active_profile, hooks, published
+from tuned_epyc.reconciler import life_cycle
 
 RATIO = "/proc/sys/vm/dirty_ratio"
 
@@ -75,3 +76,30 @@ def test_a_daemon_that_holds_an_earlier_releases_modules_says_to_restart_it(monk
     with pytest.raises(ImportError):
         request.getfixturevalue("plugin")
     assert "`systemctl restart tuned`" in told[0]
+
+
+@pytest.mark.parametrize("devices", [(), (set(),)], ids=["TuneD 2.10", "later"])
+def test_tuned_adm_verify_runs_ours_on_every_version(plugin, monkeypatch, devices):
+    monkeypatch.setattr(hooks, "verify", list)
+    assert plugin._instance_verify_static(None, False, *devices) is True
+
+
+def switch(host, plugin, name):
+    """TuneD makes the instances, saves the profile's name, and then applies."""
+    instance = SimpleNamespace()
+    plugin._instance_init(instance)
+    instance.options = tuned_host.load(host, name).options("epyc")
+    plugin._variables = tuned_host.daemon_variables(instance.options["plan"])
+    plugin._instance_apply_static(instance)
+
+
+@pytest.mark.parametrize(("before", "command"), [("site other", "profile site other"), ("", "auto_profile")])
+def test_reset_names_the_profile_before_ours(host, plugin, before, command):
+    for name, text in (("site", ""), ("other", ""), ("child", "include=epyc-hpc")):
+        host.put(f"{tuned_host.SITE_PROFILES}/{name}/tuned.conf", f"[main]\n{text}")
+    for earlier in ("other", before):
+        host.put(active_profile.ACTIVE, earlier)
+        for name in ("epyc-hpc", "epyc-hpc", "child", "epyc-eda"):
+            switch(host, plugin, name)
+    host.systemd.add("tuned.service", active=False)
+    assert f"`tuned-adm {command}`" in " ".join(life_cycle.reset(host).notes)

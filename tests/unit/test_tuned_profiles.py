@@ -5,7 +5,7 @@ import pytest
 from fake_host import busy_host
 from machines import M32, plan_for
 from tuned_epyc.bootloader import tuned_variable
-from tuned_epyc.bridge import hooks, published
+from tuned_epyc.bridge import children, hooks, published
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
 from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, write_entry
@@ -126,3 +126,35 @@ def test_the_dirty_limit_that_was_in_force_comes_back(host, ratio, size):
         host.put(path, "0")
     hooks.restore_dirty_limits(limits)
     assert [host.read(path) for path in paths] == [ratio, size]
+
+
+def test_from_tuned_2_26_the_common_part_alone_is_still_refused(host, monkeypatch):
+    """That version hands over the variables of every profile, even when there are none."""
+    import tuned.profiles
+
+    def load_profiles(loader, names, real=tuned.profiles.Loader.load):
+        loader._variables.add_from_cfg({})
+        return real(loader, names)
+
+    monkeypatch.setattr(tuned.profiles.Loader, "load", load_profiles)
+    assert "holds no plan" in load(host, "epyc-common").error.problem
+
+
+@pytest.mark.parametrize(
+    ("variables", "ignored"),
+    [
+        ("isolated_cores=8-15", ["isolated_cores in the profile's [variables]"]),
+        ("hugepages=8\nsite=x", ["hugepages in the profile's [variables]"]),
+        ("include=/etc/tuned/site.conf", ["isolated_cores in the profile's /etc/tuned/site.conf"]),
+        ("isolated_cores=${f:epyc:isolated:${epyc_plan}}", []),
+        ("include=/etc/tuned/epyc-lowlatency-variables.conf", []),
+    ],
+)
+def test_a_setting_in_a_childs_variables_is_not_ignored_in_silence(host, variables, ignored):
+    host.put("/etc/tuned/site.conf", "# housekeeping=0\nisolated_cores=8-15")
+    host.put("/etc/tuned/epyc-lowlatency-variables.conf", "idle=poll")
+    host.put(f"{SITE_PROFILES}/site/tuned.conf", f"[main]\ninclude=epyc-lowlatency\n[variables]\n{variables}")
+    fix = " has no effect on the plan. Set it in /etc/tuned/epyc-lowlatency-variables.conf."
+    expected = [start + fix for start in ignored]
+    assert [message for message in activate(host, "site") if "no effect" in message] == expected
+    assert children.base_of(host, "site") == ("epyc-lowlatency", expected)

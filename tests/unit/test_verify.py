@@ -517,12 +517,30 @@ def test_a_kernel_thread_that_starts_before_the_reboot_is_no_failure(booted):
     assert failure(host, "kthread.affinity").actual == "jbd2/sdb1-8 (pid 502): 0-31"
 
 
-@pytest.mark.parametrize("argument", ["rcu_nocbs=2-N", "rcu_nocbs=0-15:2/4"])
-def test_a_list_in_the_kernels_own_syntax_is_named_and_does_not_end_the_run(booted, argument):
+@pytest.mark.parametrize(
+    ("profile", "settings", "release", "status"),
+    [
+        ("lowlatency", "", "7.0.1", "failed"),
+        ("lowlatency", "load_balance = true", "6.12.0-55.el10", "failed"),
+        ("lowlatency", "load_balance = true", "7.0.1", "advice"),
+        ("kvm-host", "guests = dedicated", "6.18.2", "failed"),
+        ("kvm-host", "guests = dedicated", "7.3.8+deb13-amd64", "advice"),
+    ],
+)
+def test_from_linux_7_only_domain_isolation_rules_out_a_late_kernel_thread(booted, profile, settings, release, status):
+    host = booted(f"epyc-{profile}", settings)
+    host.put("/proc/sys/kernel/osrelease", release)
+    host.add_task(502, "jbd2/sdb1-8", KERNEL)
+    check = verdict(host)[1]["kthread.affinity"]
+    assert (check.status, "from Linux 7" in check.details[-1]) == (status, status == "advice")
+
+
+@pytest.mark.parametrize(("argument", "rcu"), [("rcu_nocbs=2-N", "unavailable"), ("rcu_nocbs=0-15:2/4", "passed")])
+def test_a_list_in_the_kernels_own_syntax_is_named_and_does_not_end_the_run(booted, argument, rcu):
     host = booted()
     host.put("/proc/cmdline", f"{argument} {host.read('/proc/cmdline')}")
     assert failure(host, "boot.cmdline").actual == f"{argument} is not in the plan"
-    assert verdict(host)[1]["kernel.rcu_nocbs"].status == "unavailable"
+    assert verdict(host)[1]["kernel.rcu_nocbs"].status == rcu
 
 
 @pytest.mark.parametrize(("uptime", "status"), [(31, 0), (900, 1)])

@@ -11,7 +11,6 @@ from tuned_epyc.bridge.packing import unpack
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.planning.profiles import full_name
 
 ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
@@ -71,6 +70,8 @@ def _load(host: Host, active: List[str]) -> Active:
 
     class Variables(profiles.variables.Variables):  # type: ignore[misc]
         def add_from_cfg(self, cfg: Options) -> None:
+            if not cfg:  # From 2.26, TuneD also calls this for a profile that has no variables.
+                return
             if "epyc_plan" not in cfg:
                 raise _Foreign
             seen.append(cfg)
@@ -92,23 +93,11 @@ def _load(host: Host, active: List[str]) -> Active:
     return Active(active, True, None, plan, sections, config.get_bool(consts.CFG_DAEMON, True))
 
 
-def base_of(host: Host, name: str) -> Optional[str]:
-    """The profile of ours that a child profile includes, or None if TuneD has no profile of this name."""
-    seen: List[Options] = []
-    logging.disable(logging.CRITICAL)
-    try:
-        # With variables that are never expanded, no profile's functions run.
-        _units(host, [name], _config(host), SimpleNamespace(expand=lambda text: text, add_from_cfg=seen.append))
-    except Exception as error:  # The loader raises whatever its parser does, and TuneD may not be installed.
-        if not any(host.exists(f"/etc/tuned/{folder}{name}/tuned.conf") for folder in ("", "profiles/")):
-            return None
-        raise UserError(f"TuneD cannot load the profile {name}: {error}", "Mend it, or name one of ours.") from None
-    finally:
-        logging.disable(logging.NOTSET)
-    match = re.fullmatch(r"\$\{f:epyc:plan:([\w-]+)\}", seen[-1].get("epyc_plan", "") if seen else "")
-    if not match:
-        raise UserError(f"the profile {name} includes no epyc profile", "Add include=epyc-lowlatency to its [main].")
-    return full_name(match.group(1))
+def variables_of(host: Host, chosen: List[str], expand: Callable[[str], str] = str) -> Options:
+    """The merged [variables] of some profiles, as they are written. Without `expand`, no profile's functions run."""
+    found: Options = {}
+    _units(host, chosen, _config(host), SimpleNamespace(expand=expand, add_from_cfg=found.update))
+    return found
 
 
 def boot_options(host: Host, expand: Callable[[str], str]) -> Options:

@@ -6,14 +6,14 @@ import os
 from typing import Callable, Dict, List
 
 from tuned_epyc.bootloader import boot_record, loaders
-from tuned_epyc.bridge import active_profile, published
+from tuned_epyc.bridge import active_profile, children, limits_driver, previous_profile, published
 from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
 from tuned_epyc.host import ppd, systemd
 from tuned_epyc.host.system import CPU_FOLDER, RUN_FOLDER, Host
 from tuned_epyc.planning import plan as planner
-from tuned_epyc.planning import profiles, settings, settings_file
+from tuned_epyc.planning import profiles, settings_file
 from tuned_epyc.planning.plan import Plan
 
 NO_LATENCY_LIMIT = 2000000000  # The kernel's default for cpu_dma_latency, in microseconds.
@@ -35,8 +35,7 @@ def call(arguments: List[str]) -> str:
 
 def _plan(host: Host, profile: str) -> Plan:
     entries = settings_file.read_if_present(host.path(profiles.settings_path(profile)))
-    chosen = settings.build(profile, entries)
-    return planner.make(host.topology(), profile, chosen)
+    return planner.from_entries(host.topology(), profile, entries)
 
 
 def _latency(host: Host, plan: Plan) -> str:
@@ -87,7 +86,18 @@ def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
         # The unit comes after the record, which it reads, and does not wait for a boot loader's slow tools.
         messages += _queue_unit(host)
     is_skipped = options.get("skip_grub_config", "").lower() in ("1", "y", "yes", "t", "true")
+    variables = active_profile.variables_of(host, active_profile.names(host), expand)
+    messages += children.ignored_settings(host, plan.profile, variables) + limits_driver.warning(host, plan)
     return messages + _unapplied(options) + loaders.install(host, [] if is_skipped else arguments)
+
+
+def profile_being_replaced() -> str:
+    """TuneD writes the new profile's name only after it has made the plugins' instances."""
+    return Host().get(active_profile.ACTIVE) or ""
+
+
+def remember(replaced: str) -> List[str]:
+    return _attempt("record the previous profile", lambda: previous_profile.remember(Host(), replaced))
 
 
 def _unapplied(options: Dict[str, str]) -> List[str]:

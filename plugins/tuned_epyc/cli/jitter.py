@@ -175,8 +175,9 @@ def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, war
 def _cpus(host: Host, args: argparse.Namespace) -> Optional[CpuSet]:
     if args.workload is not None:
         return record.named(record.read(host), args.workload).cpus
+    present = host.cpus("online") | host.cpus("present")
     try:
-        return None if args.cpus is None else cpulist.parse(args.cpus)
+        return None if args.cpus is None else cpulist.parse(cpulist.spell_out(args.cpus, present))
     except UserError as error:
         raise error.at("--cpus") from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
-from tuned_epyc.bridge import active_profile, published
+from tuned_epyc.bridge import children, limits_driver, published
 from tuned_epyc.cli import repeats
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
@@ -104,15 +104,16 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     """
     topology, report = _load(args.topology)
     _warn_of_repeats(args.set)
-    about_child: Tuple[str, ...] = ()
+    reasons: List[str] = []
+    warnings: List[str] = []
     if args.profile is not None:
-        profile, about_child = _named_profile(args.profile)
+        profile, reasons, warnings = _named_profile(args.profile)
     else:
         active = (report or published.read_plan(Host())) if follow_active else None
         profile = active.profile if active and active.profile else default
-    chosen = settings.build(profile, settings_file.overridden(_entries(args, profile, report), args.set))
-    made = plan.make(topology, profile, chosen)
-    return made._replace(reasons=made.reasons + about_child)
+    made = plan.from_entries(topology, profile, settings_file.overridden(_entries(args, profile, report), args.set))
+    warnings += limits_driver.warning(Host(), made) if args.topology is None else []
+    return made._replace(reasons=(*made.reasons, *reasons), warnings=(*made.warnings, *warnings))
 
 
 def _warn_of_repeats(options: Iterable[str]) -> None:
@@ -123,15 +124,16 @@ def _warn_of_repeats(options: Iterable[str]) -> None:
         values[entry.key] = entry.text
 
 
-def _named_profile(name: str) -> Tuple[str, Tuple[str, ...]]:
-    """Our own profile for the name, and a reason to add to the plan if the name is that of a child."""
+def _named_profile(name: str) -> Tuple[str, List[str], List[str]]:
+    """Our own profile for the name and, if the name is that of a child, reasons and warnings to add to the plan."""
     try:
-        return profiles.full_name(name), ()
+        return profiles.full_name(name), [], []
     except UserError:
-        base = active_profile.base_of(Host(), name)
-        if base is None:
+        found = children.base_of(Host(), name)
+        if found is None:
             raise
-    return base, (f"{name} includes {base}. What its own sections add, such as boot arguments, is not shown.",)
+    base, warnings = found
+    return base, [f"{name} includes {base}. What its own sections add, such as boot arguments, is not shown."], warnings
 
 
 def plan_in_force(args: argparse.Namespace, default: str) -> Plan:

@@ -100,10 +100,14 @@ def _count(amount: str, page: int, memory: Optional[int]) -> int:
         return int(amount)
     if amount.endswith("%"):
         if not memory:
-            raise UserError("hugepages: the topology does not give the size of memory", "Write a count or a size.")
+            raise UserError(
+                "hugepages: the topology does not give the size of memory", "Write a count or a size, such as 1G."
+            )
         count = int(memory * float(amount[:-1]) / 100) // page
         if not count and float(amount[:-1]):
-            raise UserError(f"hugepages: {amount} of a node is less than one page", "Ask for more, or use 2M pages.")
+            raise UserError(
+                f"hugepages: {amount} of a node is less than one page", "Write hugepages = 1, or use 2M pages."
+            )
         return count
     count, rest = divmod(units.parse_size(amount), page)
     if rest:

@@ -27,10 +27,10 @@ def parse(text: str) -> Tuple[str, ...]:
     for argument in arguments:
         # A root shell later reads the arguments from TuneD's files, so no shell syntax may get through.
         if not re.fullmatch(r"[A-Za-z0-9_.,:=/+@-]+", argument):
-            fix = "Use only letters, digits and _.,:=/+@- in a kernel argument."
+            fix = "Use only letters, digits and _.,:=/+@- in a kernel argument, as in mce=ignore_ce."
             raise UserError(f"{quoted(argument)} has a character that is not allowed", fix)
         if argument[0] in "=," or argument[-1] == ",":
-            fix = "Separate arguments by spaces alone, and put none around =."
+            fix = "Separate arguments by spaces alone, and put none around =, as in mce=ignore_ce rcu_nocb_poll."
             raise UserError(f"{quoted(argument)} is not a kernel argument", fix)
     return arguments
 

@@ -1,15 +1,16 @@
 """The plan: a pure function of a machine, a profile and its settings."""
 
-from typing import NamedTuple, Optional, Tuple
+from typing import Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import boot_args, cautions, hugepages, kernel_args, split
+from tuned_epyc.planning import boot_args, cautions, hugepages, kernel_args, limits, split
 from tuned_epyc.planning.hugepages import Reservation
-from tuned_epyc.planning.settings import Settings
+from tuned_epyc.planning.refusals import CPU_KEYS, Blame
+from tuned_epyc.planning.settings import Entry, Settings, build, read_entry
 
 
 class Plan(NamedTuple):
@@ -42,15 +43,48 @@ class Plan(NamedTuple):
         return NO_CPUS
 
 
-def make(topology: Topology, profile: str, settings: Settings) -> Plan:
-    if settings.isolation == "dynamic" and topology.cgroup_v1:
-        fix = "Boot with systemd.unified_cgroup_hierarchy=1 first, or keep isolation = boot."
-        raise UserError("isolation = dynamic needs cgroup v2, and this machine runs cgroup v1", fix)
-    topology = split.with_ccx_map(topology, settings.ccx_map)
-    chosen = split.divide(topology, profile, settings)
-    pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)
-    housekeeping, isolated = split.at_next_boot(topology, settings, chosen)
-    arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
+def from_entries(topology: Topology, profile: str, written: Sequence[Entry]) -> Plan:
+    """The plan for settings as a user wrote them. A refusal names the line."""
+    present = topology.online | topology.offline
+    entries = [e._replace(text=cpulist.spell_out(e.text, present)) if e.key in CPU_KEYS else e for e in written]
+    blame = Blame(topology, profile, entries)
+    for entry in entries:
+        try:
+            read_entry(profile, entry)
+        except UserError as error:
+            raise blame.with_value(entry, error) from None
+    plan = make(topology, profile, build(profile, entries), entries)
+    return plan._replace(warnings=plan.warnings + tuple(_about_empty_list(plan, entries)))
+
+
+def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
+    """Other profiles refuse an empty isolated_cores, and a template's unset variable often leaves one."""
+    if any(entry.key == "housekeeping" and entry.text for entry in entries):
+        return
+    for entry in entries:
+        if entry.key == "isolated_cores" and not entry.text:
+            result = f"CPUs {cpulist.to_text(plan.isolated)} are" if plan.isolated else "nothing is"
+            yield f"{entry.place}: isolated_cores is empty, so by default {result} isolated. Name CPUs, or take it out."
+
+
+def make(topology: Topology, profile: str, settings: Settings, entries: Sequence[Entry] = ()) -> Plan:
+    """`entries` are the lines that the settings came from, for messages."""
+    blame, lists = Blame(topology, profile, entries), ("isolated_cores", "housekeeping")
+    with blame.on("isolation"):
+        if settings.isolation == "dynamic" and topology.cgroup_v1:
+            fix = "Boot with systemd.unified_cgroup_hierarchy=1 first, or keep isolation = boot."
+            raise UserError("isolation = dynamic needs cgroup v2, and this machine runs cgroup v1", fix)
+    with blame.on("ccx_map"):
+        topology = split.with_ccx_map(topology, settings.ccx_map)
+    with blame.on(*lists):
+        chosen = split.divide(topology, profile, settings)
+        housekeeping, isolated = split.at_next_boot(topology, settings, chosen)
+    with blame.on("hugepages"):
+        pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)
+    with blame.on("boost_limit"):
+        limits.check(settings.boost_limit, chosen.isolated)
+    with blame.on("boot_args_add", *lists):
+        arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
     warnings = cautions.warnings(topology, profile, settings, chosen) + hugepages.warnings(topology, pages)
     reasons = chosen.reasons + tuple(split.near_nics(topology, settings, chosen))
     if not generations.is_epyc(topology.processor):

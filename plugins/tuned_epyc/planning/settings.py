@@ -6,7 +6,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.machine.model import CpuSets
-from tuned_epyc.planning import hugepages, kernel_args, profiles, trimming, values
+from tuned_epyc.planning import hugepages, kernel_args, limits, profiles, trimming, values
 
 
 class Settings(NamedTuple):
@@ -19,6 +19,8 @@ class Settings(NamedTuple):
     load_balance: bool = True
     idle: str = "c1"
     boost: str = "default"
+    boost_limit: limits.Boost = limits.Boost()
+    power_limit: str = "default"
     fair_server: str = "on"
     migration_cost_ns: Optional[int] = None
     hugepages: "hugepages.Request" = hugepages.Request()
@@ -47,6 +49,8 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "load_balance": values.switch,
     "idle": values.choice("c1", "poll", "default"),
     "boost": values.choice("on", "off", "default"),
+    "boost_limit": limits.parse_boost,
+    "power_limit": limits.parse_power,
     "fair_server": values.choice("on", "off"),
     "migration_cost_ns": values.nanoseconds,
     "hugepages": hugepages.parse,
@@ -72,20 +76,27 @@ def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
     chosen = {}
     places = {}
     for entry in entries:
-        try:
-            _check_key(entry.key)
-            if entry.text:
-                chosen[entry.key], places[entry.key] = _read(profile, entry.key, entry.text), entry.place
-        except UserError as error:
-            raise error.at(f"{entry.place}: {entry.key}" if entry.key in Settings._fields else entry.place) from None
+        value = read_entry(profile, entry)
+        if entry.text:
+            chosen[entry.key], places[entry.key] = value, entry.place
     if "housekeeping" in chosen and "isolated_cores" in chosen:
         problem = (
             f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']}) are both set"
         )
         raise UserError(problem, "Keep only one of the two: the remaining CPUs form the other set.")
     if chosen.get("nic_queues", "default") != "default" and not chosen.get("nic"):
-        raise UserError(f"{places['nic_queues']}: nic_queues is set, but no NIC is named", "Name the NICs in nic.")
+        fix = "Name the NICs in nic, or write nic_queues = default."
+        raise UserError(f"{places['nic_queues']}: nic_queues is set, but no NIC is named", fix)
     return Settings(**{**defaults, **chosen})
+
+
+def read_entry(profile: str, entry: Entry) -> Any:
+    """The entry's value, or None if it is empty."""
+    try:
+        _check_key(entry.key)
+        return _read(profile, entry.key, entry.text) if entry.text else None
+    except UserError as error:
+        raise error.at(f"{entry.place}: {entry.key}" if entry.key in Settings._fields else entry.place) from None
 
 
 def _check_key(key: str) -> None:

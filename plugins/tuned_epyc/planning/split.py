@@ -26,7 +26,7 @@ def with_ccx_map(topology: Topology, ccxs: CpuSets) -> Topology:
     split_cores = union(core for core in topology.cores if len(set(map(owner.get, core))) > 1)
     for cpus, fault in ((repeated, "repeats"), (topology.online - named, "leaves out"), (split_cores, "separates")):
         if cpus:
-            fix = "Put each core, with all its threads, in exactly one list: ccx_map = 0-7; 8-15"
+            fix = "Put each core, with all its threads, in exactly one list."
             raise UserError(f"ccx_map {fault} CPUs {cpulist.to_text(cpus)}", fix)
     return topology._replace(ccxs=within(ccxs, topology.online), l3_bytes=None)
 

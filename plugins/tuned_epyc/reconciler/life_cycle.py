@@ -1,7 +1,7 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
 from tuned_epyc.bootloader import additions, boot_record, loaders
-from tuned_epyc.bridge import active_profile, published, waiting
+from tuned_epyc.bridge import active_profile, previous_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import one_line
 from tuned_epyc.host import systemd
@@ -98,6 +98,7 @@ def reset(host: Host) -> Outcome:
             names = " ".join(active_profile.names(host))
             _turn_off(host)
             outcome.changes.append(f"turned off the profile {names}")
+            outcome.notes.extend(previous_profile.way_back(host))
     _clear_boot_entry(host, ours, outcome)
     outcome.notes.extend(loaders.leftovers(host))
     with outcome.attempt("withdraw the plan"):

@@ -101,7 +101,7 @@ def _rcu(context: Context, late: str) -> Check:
     try:
         asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
     except UserError:
-        # The kernel also accepts 2-N and 0-15:2/4. No plan has such a list, so boot.cmdline reports the argument.
+        # The kernel also accepts 2-N. No plan has such a list, so boot.cmdline reports the argument.
         return unavailable("kernel.rcu_nocbs", wanted, "the running kernel's rcu_nocbs is not a plain CPU list")
     return _same_cpus(context, "kernel.rcu_nocbs", "RCU offloaded", expected, threads & asked, late)
 

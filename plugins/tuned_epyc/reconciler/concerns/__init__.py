@@ -15,6 +15,7 @@ from tuned_epyc.reconciler.concerns import (
     irqbalance,
     irqs,
     kthreads,
+    limits,
     named_threads,
     nic_queues,
     partitions,
@@ -60,6 +61,7 @@ REST = [
     Concern(priorities, ["thread-priority"]),
     Concern(scheduler, ["file"]),
     Concern(boost, ["file"]),
+    Concern(limits, ["boost-limit", "power-limit"]),
     Concern(slices, ["allowed-cpus"]),
     PARTITIONS,  # No partition is valid until the system's slices have given up its CPUs.
     Concern(services, ["unit"]),

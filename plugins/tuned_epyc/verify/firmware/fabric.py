@@ -1,11 +1,12 @@
 """The power limit and the fabric's P-state of each socket, through HSMP."""
 
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Tuple
 
+from tuned_epyc.host import hsmp
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import HPC, KVM_HOST
-from tuned_epyc.verify.firmware import dmi, hsmp
+from tuned_epyc.verify.firmware import dmi
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen
 
 # The share of the configured speed that counts as full speed. Below 1, because DMI rounds speeds.
@@ -13,8 +14,9 @@ _FULL_SPEED = 0.97
 
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:
-    if plan.profile == HPC:
-        expected, fix = "the power limit at its maximum", "Set cTDP and PPL to the part's maximum in the firmware."
+    if plan.profile == HPC and plan.settings.power_limit in ("default", "max"):
+        expected = "the power limit at its maximum"
+        fix = "Set cTDP and PPL to the part's maximum in the firmware, or set power_limit = max."
         yield Rule("firmware.power_limit", expected, fix, lambda: _on_each_socket(_power, host, plan))
     if plan.profile != KVM_HOST:
         expected, fix = "the memory clock of P-state P0", "Set APBDIS to 1 and the SoC P-state to P0 in the firmware."
@@ -27,14 +29,21 @@ def _on_each_socket(look: Callable[[Host, int], Finding], host: Host, plan: Plan
     return Finding(all(finding.good for finding in found), "; ".join(lines))
 
 
+def _ask(host: Host, socket: int, question: hsmp.Message) -> Tuple[int, ...]:
+    try:
+        return hsmp.send(host, socket, question)
+    except OSError as error:
+        raise Unseen(str(error)) from None
+
+
 def _power(host: Host, socket: int) -> Finding:
-    limit, most = (hsmp.ask(host, socket, question)[0] for question in (hsmp.POWER_LIMIT, hsmp.POWER_LIMIT_MAX))
+    limit, most = (_ask(host, socket, question)[0] for question in (hsmp.POWER_LIMIT, hsmp.POWER_LIMIT_MAX))
     return Finding(limit >= most, f"may draw {limit / 1000:g} W of {most / 1000:g} W")
 
 
 def _clocks(host: Host, socket: int) -> Finding:
     """HSMP gives the clocks and not the P-state. Memory that runs below its configured speed is not in P0."""
-    fabric, memory = hsmp.ask(host, socket, hsmp.FCLK_MCLK)
+    fabric, memory = _ask(host, socket, hsmp.FCLK_MCLK)
     speed = dmi.speed(dmi.slots(host))
     if not speed:
         raise Unseen("DMI does not give the memory's speed")
