@@ -80,7 +80,7 @@ def look(tmp_path):
     [
         ("boost", "lowlatency", {BOOST: 1}, ADVICE, "boost is on"),
         ("boost", "lowlatency", {BOOST: 0}, PASSED, "boost is off"),
-        ("boost", "hpc", {f"{CPU_FOLDER}/cpu0/cpufreq/boost": 0}, ADVICE, "boost is off"),
+        ("boost", "hpc", {f"{CPU_FOLDER}/cpufreq/policy0/boost": 0}, ADVICE, "boost is off"),
         ("boost", "hpc", {}, UNAVAILABLE, "no cpufreq driver"),
         ("c_states", "lowlatency", DEEP, ADVICE, "offers C2"),
         ("c_states", "lowlatency", NO_DEEP, PASSED, "no C-state"),

@@ -108,6 +108,7 @@ class Statement(NamedTuple):
     unavailable: str = ""  # Why the machine cannot show or do this.
     notes: Sequence[str] = ()
     strict: bool = True  # False if a healthy host can differ now and then, so that verify only advises.
+    if_refused: str = ""  # What to tell the user in the run in which the kernel refuses a knob.
 
 
 class Context(NamedTuple):

@@ -70,6 +70,8 @@ class _Run:
             if statement.unavailable:
                 self.outcome.notes.append(f"{statement.id} is unavailable: {statement.unavailable}")
             self._write_all(due, restoring=False)
+            if statement.if_refused and any(want.knob.key in self.journal.kernel_managed for want in due):
+                self.outcome.notes.append(f"{statement.id} is unavailable: {statement.if_refused}")
             self._report_failed(statement.id)
 
     def _is_due(self, want: Want) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Iterator, Optional
 
+from tuned_epyc.host import boost
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
@@ -18,12 +19,12 @@ def rules(host: Host, plan: Plan) -> Iterator[Rule]:
     expected = "SMT as the application prefers" if smt is None else f"SMT {on_off(smt)}"
     fix = "Enable SMT in the firmware, and boot without nosmt." if smt else "Disable SMT in the firmware."
     yield Rule("firmware.smt", expected, fix, lambda: _smt(host, plan, smt))
-    if plan.profile in _BOOST:
-        # An explicit boost setting is the site's decision, and replaces the profile's advice.
-        boost = {"on": True, "off": False}.get(plan.settings.boost, _BOOST[plan.profile])
+    # An explicit boost setting is the site's decision, and replaces the profile's advice.
+    fast = {"on": True, "off": False}.get(plan.settings.boost, _BOOST.get(plan.profile))
+    if fast is not None:
         fix = "Enable Core Performance Boost in the firmware."
-        fix = fix if boost else "Set boost = off, or in the firmware disable or cap boost (Fmax). Linux sees no cap."
-        yield Rule("firmware.boost", f"boost {on_off(boost)}", fix, lambda: _boost(host, plan, boost))
+        fix = fix if fast else "Set boost = off, or in the firmware disable or cap boost (Fmax). Linux sees no cap."
+        yield Rule("firmware.boost", f"boost {on_off(fast)}", fix, lambda: _boost(host, bool(fast)))
     if plan.profile in _C_STATES:
         deep = _C_STATES[plan.profile]
         fix = f"{'Enable' if deep else 'Disable'} Global C-state Control in the firmware."
@@ -36,13 +37,17 @@ def _smt(host: Host, plan: Plan, wanted: Optional[bool]) -> Finding:
     return Finding(wanted in (None, active), f"SMT is {on_off(active)}" + (" in the kernel" if by_kernel else ""))
 
 
-def _boost(host: Host, plan: Plan, wanted: bool) -> Finding:
+def _boost(host: Host, wanted: bool) -> Finding:
     """Ignores the cpb CPU flag: some kernels set the flag on every Zen processor, whatever the firmware says."""
-    state = host.get(f"{CPU_FOLDER}/cpufreq/boost")
-    state = state or host.get(f"{CPU_FOLDER}/cpu{plan.topology.boot_cpu}/cpufreq/boost")
-    if state not in ("0", "1"):
+    try:
+        states = boost.read(host).in_effect
+    except OSError as error:
+        raise Unseen(f"cannot read a boost switch: {error.strerror}") from None
+    if not states:
         raise Unseen("no cpufreq driver offers a boost switch")
-    return Finding((state == "1") == wanted, f"boost is {on_off(state == '1')}")
+    if len(set(states)) > 1:
+        return Finding(False, f"boost is on in {sum(states)} of {len(states)} cpufreq policies")
+    return Finding(states[0] == wanted, f"boost is {on_off(states[0])}")
 
 
 def _c_states(host: Host, plan: Plan, wanted: bool) -> Finding:
