@@ -248,7 +248,20 @@ def test_sev(look):
 def test_the_checklist_names_links_only_between_sockets(look):
     assert "xGMI link width: forced to x16" in look(topology=genoa(sockets=2))["checklist"].details
     check = look()["checklist"]
-    assert (check.status, len(check.details)) == (ADVICE, 5)
+    assert (check.status, len(check.details)) == (ADVICE, 13)
+
+
+@pytest.mark.parametrize(
+    "words, profile, has, lacks",
+    [
+        ("2933 MT/s", "lowlatency", {"topology": machine()}, {"topology": genoa()}),
+        ("7F32", "lowlatency", {}, {"boost": "off"}),
+        ("9654", "hpc", {}, {"boost": "off"}),
+    ],
+)
+def test_the_checklist_has_only_the_items_that_apply(look, words, profile, has, lacks):
+    assert words in " ".join(look({}, profile, **has)["checklist"].details)
+    assert words not in " ".join(look({}, profile, **lacks)["checklist"].details)
 
 
 @pytest.mark.parametrize("profile", PROFILES)
