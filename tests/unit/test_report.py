@@ -117,6 +117,14 @@ def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):
     assert here == {**there, "workloads": [], "topology": {**there["topology"], "irqs": 0}}
 
 
+def test_a_report_keeps_the_complaints_of_hwloc_but_not_the_names_in_them(site, xml, saved):
+    site.remove(published.PLAN)
+    members = collect.collect(site, xml, ("trader7 is odd",)).members
+    assert "trader7" not in "".join(members.values())
+    for made in (json.loads(members["plan.json"]), plan_from(saved(**members))):
+        assert made["topology"]["complaints"] == ["removed is odd"]
+
+
 def test_options_override_a_report(saved, tmp_path):
     path = saved()
     assert plan_from(path, "--profile", "hpc")["settings"]["idle"] == "poll"

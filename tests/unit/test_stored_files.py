@@ -38,6 +38,7 @@ MACHINE = GUEST._replace(
     distances=((0, 0, 10), (0, 1, 32), (1, 0, 32), (1, 1, 10)),
     devices=(Device("0000:41:00.0", "network", ("eth0",), GUEST.nodes[1].cpus),),
     irqs=40,
+    complaints=("Ignoring a node.",),
 )
 CAUSE = Cause("task", "cron", "task cron", 3, 900, "Stop it.")
 CPU = CpuResult(8, 10**9, 10**7, 100, 3, *[500] * 5, 0, [CAUSE], [Bin(398, 3)], [Slot(5, 3, 500)], [Event(5, 500)])
@@ -48,7 +49,7 @@ BLAME = found.Blame([CULPRIT], [found.Sibling(8, 9, 10**9, TIME, TIME, ["gzip (p
 SEEN = [found.Period(0, TIME, 3, 1, 1, "ip")], [found.Sighting(TIME, 3, "ip")]
 WATCHED = found.WatchedCpu(8, "feed", 3, 1, 1, TIME, TIME, [CAUSE], *SEEN)
 WATCH = found.Watch(*RUN[:4], False, 10**9, [WATCHED], RUN.unmeasured, RUN.warnings, BLAME)
-SUMMARY = {"schema_version": 1, "profile": "epyc-hpc", "irqs": 40, "cgroup_v1": False}
+SUMMARY = {"schema_version": 1, "profile": "epyc-hpc", "irqs": 40, "cgroup_v1": False, "complaints": ["Odd."]}
 
 
 def fields(data, path=()):
@@ -84,8 +85,9 @@ def broken(data, nullable, unread):
             others = [v for v in OF_EACH_TYPE if type(v) is not type(good)]
             others = [v for v in others if v is not None or path[-1] not in nullable]
             yield from ((f"{path} = {value}", changed(data, path, value)) for value in others)
-            # An earlier release has fewer settings, and knows less about a device.
-            if isinstance(path[-1], str) and path[0] != "settings" and path[-1] not in ("pci_class", "pci_id", "rdma"):
+            # An earlier release has fewer settings, knows less about a device, and drops hwloc's complaints.
+            later = ("pci_class", "pci_id", "rdma", "complaints")
+            if isinstance(path[-1], str) and path[0] != "settings" and path[-1] not in later:
                 yield f"{path} missing", changed(data, path, MISSING)
 
 

@@ -274,6 +274,8 @@ def test_sev_without_capabilities():
     assert (sev.usual("sev", ROME).cbitpos, sev.usual("snp", GENOA).cbitpos) == (47, 51)
     with pytest.raises(UserError):
         sev.usual("sev", Processor())
+    with pytest.raises(UserError):
+        sev.usual("sev", Processor("AMD EPYC", 0x1A, 0x50))
 
 
 @pytest.mark.parametrize(("old", "new", "cause"), [('"q35"', '"pc"', "q35"), (' firmware="efi"', "", "UEFI")])

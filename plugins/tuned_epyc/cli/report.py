@@ -7,7 +7,7 @@ import os
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import hwloc
+from tuned_epyc.machine import complaints, hwloc
 from tuned_epyc.verify.report import archive
 from tuned_epyc.verify.report.collect import collect
 
@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.path.lexists(args.file):
         raise UserError(f"{args.file} already exists", "Choose another name, or remove that file first.")
-    found = collect(Host(), hwloc.export())
+    exported = hwloc.run()
+    found = collect(Host(), exported.out, complaints.parse(exported.err))
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")
     options.warn(found.problems)

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import ParseError
 
 from tuned_epyc import cpulist, files, process, units
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.machine import hwloc_xml
+from tuned_epyc.machine import complaints, generations, hwloc_xml
 from tuned_epyc.machine.model import Topology
 
 LIMIT_MB = 64
@@ -18,17 +18,26 @@ LIMIT_MB = 64
 _ENVIRONMENT = {"HWLOC_COMPONENTS": "-x86,-gl,-opencl,-cuda,-nvml,-rsmi,-levelzero"}
 # Disallowed CPUs are included so that the caller's cpuset cannot shrink the plan.
 _EXPORT = ["--of", "xml", "--disallowed", "--whole-io", "--no-icaches", "--ignore", "L1Cache", "--ignore", "L2Cache"]
+# Our own addition to a synthetic description, for which hwloc has no syntax.
+_PROCESSOR = re.compile(r"(?<!\S)processor=(\S*)")
 _CAPTURE = "Capture the machine again with `lstopo-no-graphics --disallowed --whole-io machine.xml`."
 
 
 def load(source: Optional[str] = None) -> Topology:
     """Reads this machine if `source` is None."""
-    topology = from_export(export(source), source or "this machine")
-    return with_live_facts(topology, "/") if source is None else topology
+    topology = _from_result(run(source), source or "this machine")
+    if source is None:
+        return with_live_facts(topology, "/")
+    named = [] if os.path.exists(source) else _PROCESSOR.findall(source)
+    return topology._replace(processor=generations.processor_named(named[-1])) if named else topology
 
 
 def from_capture(data: bytes, name: str) -> Topology:
-    return from_export(export_capture(data, name), name)
+    return _from_result(_run_on_capture(data, name), name)
+
+
+def _from_result(result: process.Result, name: str) -> Topology:
+    return from_export(result.out, name)._replace(complaints=complaints.parse(result.err))
 
 
 def from_export(xml: str, name: str) -> Topology:
@@ -59,12 +68,21 @@ def read_file(path: str) -> bytes:
 
 def export(source: Optional[str] = None) -> str:
     """The source as hwloc XML. Captures go through lstopo too, so that the parser sees only one XML version."""
+    return run(source).out
+
+
+def export_capture(data: bytes, name: str) -> str:
+    return _run_on_capture(data, name).out
+
+
+def run(source: Optional[str] = None) -> process.Result:
+    """Like `export`, but with lstopo's stderr too."""
     if source is None:
         # Ranking CPUs reads ACPI CPPC registers, which interrupts each CPU. hwloc before 2.8 lacks the flag.
         result = _lstopo(["--flags", "no_cpukinds"])
         result = _lstopo([]) if result.status else result
     elif is_file(source):
-        return export_capture(read_file(source), source)
+        return _run_on_capture(read_file(source), source)
     else:
         result = _lstopo(_input_options(source))
     if result.status:
@@ -72,13 +90,13 @@ def export(source: Optional[str] = None) -> str:
         what = "this machine" if source is None else quoted(source)
         cause = result.err.partition("\n")[0] or f"lstopo exited with status {result.status}"
         raise UserError(f"hwloc cannot read {what}: {cause}", fix if source else "Reinstall hwloc.")
-    return result.out
+    return result
 
 
-def export_capture(data: bytes, name: str) -> str:
+def _run_on_capture(data: bytes, name: str) -> process.Result:
     result = _lstopo(["--if", "xml", "--input", "/dev/stdin"], data.decode("utf-8-sig", "replace"))
     if not result.status:
-        return result.out
+        return result
     if re.search(rb'<topology version="[3-9]', data[:1000]):
         fix = "Install hwloc 2.10 or later, or capture with `lstopo-no-graphics --export-xml-flags v2 machine.xml`."
         raise UserError(f"{name} is in hwloc's XML format 3, which the installed hwloc cannot read", fix)
@@ -95,6 +113,7 @@ def _input_options(source: str) -> List[str]:
         return ["--if", "fsroot", "--input", os.path.abspath(source)]
     if not re.search(r":\s*[0-9]|^[0-9 ]+$", source):
         raise UserError(f"the topology file {source} does not exist", "Check the path. " + _CAPTURE)
+    source = _PROCESSOR.sub("", source).strip()
     _check_synthetic_size(source)
     # hwloc before 2.8 rejects units such as GiB, so convert sizes to bytes.
     in_bytes = re.sub(r"(?i)(?<=[a-z]=)[0-9]+[kmgt]ib", lambda size: str(units.parse_size(size.group())), source)

@@ -57,6 +57,7 @@ class Topology(NamedTuple):
     processor: Processor = Processor()
     irqs: Optional[int] = None  # Device interrupts that can be moved; known only on the live machine.
     cgroup_v1: bool = False
+    complaints: Tuple[str, ...] = ()  # What hwloc said was wrong with the machine as it read it.
 
     @property
     def online(self) -> CpuSet:

@@ -25,6 +25,7 @@ def to_json(topology: Topology) -> Dict[str, Any]:
         "logical_order": list(topology.logical_order),
         "irqs": topology.irqs,
         "cgroup_v1": topology.cgroup_v1,
+        "complaints": list(topology.complaints),
     }
 
 
@@ -46,6 +47,7 @@ def from_json(data: Any) -> Topology:
         processor=field(data, "processor", Processor),
         irqs=field(data, "irqs", Optional[int]),
         cgroup_v1=field(data, "cgroup_v1", bool),
+        complaints=tuple(field(data, "complaints", List[str])) if "complaints" in data else (),
     )
     # A node may have no CPUs, and a kernel may report no dies.
     levels.update(nodes=tuple(n.cpus for n in topology.nodes if n.cpus), dies=topology.dies or topology.sockets)

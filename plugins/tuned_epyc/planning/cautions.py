@@ -4,7 +4,7 @@ from typing import Iterator, List
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import to_text, union
-from tuned_epyc.machine import generations
+from tuned_epyc.machine import doubts, generations
 from tuned_epyc.machine.model import CpuSets, Topology, split_by
 from tuned_epyc.planning import kernel_args, profiles
 from tuned_epyc.planning.settings import Settings
@@ -38,9 +38,7 @@ def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iter
     memoryless = union(node.cpus for node in topology.nodes if node.memory == 0)
     if memoryless:
         yield f"CPUs {to_text(memoryless)} have no local memory. Fit memory to every node."
-    largest = max(len(topology.cores_in(ccx)) for ccx in topology.ccxs)
-    if generations.is_epyc(topology.processor) and largest > generations.MOST_CORES_PER_CCX:
-        yield f"An L3 is reported over {largest} cores, which no EPYC has. Give the real CCXs in ccx_map."
+    yield from doubts.about(topology, is_mapped=bool(settings.ccx_map))
     for name in settings.nic:
         device = topology.device(name)
         if device is None:

@@ -4,11 +4,11 @@ from typing import List, NamedTuple, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.machine.generations import MOST_CORES_PER_CCX
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles
 
 _CORES_PER_HOUSEKEEPER = 16
+_LARGEST_WHOLE_CCX = 16  # In cores.
 _MOST_SOCKETS = 2
 
 
@@ -54,10 +54,10 @@ def _auto_on(name: str, socket: CpuSet, topology: Topology, profile: str, nic_cp
     total = len(topology.cores_in(socket)) + _offline_cores(topology, socket)
     divisor, share = (2, "half") if profile == profiles.LOWLATENCY else (4, "a quarter")
     which = "its first CCX" if min(ccx) == min(socket) else "its first CCX away from the NICs"
-    if len(cores) * divisor <= total and len(cores) <= MOST_CORES_PER_CCX:
+    if len(cores) * divisor <= total and len(cores) <= _LARGEST_WHOLE_CCX:
         return _pick(name, ccx, f"{which}, whole, so that no isolated core shares an L3 with the system")
     taken = cores[: -(-total // _CORES_PER_HOUSEKEEPER)]
-    excess = f"{MOST_CORES_PER_CCX} cores" if len(cores) * divisor <= total else f"{share} of its cores"
+    excess = f"{_LARGEST_WHOLE_CCX} cores" if len(cores) * divisor <= total else f"{share} of its cores"
     return _pick(name, union(taken), f"{units.count(len(taken), 'core')} of {total}, as {which} is over {excess}")
 
 

@@ -47,6 +47,6 @@ def from_capabilities(mode: str, text: str, source: str) -> Launch:
 def usual(mode: str, processor: Processor) -> Launch:
     """The usual parameters of the processor's generation, for when libvirt's capabilities are not available."""
     known = generations.generation(processor)
-    if known is None:
+    if known is None or known.sev_c_bit is None:
         raise UserError(f"sev = {mode} needs libvirt's domain capabilities for this processor", _SAVE)
-    return Launch(mode, 47 if known.family == 0x17 else 51, 1)
+    return Launch(mode, known.sev_c_bit, 1)

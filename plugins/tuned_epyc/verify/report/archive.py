@@ -58,20 +58,24 @@ def unpack(data: bytes, path: str) -> Report:
     try:
         members = _members(data, path)
         # The summary comes first: a newer release's report may lack the members that this release expects.
-        profile, irqs, cgroup_v1 = stored_json.load(members[SUMMARY], _summary, path, "report", _AGAIN)
+        profile, facts = stored_json.load(members[SUMMARY], _summary, path, "report", _AGAIN)
         xml = members[TOPOLOGY]
     except EOFError:
         raise UserError(f"{path} is cut off", _AGAIN) from None
     except (OSError, zlib.error, tarfile.TarError, KeyError, TypeError, ValueError):
         raise UserError(f"{path} is damaged, or is not a report", _AGAIN + " Unpack any other archive first.") from None
     topology = hwloc.from_capture(xml, f"{TOPOLOGY} in {path}")
-    return Report(path, topology._replace(irqs=irqs, cgroup_v1=cgroup_v1), profile, members)
+    return Report(path, topology._replace(**facts), profile, members)
 
 
-def _summary(data: Any) -> Tuple[Optional[str], int, bool]:
+def _summary(data: Any) -> Tuple[Optional[str], Dict[str, Any]]:
+    """The profile, and the fields of the topology that hwloc's XML does not hold."""
     check_version(data, SCHEMA_VERSION)
     profile = field(data, "profile", Optional[str])
-    return profile and profiles.full_name(profile), field(data, "irqs", int), field(data, "cgroup_v1", bool)
+    facts = {"irqs": field(data, "irqs", int), "cgroup_v1": field(data, "cgroup_v1", bool)}
+    if "complaints" in data:
+        facts["complaints"] = tuple(field(data, "complaints", List[str]))
+    return profile and profiles.full_name(profile), facts
 
 
 def _members(data: bytes, path: str) -> Dict[str, bytes]:

@@ -3,7 +3,7 @@
 import json
 import platform
 import re
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import VERSION, files
 from tuned_epyc.bridge import active_profile, published
@@ -27,10 +27,11 @@ class Collected(NamedTuple):
     problems: List[str]
 
 
-def collect(host: Host, xml: str) -> Collected:
-    """`xml` is hwloc's export of the host."""
+def collect(host: Host, xml: str, complaints: Tuple[str, ...] = ()) -> Collected:
+    """`xml` is hwloc's export of the host. hwloc has mended that, so `complaints` must be kept beside it."""
     scrubber = Scrubber(name for path in _HOST_NAMES for name in re.findall(r"(?m)^[^#\s]+", host.get(path) or ""))
     topology = hwloc.with_live_facts(hwloc.from_export(xml, "this machine"), host.path("/"))
+    topology = topology._replace(complaints=complaints)
     found = Collected({archive.TOPOLOGY: scrubber.hwloc_xml(xml)}, [])
 
     def attempt(name: str, make: Callable[..., Any], *arguments: object) -> Any:
@@ -55,6 +56,7 @@ def collect(host: Host, xml: str) -> Collected:
         "plan_published": running is not None,
         "irqs": topology.irqs,
         "cgroup_v1": topology.cgroup_v1,
+        "complaints": list(map(scrubber.text, complaints)),
         "versions": _versions(host, xml, scrubber),
         "problems": found.problems,
     }
@@ -78,6 +80,7 @@ def _fresh(host: Host, topology: Topology, profile: str) -> Plan:
 def _plan(made: Plan, scrubber: Scrubber) -> str:
     data = scrubber.fields(stored.to_json(made), "boot_args", "warnings", "reasons")
     data["settings"] = scrubber.fields(data["settings"], *_FREE_TEXT)
+    data["topology"] = scrubber.fields(data["topology"], "complaints")
     data["topology"]["devices"] = [scrubber.fields(device, "names", "rdma") for device in data["topology"]["devices"]]
     return _dump(data)
 
