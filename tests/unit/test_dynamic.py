@@ -16,8 +16,8 @@ from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import unowned
 from tuned_epyc.owners import loans, table, this_host
 from tuned_epyc.reconciler import lending, life_cycle
-from tuned_epyc.status import report, survey
 from tuned_epyc.reconciler.concerns import pins
+from tuned_epyc.status import report, survey
 from tuned_epyc.workloads import file, record
 from tuned_host import activate, boot, reboot, verdict
 from workload_cases import check_random_edits, place
