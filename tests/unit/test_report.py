@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from machines import M32_TEXT, epyc_tune
 from planner import lstopo, refused
 from tuned_epyc import process
 from tuned_epyc.bridge import published
+from tuned_epyc.cli.report import status
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import plan, settings, settings_file, stored
@@ -47,7 +49,7 @@ boot_args_add = ip=10.20.30.40::10.20.30.1:255.255.255.0:trader7 rd.lvm.lv=vg_a/
 class Site(Host):
     def run(self, *command):
         answers = {"tuned-adm": "tuned-adm 2.20.0\n", "systemctl": "systemd 252 (252.39-1)\n"}
-        return process.Result(0, answers[command[0]], "")
+        return process.Result(0, answers.get(command[0], ""), "")
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def site(tmp_path, xml, monkeypatch):
 def saved(tmp_path, site, xml):
     def save(**changes):
         path = tmp_path / "report.tar.gz"
-        path.write_bytes(archive.pack({**collect.collect(site, xml).members, **changes}))
+        path.write_bytes(archive.pack({**collect.collect(site, xml, status).members, **changes}))
         return path
 
     return save
@@ -103,8 +105,11 @@ def test_no_byte_of_the_archive_identifies_the_site(saved):
 
 
 def test_the_parts_and_versions(site, xml):
-    members, problems = collect.collect(site, xml)
-    assert (len(members), problems) == (6, [])
+    members, problems = collect.collect(site, xml, status)
+    assert len(members) == 7
+    missing = ["epyc-workloads.conf", "workloads.json", "interrupts.txt", "epyc-tune.log"]
+    assert [problem.partition(" is left out: ")[0] for problem in problems] == missing
+    assert json.loads(members["report.json"])["problems"] == problems
     versions = json.loads(members["report.json"])["versions"]
     assert (versions["tuned"], versions["systemd"], versions["kernel"]) == ("2.20.0", "252", "6.1.0-removed")
     assert json.loads(members["verify.json"])["checks"][1]["details"][1] == "IRQ 9 (enx-0-rx-0)"
@@ -112,14 +117,14 @@ def test_the_parts_and_versions(site, xml):
 
 
 def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):
-    there, here = json.loads(collect.collect(site, xml).members["plan.json"]), plan_from(saved())
+    there, here = json.loads(collect.collect(site, xml, status).members["plan.json"]), plan_from(saved())
     assert (here["profile"], here["housekeeping"], here["settings"]["nic"]) == ("epyc-kvm-host", "0-3", "enx-0")
     assert here == {**there, "workloads": [], "topology": {**there["topology"], "irqs": 0}}
 
 
 def test_a_report_keeps_the_complaints_of_hwloc_but_not_the_names_in_them(site, xml, saved):
     site.remove(published.PLAN)
-    members = collect.collect(site, xml, ("trader7 is odd",)).members
+    members = collect.collect(site, xml, status, ("trader7 is odd",)).members
     assert "trader7" not in "".join(members.values())
     for made in (json.loads(members["plan.json"]), plan_from(saved(**members))):
         assert made["topology"]["complaints"] == ["removed is odd"]
@@ -145,7 +150,7 @@ def test_broken_settings_are_reported_and_fail_the_same_way_elsewhere(site, xml,
     published.withdraw(site)
     site.save("/etc/tuned/active_profile", "epyc-hpc\n")
     site.save("/etc/tuned/epyc-hpc-variables.conf", "# alice\n\nidel = poll\n")
-    members, problems = collect.collect(site, xml)
+    members, problems = collect.collect(site, xml, status)
     assert "plan.json" not in members
     assert "unknown setting 'idel'" in problems[0]
     assert "line 3: unknown setting 'idel'" in epyc_tune("plan", "--topology", saved()).stderr
@@ -156,12 +161,12 @@ def test_broken_settings_are_reported_and_fail_the_same_way_elsewhere(site, xml,
     [
         ("at 10.20.30.40, or fe80::ec4:7aff:fe1b:2c3d", "at removed, or removed"),
         ("2001:db8:0:1:2:3:4:5 0C-C4-7A-1B-2C-3D b859:9f03:00d4:1a2e", "removed removed removed"),
-        ("root=UUID=1A2B-3C4D is missing; BOOTIF=01-aa", "root=removed is missing; BOOTIF=removed"),
+        ("root=UUID=1A2B-3C4D is missing; BOOTIF=01-aa", "root=removed is missing; name1=removed"),
         ("ds=nocloud;s=http://seed/ serial=123456789.", "ds=removed;s=removed serial=removed."),
         ("in /boot/loader/entries/" + "3f" * 16 + "-6.1.conf,", "in /boot/loader/entries/removed-6.1.conf,"),
         ("in /docker/abc, in /user.slice/user-1000.slice/x.scope", "in /removed, in /user.slice/removed"),
         ("/sys/fs/cgroup/machine.slice/bank.scope/cpuset.cpus", "/sys/fs/cgroup/machine.slice/removed"),
-        ("WEB1 web1.lab.example db.lab.example web10", "removed removed db.removed web10"),
+        ("WEB1 web1.lab.example db.lab.example web10", "removed removed name1.removed name2"),
         ("enx001122334455 enx001122334466 enx001122334455", "enx-0 enx-1 enx-0"),
     ],
 )
@@ -181,6 +186,15 @@ def test_what_debugging_needs_stays(text):
     assert Scrubber(["web1"]).text(text) == text
 
 
+def test_an_archive_of_release_1_3_0_opens_whole():
+    path = Path(__file__).parent / "data/report-1.3.0.tar.gz"
+    members = archive.unpack(path.read_bytes(), str(path)).members
+    assert set(members) == {"report.json", "topology.xml", "plan.json", "verify.json", "epyc-kvm-host-variables.conf"}
+    then, now = json.loads(members["plan.json"]), plan_from(path)
+    assert (now["profile"], now["housekeeping"]) == ("epyc-kvm-host", "0-3")
+    assert (now["boot_args"], now["hugepages"]) == (then["boot_args"], then["hugepages"])
+
+
 def test_archives_that_are_not_reports(saved, tmp_path):
     def message(data):
         (tmp_path / "bad").write_bytes(data)
@@ -198,7 +212,7 @@ def test_archives_that_are_not_reports(saved, tmp_path):
 
 def test_a_link_in_an_archive_is_not_followed(site, xml, tmp_path):
     (tmp_path / "outside.xml").write_text(xml)
-    summary = collect.collect(site, xml).members["report.json"].encode()
+    summary = collect.collect(site, xml, status).members["report.json"].encode()
     with tarfile.open(tmp_path / "linked.tar.gz", "w:gz") as tar:
         file, link = tarfile.TarInfo("report.json"), tarfile.TarInfo("topology.xml")
         file.size, link.type, link.linkname = len(summary), tarfile.SYMTYPE, str(tmp_path / "outside.xml")

@@ -1,15 +1,21 @@
-"""Save the topology, settings, plan, verify's result and versions in one tar.gz, without host
-names, serial numbers or addresses. `--topology FILE` plans from the archive on any machine."""
+"""Save the topology, settings, plan, workloads, verify's result, status, interrupts, the unit's log
+and versions in one tar.gz. Only words and values that are known to be safe are kept.
+`--topology FILE` plans from the archive on any machine."""
 
 import argparse
 import os
+from typing import Any, Dict
 
+from tuned_epyc.bridge import published
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import complaints, hwloc
+from tuned_epyc.owners import table
+from tuned_epyc.status import report, survey
 from tuned_epyc.verify.report import archive
 from tuned_epyc.verify.report.collect import collect
+from tuned_epyc.workloads import record
 
 EXAMPLE = "epyc-tune report machine.tar.gz\nepyc-tune plan --topology machine.tar.gz"
 
@@ -22,11 +28,20 @@ def run(args: argparse.Namespace) -> int:
     if os.path.lexists(args.file):
         raise UserError(f"{args.file} already exists", "Choose another name, or remove that file first.")
     exported = hwloc.run()
-    found = collect(Host(), exported.out, complaints.parse(exported.err))
+    found = collect(Host(), exported.out, status, complaints.parse(exported.err))
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")
     options.warn(found.problems)
     return EXIT_OK
+
+
+def status(host: Host) -> Dict[str, Any]:
+    """Asks no hypervisor, because a libvirtd that hangs must not hold up a report. /proc shows the running guests."""
+    plan = published.read_plan(host)
+    if plan is None:
+        raise UserError("no plan is published", "Run `epyc-verify`, which says why.")
+    workloads = record.read(host)
+    return report.as_json(survey.take(plan, workloads, table.live(host, plan, workloads), [], host, []))
 
 
 def _create(path: str, data: bytes) -> None:

@@ -19,6 +19,8 @@ from tuned_epyc.units import MIB
 
 SCHEMA_VERSION = 1
 SUMMARY, TOPOLOGY, PLAN, VERIFY = "report.json", "topology.xml", "plan.json", "verify.json"
+WORKLOADS, PLACEMENT = "epyc-workloads.conf", "workloads.json"
+STATUS, INTERRUPTS, LOG = "status.json", "interrupts.txt", "epyc-tune.log"
 
 _FOLDER = "epyc-report/"
 _AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary file."

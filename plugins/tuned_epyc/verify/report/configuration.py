@@ -1,0 +1,129 @@
+"""The report's copies of what the site has asked for: its settings and workloads, and the plans that follow."""
+
+import re
+from collections import Counter
+from typing import Any, Callable, Dict, Iterable
+
+from tuned_epyc import files
+from tuned_epyc.errors import UserError
+from tuned_epyc.host.system import Host
+from tuned_epyc.planning import profiles, settings, settings_file, stored
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Entry, Settings
+from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
+from tuned_epyc.workloads import file, record
+from tuned_epyc.workloads.model import Placed, Workload
+
+_ARGUMENT_LISTS = ("boot_args_add", "boot_args_drop")
+# The parsers refuse the angle brackets, so a line that was refused on the machine is refused elsewhere too.
+_REFUSED = f"<{REMOVED}>"
+_SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
+_THREAD_NAME_BYTES = 15
+
+
+def allow_misspelt_keys(host: Host, scrubber: Scrubber) -> None:
+    """A key that is one letter away from ours tells nothing about the site, and explains its refusal."""
+    for path in (*map(profiles.settings_path, profiles.DEFAULTS), file.PATH):
+        for key in re.findall(r"(?m)^\s*(\w+)\s*=", (host.get(path) or "").lower()):
+            if any(_is_near(key, ours) for ours in (*Settings._fields, *Workload._fields)):
+                scrubber.allow(key)
+
+
+def _is_near(key: str, ours: str) -> bool:
+    return all(sum((Counter(one) - Counter(other)).values()) <= 1 for one, other in ((key, ours), (ours, key)))
+
+
+def plan(made: Plan, scrubber: Scrubber) -> Dict[str, Any]:
+    fixed = ("profile", "boot_args", "settings", "processor", "address", "kind", "pci_class", "pci_id")
+    data: Dict[str, Any] = scrubber.tree(stored.to_json(made), *fixed)
+    data["boot_args"] = [scrubber.argument(argument) for argument in made.boot_args]
+    data["settings"] = {key: _setting(key, text, scrubber) for key, text in data["settings"].items()}
+    for device, shown in zip(made.topology.devices, data["topology"]["devices"]):
+        shown["names"] = [scrubber.name(name) for name in device.names]
+    return data
+
+
+def settings_text(host: Host, profile: str, scrubber: Scrubber) -> str:
+    """Empty if the profile has no settings file."""
+
+    def value(entry: Entry) -> str:
+        spelling = settings.to_text(settings.build(profile, [entry]))[entry.key]
+        return entry.text and _setting(entry.key, spelling, scrubber)
+
+    path = profiles.settings_path(profile)
+    if not host.exists(path):
+        return ""
+    return _copy(host.path(path), "settings file", lambda line: _line(line, Settings._fields, value, scrubber))
+
+
+def workloads_text(host: Host, scrubber: Scrubber) -> str:
+    def copied(line: str) -> str:
+        section = _SECTION.fullmatch(line)
+        if section:
+            return f"[{scrubber.name(section.group(1).strip())}]"
+        return _line(line, Workload._fields, lambda entry: _workload_value(entry, scrubber), scrubber)
+
+    return _copy(host.path(file.PATH), "workloads file", copied)
+
+
+def placement(host: Host, scrubber: Scrubber) -> str:
+    workloads = record.read(host)
+    if not workloads:
+        raise UserError("no workload is placed", "Run `epyc-tune apply`.")
+    return record.to_text([_placed(placed, scrubber) for placed in workloads]) + "\n"
+
+
+def _copy(path: str, what: str, copied: Callable[[str], str]) -> str:
+    """Line numbers and mistakes stay, so the copy gives the same errors elsewhere."""
+    text = settings_file.decode(files.read_limited(path, what, settings_file.LIMIT_MB), path)
+    return "\n".join(map(copied, settings_file.lines(text))).rstrip("\n") + "\n"
+
+
+def _line(line: str, keys: Iterable[str], value: Callable[[Entry], str], scrubber: Scrubber) -> str:
+    """`value` gives the safe form of a valid value, and raises UserError for any other."""
+    try:
+        entry = settings_file.parse_line(line, "")
+    except UserError:
+        return REMOVED
+    if entry is None:
+        return ""
+    if entry.key not in keys:
+        return f"{entry.key if scrubber.is_simple(entry.key) else scrubber.placeholder(entry.key)} = {_REFUSED}"
+    try:
+        return f"{entry.key} = {value(entry)}"
+    except UserError:
+        return f"{entry.key} = {entry.text if scrubber.is_simple(entry.text) else _REFUSED}"
+
+
+def _setting(key: str, text: str, scrubber: Scrubber) -> str:
+    if key in _ARGUMENT_LISTS:
+        return " ".join(map(scrubber.argument, text.split()))
+    return _valid_value(text, scrubber)
+
+
+def _valid_value(text: str, scrubber: Scrubber) -> str:
+    """On a host called node0, taking out the host's name would damage `hugepages = node0:64`."""
+    return text if scrubber.is_public(text) else scrubber.text(text)
+
+
+def _workload_value(entry: Entry, scrubber: Scrubber) -> str:
+    workload = file.build("any", "", [entry])
+    if entry.key == "threads":
+        named = ((_thread(pattern, scrubber), priority) for pattern, priority in workload.threads)
+        return " ".join(f"{pattern}:fifo{priority}" if priority else pattern for pattern, priority in named)
+    if entry.key in ("units", "irqs"):
+        return " ".join(map(scrubber.name, getattr(workload, entry.key)))
+    return scrubber.name(entry.text) if entry.key == "near" else _valid_value(entry.text, scrubber)
+
+
+def _thread(pattern: str, scrubber: Scrubber) -> str:
+    name = scrubber.name(pattern)
+    return name if name == pattern or len(name) <= _THREAD_NAME_BYTES else scrubber.placeholder(pattern)
+
+
+def _placed(placed: Placed, scrubber: Scrubber) -> Placed:
+    entries = tuple(entry._replace(text=_workload_value(entry, scrubber)) for entry in placed.workload.entries)
+    return placed._replace(
+        workload=placed.workload._replace(name=scrubber.name(placed.name), entries=entries),
+        threads={_thread(pattern, scrubber): cpu for pattern, cpu in placed.threads.items()},
+    )
