@@ -87,6 +87,11 @@ def test_a_report_plans_the_same_machine_and_does_not_name_it(tuned):
     content = out(tuned, "tar -xOf /root/report.tar.gz")
     for private in ["secret-host", *out(tuned, "cat /sys/class/net/e*/address /etc/machine-id").split()]:
         assert private not in content
+    member = "tar -xOf /root/report.tar.gz epyc-report/"
+    assert "Local timer interrupts" in out(tuned, member + "interrupts.txt")
+    assert json.loads(out(tuned, member + "status.json"))["isolated"] == steps.ISOLATED
+    assert "Match IRQs, kernel threads and services to the EPYC plan" in out(tuned, member + "epyc-tune.log")
+    assert any("workloads.json" in line for line in json.loads(out(tuned, member + "report.json"))["problems"])
     plans = [
         json.loads(out(tuned, f"epyc-tune plan --format json {o}")) for o in ("", "--topology /root/report.tar.gz")
     ]
