@@ -47,14 +47,14 @@ def live_export(monkeypatch, source):
     """Runs the real lstopo with the options for the live machine, but makes it read `source`."""
     run = process.run
     monkeypatch.setattr(process, "run", lambda words, *rest, **named: run([*words, "-i", str(source)], *rest, **named))
-    return hwloc.export()
+    return hwloc.run().out
 
 
 def test_reading_this_machine_does_not_rank_its_cpus(tmp_path, monkeypatch):
     for folder in (snapshot(tmp_path, M32) / "sys/devices/system/cpu").glob("cpu[0-9]*"):
         (folder / "cpufreq").mkdir()
         (folder / "cpufreq/cpuinfo_max_freq").write_text("3000000\n")
-    assert "<cpukind" in hwloc.export(str(tmp_path))
+    assert "<cpukind" in hwloc.run(str(tmp_path)).out
     version = [int(part) for part in re.findall(r"\d+", process.run(["lstopo-no-graphics", "--version"]).out)]
     assert ("<cpukind" in live_export(monkeypatch, tmp_path)) == (version < [2, 8])
 

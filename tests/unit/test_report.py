@@ -53,11 +53,12 @@ class Site(Host):
 
 
 @pytest.fixture
-def xml():
+def xml(tmp_path):
     """The real hwloc's export of a machine that is full of identifying names."""
     head, _, tail = lstopo("pack:1 [numa(memory=68719476736)] l3:4 core:4 pu:2").rpartition("</object>")
     head = head.replace("<info ", MACHINE_INFO + "<info ", 1)
-    exported = hwloc.export_capture(f"{head}{DEVICES}</object>{tail}".encode(), "the site")
+    (tmp_path / "site.xml").write_text(f"{head}{DEVICES}</object>{tail}")
+    exported = hwloc.run(str(tmp_path / "site.xml")).out
     assert all(secret in exported for secret in ("trader7", "SN998877", "b859", NIC, UUID))
     return exported
 
@@ -128,6 +129,11 @@ def test_a_report_keeps_the_complaints_of_hwloc_but_not_the_names_in_them(site, 
     assert "trader7" not in "".join(members.values())
     for made in (json.loads(members["plan.json"]), plan_from(saved(**members))):
         assert made["topology"]["complaints"] == ["removed is odd"]
+
+
+def test_a_cpu_list_in_the_kernels_form_survives(site, saved):
+    site.save("/etc/tuned/epyc-hpc-variables.conf", "isolated_cores = all,^0-7,^N")
+    assert plan_from(saved(), "--profile", "hpc")["isolated"] == "8-30"
 
 
 def test_options_override_a_report(saved, tmp_path):

@@ -121,8 +121,7 @@ def _request(args: argparse.Namespace) -> Request:
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
     pool = pools.of_caller(Host(), plan) if args.topology is None else pools.whole(plan)
     if args.cpus is not None:
-        present = plan.topology.online | plan.topology.offline
-        pool = pools.only(pool, plan, cpulist.parse(cpulist.spell_out(args.cpus, present)))
+        pool = pools.only(pool, plan, cpulist.parse(cpulist.spell_out(args.cpus, plan.topology.present)))
     pool = pools.near(pool, plan, args.near)
     owners = ownership.owners(args, plan, ownership.in_force(args, plan))
     if args.topology is not None:

@@ -66,17 +66,8 @@ def read_file(path: str) -> bytes:
     return files.read_limited(path, "topology file", LIMIT_MB)
 
 
-def export(source: Optional[str] = None) -> str:
-    """The source as hwloc XML. Captures go through lstopo too, so that the parser sees only one XML version."""
-    return run(source).out
-
-
-def export_capture(data: bytes, name: str) -> str:
-    return _run_on_capture(data, name).out
-
-
 def run(source: Optional[str] = None) -> process.Result:
-    """Like `export`, but with lstopo's stderr too."""
+    """lstopo's XML and stderr for the source. Captures go through it too, so that the parser sees one XML version."""
     if source is None:
         # Ranking CPUs reads ACPI CPPC registers, which interrupts each CPU. hwloc before 2.8 lacks the flag.
         result = _lstopo(["--flags", "no_cpukinds"])

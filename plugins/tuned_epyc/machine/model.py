@@ -64,6 +64,10 @@ class Topology(NamedTuple):
         return frozenset(self.logical_order)
 
     @property
+    def present(self) -> CpuSet:
+        return self.online | self.offline
+
+    @property
     def boot_cpu(self) -> int:
         return min(self.cores[0])
 

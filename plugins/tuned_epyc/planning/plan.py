@@ -9,8 +9,8 @@ from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import boot_args, cautions, hugepages, kernel_args, limits, split
 from tuned_epyc.planning.hugepages import Reservation
-from tuned_epyc.planning.refusals import CPU_KEYS, Blame
-from tuned_epyc.planning.settings import Entry, Settings, build, read_entry
+from tuned_epyc.planning.refusals import Blame
+from tuned_epyc.planning.settings import Entry, Settings, build, read_entry, spelled_out
 
 
 class Plan(NamedTuple):
@@ -45,8 +45,7 @@ class Plan(NamedTuple):
 
 def from_entries(topology: Topology, profile: str, written: Sequence[Entry]) -> Plan:
     """The plan for settings as a user wrote them. A refusal names the line."""
-    present = topology.online | topology.offline
-    entries = [e._replace(text=cpulist.spell_out(e.text, present)) if e.key in CPU_KEYS else e for e in written]
+    entries = [spelled_out(entry, topology.present) for entry in written]
     blame = Blame(topology, profile, entries)
     for entry in entries:
         try:

@@ -8,9 +8,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, to_text, union
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import split
-from tuned_epyc.planning.settings import Entry, Settings
-
-CPU_KEYS = ("isolated_cores", "housekeeping", "ccx_map")
+from tuned_epyc.planning.settings import CPU_KEYS, Entry, Settings
 
 
 class Blame:

@@ -39,6 +39,8 @@ class Entry(NamedTuple):
     place: str  # For messages: a file and line, or an option.
 
 
+CPU_KEYS = ("isolated_cores", "housekeeping", "ccx_map")
+
 _READERS: Dict[str, Callable[[str], Any]] = {
     "housekeeping": values.policy_or_cpus,
     "isolated_cores": values.cpus,
@@ -88,6 +90,11 @@ def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
         fix = "Name the NICs in nic, or write nic_queues = default."
         raise UserError(f"{places['nic_queues']}: nic_queues is set, but no NIC is named", fix)
     return Settings(**{**defaults, **chosen})
+
+
+def spelled_out(entry: Entry, present: CpuSet) -> Entry:
+    """The entry with numbers for `N` and `all`, so that it can be read without the machine."""
+    return entry._replace(text=cpulist.spell_out(entry.text, present)) if entry.key in CPU_KEYS else entry
 
 
 def read_entry(profile: str, entry: Entry) -> Any:

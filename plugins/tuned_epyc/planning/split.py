@@ -84,7 +84,7 @@ def near_nics(topology: Topology, settings: Settings, split: Split) -> Iterator[
 
 
 def _check_exist(key: str, cpus: CpuSet, topology: Topology) -> None:
-    present = topology.online | topology.offline
+    present = topology.present
     if cpus - present:
         problem = f"{key} names CPU {cpulist.to_text(cpus - present)}, which this machine does not have"
         raise UserError(problem, f"Choose from this machine's CPUs, {cpulist.to_text(present)}.")

@@ -71,7 +71,7 @@ def _variables(text: str) -> Dict[str, str]:
 def _environment(context: Context, theirs: Dict[str, Dict[str, str]]) -> str:
     """Bans every CPU that is not a target, because any ban turns off irqbalance's own detection of isolated CPUs."""
     topology = context.plan.topology
-    banned = (topology.online | topology.offline) - context.targets
+    banned = topology.present - context.targets
     lines = [f"{_MASK}={cpulist.to_mask(banned)}", f"{_LIST}={cpulist.to_text(banned)}"]
     bans = _kept_irqs(context)
     if bans:

@@ -24,7 +24,9 @@ class Collected(NamedTuple):
     problems: List[str]
 
 
-def collect(host: Host, xml: str, status: Callable[[Host], Dict[str, Any]], complaints: Tuple[str, ...] = ()) -> Collected:
+def collect(
+    host: Host, xml: str, status: Callable[[Host], Dict[str, Any]], complaints: Tuple[str, ...] = ()
+) -> Collected:
     """`xml` is hwloc's export of the host. hwloc has mended that, so its `complaints` must be kept beside it.
     `status` gives the JSON of that command, which lies in a later layer."""
     scrubber = Scrubber(name for path in _HOST_NAMES for name in re.findall(r"(?m)^[^#\s]+", host.get(path) or ""))
@@ -52,7 +54,9 @@ def collect(host: Host, xml: str, status: Callable[[Host], Dict[str, Any]], comp
         archive.LOG: lambda: activity.log(host, scrubber),
     }
     for name in profiles.DEFAULTS:
-        parts[archive.settings_name(name)] = functools.partial(configuration.settings_text, host, name, scrubber)
+        parts[archive.settings_name(name)] = functools.partial(
+            configuration.settings_text, host, name, topology.present, scrubber
+        )
     texts = {name: attempt(name, make) for name, make in parts.items()}
     summary = {
         "schema_version": archive.SCHEMA_VERSION,

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any, Callable, Dict, Iterable
 
 from tuned_epyc import files
+from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import profiles, settings, settings_file, stored
@@ -43,11 +44,11 @@ def plan(made: Plan, scrubber: Scrubber) -> Dict[str, Any]:
     return data
 
 
-def settings_text(host: Host, profile: str, scrubber: Scrubber) -> str:
+def settings_text(host: Host, profile: str, present: CpuSet, scrubber: Scrubber) -> str:
     """Empty if the profile has no settings file."""
 
     def value(entry: Entry) -> str:
-        spelling = settings.to_text(settings.build(profile, [entry]))[entry.key]
+        spelling = settings.to_text(settings.build(profile, [settings.spelled_out(entry, present)]))[entry.key]
         return entry.text and _setting(entry.key, spelling, scrubber)
 
     path = profiles.settings_path(profile)
