@@ -10,7 +10,7 @@ from tuned_epyc.errors import FAULTS
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import plan, profiles, settings, settings_file
+from tuned_epyc.planning import plan, profiles, settings_file
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.report import activity, archive, configuration, machine, verdict
 from tuned_epyc.verify.report.scrub import Scrubber
