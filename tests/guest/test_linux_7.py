@@ -1,4 +1,4 @@
-"""epyc-lowlatency on Linux 7, where only domain isolation keeps new kernel threads away. The tests are steps."""
+"""epyc-lowlatency on Linux 7, where nohz_full no longer keeps kernel threads away. The tests are steps."""
 
 import services
 import steps
@@ -15,7 +15,7 @@ def start_a_kernel_thread(guest):
 
 
 def kernel_offenders(guest):
-    return [line for line in steps.offenders(guest) if line.split()[1] not in ("vendor", "hot", "log")]
+    return [line for line in steps.offenders(guest, "4-15") if line.split()[1] not in ("vendor", "hot", "log")]
 
 
 def test_from_install_to_a_verified_reboot(guest):
@@ -25,19 +25,22 @@ def test_from_install_to_a_verified_reboot(guest):
     assert verify(guest, 0)["kthread.affinity"]["status"] == "passed"
 
 
-def test_in_the_dynamic_mode_the_unit_moves_kernel_threads_and_workqueues_off_the_free_ccx(guest):
-    steps.configure_lowlatency(guest, "isolation = dynamic\n")
+def test_in_the_dynamic_mode_the_unit_keeps_kernel_threads_and_workqueues_off_the_free_ccxs(guest):
+    """Node 1 gets no housekeeping CPU, so Linux wants that node's own threads on isolated CPUs."""
+    steps.configure_lowlatency(guest, "isolation = dynamic\nhousekeeping = 0-3\n")
     activate(guest, "epyc-lowlatency")
     guest.reboot()
-    guest.run("epyc-tune apply")
-    assert verify(guest, 0)["workqueue.unbound"]["status"] == "passed"
+    checks = verify(guest, 0)
+    assert [checks[name]["status"] for name in ("kthread.affinity", "workqueue.unbound")] == ["passed"] * 2
+    assert start_a_kernel_thread(guest) == "0-3"
     assert kernel_offenders(guest) == []
 
 
-def test_a_thread_that_starts_later_is_advice_until_apply_moves_it(guest):
-    assert start_a_kernel_thread(guest) != HOUSEKEEPING
+def test_a_nodes_thread_that_the_kernel_moves_back_is_advice_until_apply(guest):
+    guest.run("cd /sys/devices/system/cpu/cpu15 && echo 0 >online && echo 1 >online")
     check = verify(guest, 0)["kthread.affinity"]
-    assert check["status"] == "advice" and "Linux 7" in " ".join(check["details"])
+    assert check["status"] == "advice"
+    assert all(words in " ".join(check["details"]) for words in ("kswapd1", "Linux 7"))
     guest.run("epyc-tune apply")
     assert kernel_offenders(guest) == []
 

@@ -13,8 +13,8 @@ from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 HIDDEN = "/proc hides the kernel's threads here"
 _LINUX_7 = (
-    "from Linux 7, new kernel threads may start on any CPU that is load-balanced, even with nohz_full. "
-    "Run `epyc-tune apply` after you mount a file system or load a driver"
+    "from Linux 7, nohz_full does not keep kernel threads away. On a node with no housekeeping CPU the kernel "
+    "can put that node's threads back on isolated CPUs, as it does when a CPU comes online"
 )
 
 
@@ -66,7 +66,8 @@ def state(context: Context) -> List[Statement]:
     is_linux_7 = int((context.host.get("/proc/sys/kernel/osrelease") or "0").partition(".")[0]) >= 7
     # These are the CPUs that the kernel itself keeps free of the threads that it starts later.
     reachable = (context.plan.isolated & context.online) - context.host.cpus("isolated" if is_linux_7 else "nohz_full")
-    is_exposed = is_linux_7 and reachable and not all(want.complies for want in wants)
+    # Other new threads inherit the mask that we give kthreadd, so the note has no place in the first run.
+    is_exposed = is_linux_7 and reachable and not all(want.complies for want in wants) and context.entries
     notes = [_LINUX_7] if is_exposed else []
     return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, notes, strict=not reachable)]
 
