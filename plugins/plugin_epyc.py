@@ -11,6 +11,9 @@ log = tuned.logs.get()
 
 try:
     from tuned_epyc.bridge import hooks
+
+    # Naming the newest hook here makes older modules fail now, and not later in TuneD's tuning thread.
+    from tuned_epyc.bridge.hooks import profile_being_replaced
 except ImportError:
     # A daemon that refused our profile before an upgrade still holds the old modules. TuneD would only log the error.
     log.console("The profile is not fully applied: TuneD has an older epyc plugin. Run `systemctl restart tuned`.")
@@ -31,7 +34,7 @@ class EpycPlugin(base.Plugin):
         instance._has_static_tuning = True
         instance._has_dynamic_tuning = False
         instance.dirty_limits = hooks.dirty_limits()
-        instance.replaced = hooks.profile_being_replaced()
+        instance.replaced = profile_being_replaced()
         instance.rolled_back = False
 
     def _instance_apply_static(self, instance: Any) -> None:

@@ -33,7 +33,10 @@ def parse(text: str) -> CpuSet:
 
 def spell_out(text: str, present: CpuSet) -> str:
     """Puts numbers in place of the kernel's words `all` and `N`, which mean every CPU of a machine and its last."""
-    return re.sub(r"\bN\b|(?<=-)n\b", str(max(present)), re.sub(r"(?i)\ball\b", "0-N", text))
+    last = max(present)
+    # A range that starts after the last CPU keeps its start, so that the refusal names a CPU that the user wrote.
+    ranged = re.sub(r"(?i)\b([0-9]{1,5}) ?- ?n\b", lambda match: f"{match[1]}-{max(int(match[1]), last)}", text)
+    return re.sub(r"\bN\b", str(last), re.sub(r"(?i)\ball\b", "0-N", ranged))
 
 
 def _range_bits(item: str, text: str) -> int:

@@ -100,11 +100,16 @@ def is_managed(number):
     return False
 
 
+def serves_managed_irq(name):
+    """A realtime kernel gives each IRQ a thread, which must run where its IRQ does."""
+    return name.startswith("irq/") and is_managed(name[len("irq/") :].partition("-")[0])
+
+
 def offenders(isolated):
     found = [
         f"thread {name} {tid}"
         for name, flags, mask, _, tid in threads()
-        if mask & isolated and not flags & PF_NO_SETAFFINITY
+        if mask & isolated and not flags & PF_NO_SETAFFINITY and not serves_managed_irq(name)
     ]
     for path in MASKS:
         if any(int(read(path).replace(",", ""), 16) >> cpu & 1 for cpu in isolated):

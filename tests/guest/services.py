@@ -61,5 +61,6 @@ def boot_with_workload(guest, settings=""):
     guest.reboot()
     checks = steps.verify(guest, 0)
     assert threads(guest, "feed")["hot"] == (str(planned(guest)["feed"]["threads"]["hot"]), 50)
-    assert {line.split()[1] for line in steps.offenders(guest)} == {"hot"}
+    offenders = steps.offenders(guest)
+    assert {line.split()[1] for line in offenders} == {"hot"}, offenders
     return checks

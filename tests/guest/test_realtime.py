@@ -39,13 +39,14 @@ def test_jitter_sees_the_injected_interruptions(guest):
     command = f"epyc-tune jitter --cpus {CPU} --duration {SECONDS} --format json"
     (cpu,) = json.loads(beside_the_intruder(guest, command, "epyc-sampler"))["cpus"]
     (cause,) = [cause for cause in cpu["causes"] if cause["name"] == "task intruder"]
-    print("jitter:", cause, {key: value for key, value in cpu.items() if key != "causes"})
+    print("jitter:", cause)
     assert 95 <= cause["count"] <= TIMES + 5
     assert cause["total_ns"] >= 95 * SHORTEST_NS
+    assert sum(row["interruptions"] for row in cpu["histogram"] if row["from_ns"] >= SHORTEST_NS) >= 95
 
 
 def test_osnoise_sees_them_too(guest):
-    count = f"-e osnoise:thread_noise --filter 'duration > {SHORTEST_NS}' --trigger hist:keys=comm"
+    count = f"--trace=trace.txt -e osnoise:thread_noise --filter 'duration > {SHORTEST_NS}' --trigger hist:keys=comm"
     command = f"rtla osnoise top -q -c {CPU} -d {SECONDS}s {count} && cat osnoise_thread_noise_hist.txt"
     shown = beside_the_intruder(guest, command, f"osnoise/{CPU}")
     print(shown)

@@ -94,7 +94,7 @@ def test_the_longest_gap_decides_the_status(tmp_path, limit, status):
         (["--cpus", ""], "names no CPU"),
         (["--cpus", "9000"], "CPU 9000: offline, or not in this machine"),
         (["--cpus", "16384"], "above the limit"),
-        (["--cpus", "all"], "--cpus: 'all' is not a CPU list"),
+        (["--cpus", "most"], "--cpus: 'most' is not a CPU list"),
         *((["--duration", word], "is not a number from") for word in ("0", "nan", "inf", "10s", "")),
         (["--threshold", "0"], "is not a number from"),
         (["--max-us", "-1"], "is not a number from"),

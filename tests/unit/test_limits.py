@@ -99,6 +99,11 @@ def test_a_limit_that_the_processor_cannot_take_fails_and_is_undone(host, driver
     assert (clocks(driver), list(driver.power)) == (FASTEST, [400000, 360000])
 
 
+def test_a_power_limit_over_the_maximum_is_refused_by_its_line(host, driver):
+    tuned_host.activate(host, "epyc-hpc", "idle = poll\npower_limit = 500")
+    assert "epyc-hpc-variables.conf, line 2: power_limit = 500" in tuned_host.verdict(host)[1]["unit.limits"].actual
+
+
 def test_verify_reads_both_limits_and_writes_nothing(host, driver):
     tuned_host.activate(host, "epyc-hpc", "boost_limit = 3000\npower_limit = 280")
     driver.writers.clear()
@@ -116,7 +121,7 @@ def test_without_the_driver_only_the_limits_are_refused(host):
     host.remove(hsmp.DEVICE)
     assert not warned(tuned_host.activate(host, "epyc-lowlatency", ""), "hsmp")
     said = tuned_host.activate(host, "epyc-lowlatency", "power_limit = max")
-    words = ("power_limit cannot be set", "no /dev/hsmp", "power_limit = default in /etc/tuned/epyc-lowlatency-var")
+    words = ("lowlatency-variables.conf, line 1: power_limit cannot be set", "no /dev/hsmp", "power_limit = default")
     assert warned(said, *words) and warned(life_cycle.apply(host).failures, *words)
     checks = tuned_host.verdict(host)[1]
     assert (checks["unit.limits"].status, checks["workqueue.unbound"].status) == ("failed", "passed")

@@ -122,3 +122,18 @@ def test_an_empty_isolated_cores_is_not_silent(profile, result):
     found = from_text("\nisolated_cores =", MACHINES[0], profile).warnings
     assert warned(found, "site.conf, line 2: isolated_cores is empty", result)
     assert not warned(from_text("isolated_cores =\nhousekeeping = 0-3", MACHINES[0], profile).warnings, "empty")
+
+
+def test_a_range_that_starts_after_the_last_cpu_is_refused_by_what_was_written():
+    assert "names CPU 40, which this machine does not have" in error_of("isolated_cores = 40-N").problem
+
+
+@pytest.mark.parametrize("text", ["isolated_cores = 2-N:1/2", "housekeeping = all:1/2\nboot_args_add = mce=off"])
+def test_a_list_that_is_too_long_for_the_boot_entry_gets_a_short_one(text):
+    error = error_of(text, SCATTERED)
+    assert error.problem.startswith("site.conf, line 1: the boot arguments take")
+    from_text(error.fix.split("This would work: ")[1], SCATTERED)
+
+
+def test_a_plain_description_gives_no_warning():
+    assert planned(topology=MACHINE_TEXT)["warnings"] == []

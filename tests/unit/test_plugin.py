@@ -64,13 +64,15 @@ def test_a_failure_while_applying_reaches_the_terminal(host, plugin):
     assert message.startswith("The profile is not fully applied: the variable epyc_plan holds no plan")
 
 
-def test_a_daemon_that_holds_an_earlier_releases_modules_says_to_restart_it(monkeypatch, request):
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_a_daemon_that_holds_an_earlier_releases_modules_says_to_restart_it(monkeypatch, request, has_hooks):
     import tuned.logs
 
     told = []
     monkeypatch.setattr(tuned.logs, "get", lambda: SimpleNamespace(console=told.append))
     monkeypatch.delattr("tuned_epyc.host.system.RUN_FOLDER")
-    for name in ("hooks", "published"):
+    monkeypatch.delattr(hooks, "profile_being_replaced")
+    for name in () if has_hooks else ("hooks", "published"):
         monkeypatch.delattr(f"tuned_epyc.bridge.{name}")
         monkeypatch.delitem(sys.modules, f"tuned_epyc.bridge.{name}")
     with pytest.raises(ImportError):
@@ -101,5 +103,7 @@ def test_reset_names_the_profile_before_ours(host, plugin, before, command):
         host.put(active_profile.ACTIVE, earlier)
         for name in ("epyc-hpc", "epyc-hpc", "child", "epyc-eda"):
             switch(host, plugin, name)
+    host.put(active_profile.ACTIVE, "deleted-child")
+    switch(host, plugin, "epyc-eda")
     host.systemd.add("tuned.service", active=False)
     assert f"`tuned-adm {command}`" in " ".join(life_cycle.reset(host).notes)

@@ -125,10 +125,10 @@ def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):
 
 def test_a_report_keeps_the_complaints_of_hwloc_but_not_the_names_in_them(site, xml, saved):
     site.remove(published.PLAN)
-    members = collect.collect(site, xml, status, ("trader7 is odd",)).members
+    members = collect.collect(site, xml, status, ("trader7 is not valid",)).members
     assert "trader7" not in "".join(members.values())
     for made in (json.loads(members["plan.json"]), plan_from(saved(**members))):
-        assert made["topology"]["complaints"] == ["removed is odd"]
+        assert made["topology"]["complaints"] == ["removed is not valid"]
 
 
 def test_a_cpu_list_in_the_kernels_form_survives(site, saved):

@@ -10,6 +10,7 @@ import pytest
 from fake_host import DEFAULT_IRQ, UNBOUND
 from machines import M32_TEXT, epyc_tune
 from planner import lstopo
+from tuned_epyc import process
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import report
 from tuned_epyc.planning import profiles, settings
@@ -39,7 +40,7 @@ def host(tmp_path, monkeypatch):
 def members(host, tmp_path, monkeypatch):
     def make():
         monkeypatch.setattr(report, "Host", lambda: host)
-        monkeypatch.setattr(report.hwloc, "export", lambda: xml)
+        monkeypatch.setattr(report.hwloc, "run", lambda: process.Result(0, xml, ""))
         assert report.run(argparse.Namespace(file=str(tmp_path / "report.tar.gz"))) == 0
         with tarfile.open(tmp_path / "report.tar.gz") as tar:
             return {each.name.partition("/")[2]: tar.extractfile(each).read().decode() for each in tar}

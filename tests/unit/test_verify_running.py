@@ -9,12 +9,12 @@ from fake_host import TIMER_LIST, FakeHost
 from machines import M32, machine
 from tuned_epyc import cmdline
 from tuned_epyc.bridge import published
-from tuned_epyc.host import ppd
+from tuned_epyc.host import apic, ppd
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
 from tuned_epyc.process import Result
 from tuned_epyc.verify import arguments, output, run
-from tuned_epyc.verify.firmware import layout, processor, security
+from tuned_epyc.verify.firmware import iommu, layout, processor, security
 from tuned_epyc.verify.firmware.rule import Unseen
 from tuned_host import CLOCK, SITE_PROFILES, THP, activate, boot, load, verdict
 
@@ -124,13 +124,14 @@ def test_no_check_takes_an_argument_of_init_for_the_kernels(booted):
         ("amd_iommu=off", "firmware.iommu", "amd_iommu=off turns the IOMMU off"),
     ],
 )
-def test_firmware_advice_goes_by_the_kernels_own_arguments(booted, line, rule_id, actual):
+def test_firmware_advice_goes_by_the_kernels_own_arguments(booted, monkeypatch, line, rule_id, actual):
     host = booted()
     host.put("/proc/cmdline", line)
     host.put(CPU_FOLDER + "/cpuidle/current_driver", "acpi_idle")
     host.put("/sys/bus/pci/drivers/ccp/0000:02:00.1/tsme_status", "0")
     host.put("/sys/firmware/acpi/tables/IVRS", "")
-    rules = [rule for topic in (processor, security) for rule in topic.rules(host, published.read_plan(host))]
+    monkeypatch.setattr(apic, "highest", lambda _: 31)
+    rules = [rule for topic in (processor, iommu, security) for rule in topic.rules(host, published.read_plan(host))]
     assert [rule.look().actual for rule in rules if rule.id == rule_id] == [actual]
 
 

@@ -111,8 +111,9 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     else:
         active = (report or published.read_plan(Host())) if follow_active else None
         profile = active.profile if active and active.profile else default
-    made = plan.from_entries(topology, profile, settings_file.overridden(_entries(args, profile, report), args.set))
-    warnings += limits_driver.warning(Host(), made) if args.topology is None else []
+    entries = settings_file.overridden(_entries(args, profile, report), args.set)
+    made = plan.from_entries(topology, profile, entries)
+    warnings += limits_driver.warning(Host(), made, entries) if args.topology is None else []
     return made._replace(reasons=(*made.reasons, *reasons), warnings=(*made.warnings, *warnings))
 
 

@@ -82,7 +82,9 @@ def make(topology: Topology, profile: str, settings: Settings, entries: Sequence
         pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)
     with blame.on("boost_limit"):
         limits.check(settings.boost_limit, chosen.isolated)
-    with blame.on("boot_args_add", *lists):
+    with blame.on(*lists):  # The additions are not to blame if the arguments are too long without them.
+        boot_args.build(profile, settings._replace(boot_args_add=()), housekeeping, isolated, pages)
+    with blame.on("boot_args_add"):
         arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
     warnings = cautions.warnings(topology, profile, settings, chosen) + hugepages.warnings(topology, pages)
     reasons = chosen.reasons + tuple(split.near_nics(topology, settings, chosen))

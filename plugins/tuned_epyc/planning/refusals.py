@@ -7,8 +7,11 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, to_text, union
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import split
+from tuned_epyc.planning import boot_args, split
 from tuned_epyc.planning.settings import CPU_KEYS, Entry, Settings
+
+# The boot arguments hold a list up to five times, and must still fit.
+_LONGEST_LIST = boot_args.SOFT_LIMIT // 5
 
 
 class Blame:
@@ -42,6 +45,8 @@ class Blame:
         written = _written(entry.text)
         wanted = written if entry.key == "isolated_cores" or not written else online - written
         isolated = union(core for core in self.topology.cores if core & wanted) - kept
+        if len(to_text(isolated)) > _LONGEST_LIST:
+            isolated = NO_CPUS
         if entry.key == "isolated_cores":
             return f"isolated_cores = {to_text(isolated or online - kept)}"
         return f"housekeeping = {to_text(online - isolated) if isolated and written & online else policy}"

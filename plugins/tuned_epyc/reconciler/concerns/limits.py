@@ -49,7 +49,9 @@ class PowerKnob(Knob):
 
 
 def state(context: Context) -> List[Statement]:
-    limits_driver.require(context.host, context.plan)
+    refusal = limits_driver.refusal(context.host, context.plan)
+    if refusal:
+        raise refusal
     return context.each(lambda make: make(context), [_boost, _power])
 
 
@@ -76,7 +78,8 @@ def _power(context: Context) -> Optional[Statement]:
         milliwatts = most if limit == "max" else int(limit) * 1000
         if milliwatts > most:
             problem = f"power_limit = {limit} is over the {most / 1000:g} W that socket {socket} allows"
-            raise UserError(problem, "Write power_limit = max, or raise cTDP in the firmware.")
+            place = limits_driver.place(context.host, context.plan, "power_limit")
+            raise UserError(f"{place}: {problem}", "Write power_limit = max, or raise cTDP in the firmware.")
         wants.append(_want(context, PowerKnob(socket), milliwatts))
     return Statement("cpu.power_limit", f"power_limit = {limit}", wants)
 

@@ -32,7 +32,9 @@ def status(data: Dict[str, Any], scrubber: Scrubber) -> Any:
     """`data` is what `status --format json` prints."""
     safe = scrubber.tree(data, "profile", "kind", "unit")
     for thread in (thread for cpu in safe["isolated_cpus"] for thread in cpu["threads"]):
-        thread["unit"] = scrubber.name(thread["unit"])
+        thread.update(unit=scrubber.name(thread["unit"]), name=scrubber.name(thread["name"]))
+    for owner in safe["owners"]:
+        owner["name"] = scrubber.name(owner["name"])
     return safe
 
 
