@@ -17,7 +17,7 @@ ctypes.CDLL(None).prctl(15, b"intruder")
 os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(10))
 for turn in range({TIMES}):
     os.sched_setaffinity(0, [{CPU}])
-    end = time.monotonic_ns() + {SHORTEST_NS} * 1.25
+    end = time.monotonic_ns() + {SHORTEST_NS} * 1.5
     while time.monotonic_ns() < end:
         pass
     time.sleep(0.1)

@@ -156,6 +156,7 @@ def test_an_edit_of_the_settings_that_is_not_applied(host, members):
 
 @pytest.mark.parametrize("cgroup", [f"/system.slice/big globex {PHRASE} {PIN}.service", f"/a, globex' {PHRASE}"])
 def test_cgroups_programs_and_guests(host, members, cgroup):
+    host.add_task(805, f"pin {PIN}", mask="28", cgroup="/system.slice/a.service")
     host.add_task(800, "initech", cgroup=cgroup)
     host.add_spinner(801, "initech-md", 12, cgroup=cgroup)
     host.add_spinner(802, "initech-gw", 12, policy=0, priority=0, cgroup=cgroup)
