@@ -38,7 +38,9 @@ def test_in_the_dynamic_mode_the_unit_keeps_kernel_threads_and_workqueues_off_th
 
 def test_a_nodes_thread_that_the_kernel_moves_back_is_advice_until_apply(guest):
     guest.run("cd /sys/devices/system/cpu/cpu15 && echo 0 >online && echo 1 >online")
-    check = verify(guest, 0)["kthread.affinity"]
+    checks = verify(guest, 1)
+    assert steps.failed(checks) == {"irq.affinity"}  # virtio-net spreads its IRQs again when a CPU comes online.
+    check = checks["kthread.affinity"]
     assert check["status"] == "advice"
     assert all(words in " ".join(check["details"]) for words in ("kswapd1", "Linux 7"))
     guest.run("epyc-tune apply")

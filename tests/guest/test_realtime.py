@@ -20,6 +20,7 @@ for turn in range({TIMES}):
     end = time.monotonic_ns() + {SHORTEST_NS} * 1.5
     while time.monotonic_ns() < end:
         pass
+    os.sched_setaffinity(0, [0])  # Python's own exit would be one more interruption.
     time.sleep(0.1)
 """
 
@@ -40,7 +41,7 @@ def test_jitter_sees_the_injected_interruptions(guest):
     (cpu,) = json.loads(beside_the_intruder(guest, command, "epyc-sampler"))["cpus"]
     (cause,) = [cause for cause in cpu["causes"] if cause["name"] == "task intruder"]
     print("jitter:", cause)
-    assert 95 <= cause["count"] <= TIMES + 5
+    assert 95 <= cause["count"] <= TIMES
     assert cause["total_ns"] >= 95 * SHORTEST_NS
     assert sum(row["interruptions"] for row in cpu["histogram"] if row["from_ns"] >= SHORTEST_NS) >= 95
 
