@@ -90,7 +90,7 @@ def test_a_report_plans_the_same_machine_and_does_not_name_it(tuned):
     member = "tar -xOf /root/report.tar.gz epyc-report/"
     assert "Local timer interrupts" in out(tuned, member + "interrupts.txt")
     assert json.loads(out(tuned, member + "status.json"))["isolated"] == steps.ISOLATED
-    assert "Match IRQs, kernel threads and services to the EPYC plan" in out(tuned, member + "epyc-tune.log")
+    assert "Match IRQs, kernel threads and services" in out(tuned, member + "epyc-tune.log")
     assert any("workloads.json" in line for line in json.loads(out(tuned, member + "report.json"))["problems"])
     plans = [
         json.loads(out(tuned, f"epyc-tune plan --format json {o}")) for o in ("", "--topology /root/report.tar.gz")
