@@ -5,7 +5,7 @@ import pytest
 import steps
 from steps import activate, out, verify
 
-RELEASE = "eb84d1b"
+COMMIT = "eb84d1b"
 AVAHI = "avahi-daemon.service avahi-daemon.socket"
 # What TuneD and the unit put back, unlike the values that follow the boot arguments.
 RESTORED = ("masked", "boot entry", "unit ", "/proc/sys/vm/", "/sys/devices/system/node/", "/run/tuned-epyc/")
@@ -20,7 +20,7 @@ def untuned(guest):
 
 
 def test_the_old_release_boots_with_a_service_that_its_generator_masked(guest, untuned):
-    steps.install_release(guest, RELEASE)
+    steps.install_release(guest, COMMIT)
     assert out(guest, "epyc-tune --version") == "epyc-tune 1.3.0"
     steps.configure_lowlatency(guest, "hugepages = 8\n")
     activate(guest, "epyc-lowlatency")
