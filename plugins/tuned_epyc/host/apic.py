@@ -43,7 +43,7 @@ def _enabled_ids(table: bytes) -> Iterator[int]:
 def by_cpu(host: Host) -> Dict[int, int]:
     """The id of each online CPU. The MADT has no CPU numbers, so this reads /proc/cpuinfo.
 
-    Call it only when the ids are needed: before Linux 5.19, opening that file interrupts the CPUs outside nohz_full.
+    Call it only when the ids are needed: on older kernels, opening that file interrupts the CPUs outside nohz_full.
     """
     pairs = re.findall(r"(?m)^processor\s*: (\d+)\n(?:.+\n)*?apicid\s*: (\d+)$", host.read("/proc/cpuinfo"))
     return {int(cpu): int(apic_id) for cpu, apic_id in pairs}

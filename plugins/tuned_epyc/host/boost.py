@@ -4,7 +4,6 @@ A policy boosts only if both are on. Under amd-pstate the machine's switch reads
 """
 
 import errno
-import re
 from typing import Dict, List, NamedTuple, Optional
 
 from tuned_epyc.host.system import CPU_FOLDER, Host
@@ -43,6 +42,6 @@ def _policies_start_at_zero(host: Host) -> bool:
 
     Before 6.6 the switch is a vendor's backport, in which only acpi-cpufreq is assumed to have that fault.
     """
-    release = [int(part) for part in re.findall(r"\d+", host.get("/proc/sys/kernel/osrelease") or "")[:2]]
+    release = host.kernel_release()
     driver = host.get(CPU_FOLDER + "/cpufreq/policy0/scaling_driver")
     return release < [6, 10] and (release >= [6, 6] or driver == "acpi-cpufreq")

@@ -4,6 +4,7 @@ import array
 import fcntl
 import glob
 import os
+import re
 import socket
 import struct
 import time
@@ -86,6 +87,10 @@ class Host:
     def command_line(self) -> List[str]:
         """All the words, with any -- and what follows it. cmdline.for_kernel() gives the kernel's own."""
         return cmdline.split(self.read("/proc/cmdline"))
+
+    def kernel_release(self) -> List[int]:
+        """The first two numbers, such as [6, 12]. Empty if /proc does not give them."""
+        return [int(part) for part in re.findall(r"\d+", self.get("/proc/sys/kernel/osrelease") or "")[:2]]
 
     def boot_id(self) -> str:
         return self.get("/proc/sys/kernel/random/boot_id") or "unknown"  # A chroot may have no /proc.

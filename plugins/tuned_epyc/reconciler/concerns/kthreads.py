@@ -63,10 +63,10 @@ def state(context: Context) -> List[Statement]:
     movable = [task for task in threads if task.is_movable and _irq_of(task) not in left_alone]
     expected = f"movable kernel threads {context.on_housekeeping}"
     wants = context.each(lambda task: _want(context, task), movable)
-    is_linux_7 = int((context.host.get("/proc/sys/kernel/osrelease") or "0").partition(".")[0]) >= 7
-    # These are the CPUs that the kernel itself keeps free of the threads that it starts later.
+    is_linux_7 = context.host.kernel_release() >= [7]
+    # The kernel may start later threads on these CPUs, so a thread that is found there is only advice.
     reachable = (context.plan.isolated & context.online) - context.host.cpus("isolated" if is_linux_7 else "nohz_full")
-    # Other new threads inherit the mask that we give kthreadd, so the note has no place in the first run.
+    # The note explains a thread that has come back. Before we have changed anything, none can have.
     is_exposed = is_linux_7 and reachable and not all(want.complies for want in wants) and context.entries
     notes = [_LINUX_7] if is_exposed else []
     return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, notes, strict=not reachable)]
