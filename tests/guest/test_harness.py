@@ -133,6 +133,24 @@ def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, mon
     guest.run("test -e /root/before && test ! -e /root/spoilt")
 
 
+def test_a_boot_that_ends_with_a_cpu_inside_an_interrupt_runs_again(guest, monkeypatch):
+    wait, ask, restart = guest._wait_for_boot, guest._qemu.ask, guest._qemu.restart_from_kept_disk
+
+    # The real fault is a race, so the monitor is made to report it.
+    def spoil(start, timeout):
+        wait(start, timeout)
+        guest.run("touch /root/spoilt; sync")
+        pause_while_idle(guest._qemu, 12)
+        stuck = {("info lapic", 12): "ISR\t 236"}
+        monkeypatch.setattr(guest._qemu, "ask", lambda line, cpu: stuck.get((line, cpu)) or ask(line, cpu))
+
+    monkeypatch.setattr(guest, "_wait_for_boot", spoil)
+    monkeypatch.setattr(guest._qemu, "restart_from_kept_disk", lambda: (monkeypatch.undo(), restart()))
+    with pytest.warns(UserWarning, match="CPU 12 idle inside an interrupt"):
+        guest.reboot()
+    guest.run("test ! -e /root/spoilt")
+
+
 def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, recwarn):
     warnings.simplefilter("ignore", ResourceWarning)
     guest.run("sed -i '/^\\s*initrd/d' /boot/grub/grub.cfg")
@@ -143,6 +161,6 @@ def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(g
 
     monkeypatch.setattr(emulator_faults, "STALE_CODE", re.compile("Unable to mount root"))
     guest.rollback()
-    with pytest.raises(harness.GuestError, match="the kernel panicked"):
+    with pytest.raises(harness.GuestError, match=r"(?s)the emulator ran stale code.*Unable to mount root"):
         guest.reboot()
     assert [str(warning.message).split(":")[0] for warning in recwarn] == ["the emulator ran stale code"]

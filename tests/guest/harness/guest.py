@@ -166,19 +166,30 @@ class Guest:
         self._qemu.keep_disk()
         self.qmp("cont")
         try:
+            fault = self._fault_in_boot(start, timeout)
+            # A new QEMU would lack the hot-plugged NIC.
+            if fault and not self._hotplugged:
+                # Once only, so that boot arguments that break the kernel still fail the test.
+                warnings.warn(f"the emulator {fault}: booting again\n{self.console_tail()}", stacklevel=1)
+                start = len(self._qemu.console_text())
+                self._qemu.restart_from_kept_disk()
+                fault = self._fault_in_boot(start, timeout)
+            if fault:
+                raise self._qemu.error(f"the emulator {fault}")
+        finally:
+            self._qemu.drop_kept_disk()
+
+    def _fault_in_boot(self, start, timeout):
+        """Wait for the boot, and return what the emulator did wrong, or None. Any other failure is raised."""
+        try:
             self._wait_for_boot(start, timeout)
         except host.GuestError:
             fault = emulator_faults.find(self._qemu.console_text()[start:], self._qemu)
-            # A new QEMU would lack the hot-plugged NIC.
-            if not fault or self._hotplugged:
+            if not fault:
                 raise
-            # Once only, so that boot arguments that break the kernel still fail the test.
-            warnings.warn(f"the emulator {fault}: booting again\n{self.console_tail()}", stacklevel=1)
-            start = len(self._qemu.console_text())
-            self._qemu.restart_from_kept_disk()
-            self._wait_for_boot(start, timeout)
-        finally:
-            self._qemu.drop_kept_disk()
+            return fault
+        # A boot can finish although an isolated CPU takes no interrupts. A job that is put there later hangs.
+        return emulator_faults.find("", self._qemu)
 
     def _wait_for_boot(self, start, timeout):
         self._qemu.wait_for_console(SSH_READY, start, timeout)
