@@ -18,6 +18,16 @@ def for_kernel(words: Sequence[str]) -> List[str]:
     return list(words[: words.index(END)] if END in words else words)
 
 
+def without(words: Sequence[str], unwanted: Sequence[str]) -> List[str]:
+    """Takes out the last copy of each unwanted word that the kernel gets."""
+    kept = for_kernel(words)[::-1]
+    for_init = words[len(kept) :]
+    for word in unwanted:
+        if word in kept:
+            kept.remove(word)
+    return [*reversed(kept), *for_init]
+
+
 def groups(words: Sequence[str]) -> List[List[str]]:
     """Each word alone, except that a count of huge pages stays with the size just before it, which it depends on."""
     found: List[List[str]] = []

@@ -199,15 +199,9 @@ class FakeHost(Host):
             raise OSError(refusal, os.strerror(refusal))
         self.put(f"/proc/irq/{number}/effective_affinity_list", str(min(cpus - self.full)))
 
-    def save(self, path, text):
-        super().save(path, text)
+    def save(self, path, *text_and_mode):
+        super().save(path, *text_and_mode)
         self.changed(path)
-
-    def edit(self, path, change):
-        is_changed = super().edit(path, change)
-        if is_changed:
-            self.changed(path)
-        return is_changed
 
     def remove(self, path):
         if self.exists(path):

@@ -5,8 +5,10 @@ import os
 import re
 import struct
 
+from fake_host import GRUB_TOOLS
 from tuned_epyc import process
 from tuned_epyc.process import Result
+from tuned_epyc.reconciler import life_cycle
 
 EFI_VARIABLES = "/sys/firmware/efi/efivars"
 SOURCE = "/etc/kernel/cmdline"
@@ -65,7 +67,11 @@ def kernel_install(host, esp, version, as_image=False):
     """systemd's 90-loaderentry.install and 60-ukify.install."""
     lines = host.read(SOURCE if host.exists(SOURCE) else "/proc/cmdline").splitlines()
     line = " ".join(
-        word for line in lines if not line.startswith("#") for word in line.split() if "initrd=" not in word
+        word
+        for line in lines
+        if not line.startswith("#")
+        for word in line.split()
+        if not word.startswith(("initrd=", "BOOT_IMAGE="))
     )
     if as_image:
         write_efi_file(host, f"{esp}/EFI/Linux/id-{version}.efi", line)
@@ -79,6 +85,7 @@ class Proxmox:
     def __init__(self, host, has_grub):
         self.host, self.has_grub, self.refreshes = host, has_grub, 0
         self.skipped, self.unmountable = set(), set()
+        reads_drop_ins(host)
         host.put("/etc/kernel/proxmox-boot-uuids", "AAAA-0001\nAAAA-0002\nDEAD-0003")
         for uuid in ("AAAA-0001", "AAAA-0002"):
             host.put(f"/dev/disk/by-uuid/{uuid}", "")
@@ -107,17 +114,56 @@ class Proxmox:
         return process.run([program, *(word.replace("/mnt", self.host.path(esp)) for word in words)])
 
 
-def grub_mkconfig(host):
-    """Reads /etc/default/grub and TuneD's file with a real shell, as grub-mkconfig and 00_tuned do."""
-    script = """. "$0/etc/default/grub"; . "$0/etc/tuned/bootcmdline"
-    echo '### END /etc/grub.d/00_header ###'
-    echo "set tuned_params=\\"$TUNED_BOOT_CMDLINE\\""
-    echo "menuentry 'Linux' {"
-    echo "linux /vmlinuz $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT"
-    echo "}" """
-    result = process.run(["sh", "-ec", script, host.root])
+def reads_drop_ins(host):
+    """Gives the host Debian's grub-mkconfig."""
+    with open(GRUB_TOOLS + "/../sbin/grub-mkconfig") as script:
+        host.put("/usr/sbin/grub-mkconfig", script.read())
+
+
+def _shell(host, script):
+    """Runs the script with a real shell, after the files that grub-mkconfig reads."""
+    drop_ins = host.glob("/etc/default/grub.d/*.cfg") if host.exists("/usr/sbin/grub-mkconfig") else []
+    sourced = "".join(f'. "$0{path}"\n' for path in ["/etc/default/grub", *drop_ins])
+    result = process.run(["sh", "-ec", sourced + script.replace("/etc/tuned/", "$0/etc/tuned/"), host.root])
     assert result.status == 0, result.err
     return result.out
+
+
+def _sections(host, scripts):
+    """grub-mkconfig's loop over /etc/grub.d, with 00_tuned as it was before TuneD 2.25."""
+    tuned = '. /etc/tuned/bootcmdline; echo "set tuned_params=\\"$TUNED_BOOT_CMDLINE\\""'
+    scripts = {"00_header": "echo load_env; echo 'set default=\"${saved_entry}\"'", "00_tuned": tuned, **scripts}
+    for path in host.glob("/etc/grub.d/0*"):
+        assert os.access(host.path(path), os.X_OK)
+        scripts[os.path.basename(path)] = host.read(path)
+    marked = "### BEGIN /etc/grub.d/{0} ###\n{1}### END /etc/grub.d/{0} ###\n"
+    return "".join(marked.format(name, _shell(host, scripts[name])) for name in sorted(scripts))
+
+
+def grub_mkconfig(host, kernels=("6.1",)):
+    """Debian's 10_linux: an entry, and a submenu with two for each kernel, whose every line is indented."""
+    entry = """entry() {
+        printf '%s\\n' "menuentry '$1' {" "linux /vmlinuz-$2 $3" "initrd /initrd-$2" "}" | sed "s/^/$indent/"
+    }
+    all="$GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT"
+    """
+    advanced = "".join(f'entry {k} {k} "$all"; entry {k}-recovery {k} "single $GRUB_CMDLINE_LINUX"\n' for k in kernels)
+    menu = f'entry Linux {kernels[0]} "$all"; echo "submenu Advanced {{"; indent="\t"\n{advanced}echo "}}"'
+    return _sections(host, {"10_linux": entry + menu})
+
+
+def grub2_mkconfig(host, replaces_options=True):
+    """Red Hat's 10_linux. Fedora's and RHEL 9's replace each entry's options, and RHEL 8's sets only kernelopts."""
+    line = " ".join(_shell(host, 'echo "ro $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT"').split())
+    if replaces_options:
+        if host.changed_at(SOURCE) < host.changed_at("/etc/default/grub"):
+            host.put(SOURCE, line)
+        for path in host.glob("/boot/loader/entries/*.conf"):
+            host.put(path, re.sub("(?m)^options.*", f"options {line}", host.read(path)))
+    if "epyc-tune apply --bls-entries" in (host.get("/etc/grub.d/11_tuned_epyc") or ""):
+        assert life_cycle.mend_bls_entries(host).failures == []
+    kernelopts = "set kernelopts='ro $GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT'"
+    host.put("/boot/grub2/grub.cfg", _sections(host, {"10_linux": f'echo "{kernelopts}"; echo blscfg'}))
 
 
 def grubby(host, ids):

@@ -28,9 +28,6 @@ class FakeSystemd:
         verb, *names = [word for word in arguments if not word.startswith("-")]
         if verb == "show":
             return Result(0, "\n\n".join(map(self._show, names)) + "\n", "")
-        if verb == "list-jobs":
-            job = self.units[names[0]].get("JobType")
-            return Result(0, f"7 {names[0]} {job} running\n" if job else "", "")
         if verb == "is-active":
             return Result(0, self.units[names[0]]["ActiveState"], "")
         for each in [[name] for name in names] if verb in ("mask", "unmask", "stop") else [names]:

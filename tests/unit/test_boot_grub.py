@@ -14,7 +14,19 @@ from tuned_epyc.bootloader import boot_record, loaders, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Unknown
 from tuned_epyc.bridge import active_profile, hooks
 from tuned_epyc.reconciler import life_cycle
-from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, start_plugin, verdict
+from tuned_host import (
+    GRUB,
+    SITE_PROFILES,
+    activate,
+    during,
+    install,
+    load,
+    next_boot,
+    reboot,
+    roll_back_for_off,
+    start_plugin,
+    verdict,
+)
 
 GRUBENV = "/boot/grub/grubenv"
 HEADER = """### BEGIN /etc/grub.d/00_header ###
@@ -63,6 +75,11 @@ if search --file /efi/ms; then menuentry Maybe { linux /maybe maybe; }; fi
 menuentry Windows { chainloader +1; }
 if [ -f ${config_directory}/custom.cfg ]; then source ${config_directory}/custom.cfg; fi
 ### END /etc/grub.d/40_custom ###"""
+SECTION = """### BEGIN /etc/grub.d/01_tuned_epyc ###
+set tuned_params="{}"
+export tuned_params
+### END /etc/grub.d/01_tuned_epyc ###
+"""
 VENDOR = ["vendor", "acpi_osi=Windows 2015", "mem=$1"]
 ENTRIES = "/boot/loader/entries"
 
@@ -197,7 +214,8 @@ def test_a_configuration_that_cannot_be_read_fails(host):
 def test_installing_touches_only_generated_entries_and_outlasts_grub_mkconfig(host):
     host.put(GRUB, host.read(GRUB).replace(" $tuned_params", "").replace('set tuned_params="a=1 b"\n', ""))
     assert loaders.install(host, ["c=1", "memmap=4G$8G"]) == ["Reboot to finish, then run epyc-verify."]
-    assert host.read(GRUB) == HEADER.replace("DEFAULT", "0").replace("a=1 b", r"c=1 memmap=4G\$8G") + MENU
+    ours = SECTION.format(r"c=1 memmap=4G\$8G")
+    assert host.read(GRUB) == HEADER.replace("DEFAULT", "0").replace('set tuned_params="a=1 b"\n', ours) + MENU
     assert next_boot(host) == ["new", "c=1", "memmap=4G$8G"]
     host.put(GRUB, fake_loaders.grub_mkconfig(host))
     assert next_boot(host) == ["new", "c=1", "memmap=4G$8G"]
@@ -247,15 +265,21 @@ def test_arguments_that_outlast_our_profile_are_not_taken_for_the_next_profiles(
     assert next_boot(host) == ["new"]
 
 
-def test_a_restart_of_tuned_writes_nothing_and_a_stop_clears(host):
+@pytest.mark.parametrize("method", ["stop", "reload"])
+def test_a_stop_a_restart_and_a_reload_of_tuned_write_no_file(host, method):
+    """systemd's stop, and its time-out, reach the controller's `stop` too."""
     activate(host, "epyc-hpc")
-    host.systemd.add("tuned.service", JobType="restart")
     host.changes = []
-    hooks.deactivate()
+    during(method, hooks.deactivate)
+    life_cycle.apply(host)
     start_plugin(load(host, "epyc-hpc").options("epyc")["plan"])
     assert [change for change in host.changes if change.startswith(("/boot", "/etc", "/var"))] == []
-    host.systemd.add("tuned.service", JobType="stop")
-    hooks.deactivate()
+
+
+@pytest.mark.parametrize("call", [["disable"], ["switch_profile", "other"], ["auto_profile"]])
+def test_each_way_of_leaving_with_tuned_adm_clears_before_it_returns(host, call):
+    activate(host, "epyc-hpc")
+    during(call[0], hooks.deactivate, *call[1:])
     assert next_boot(host) == ["new"]
 
 
@@ -288,7 +312,7 @@ def test_arguments_of_a_longer_plan_that_could_not_be_taken_out_fail(host):
 def test_leaving_with_boot_unwritable_says_so_and_is_finished_later(host, finish):
     activate(host, "epyc-hpc")
     with full(host, "/boot"):
-        (said,) = hooks.deactivate()
+        (said,) = roll_back_for_off()
     assert GRUB in said and "`epyc-tune reset`" in said
     load(host, "")
     assert "took the arguments out of the boot entry" in finish(host).changes
@@ -374,19 +398,20 @@ def test_an_empty_bls_entry_is_damage(bls):
         next_boot(bls)
 
 
-@pytest.mark.parametrize(("arguments", "copy"), [(["c=1"], "tuned_params=c=1\n"), (["c" * 1000], "")])
-def test_bls_entries_and_grubenv_get_the_arguments_and_lose_them(bls, arguments, copy):
+@pytest.mark.parametrize("arguments", [["c=1"], ["c" * 1000]])
+def test_bls_entries_get_the_arguments_and_lose_them_and_grubenv_keeps_its_room(bls, arguments):
     editenv(bls, "/boot/grub2/grubenv", "set", "saved_entry=1")
-    environment, others = bls.read_bytes("/boot/grub2/grubenv"), editenv(bls, "/boot/grub2/grubenv", "list")
+    before = boot_files(bls)
+    editenv(bls, "/boot/grub2/grubenv", "set", "tuned_params=stale")
     loaders.install(bls, arguments)
     assert next_boot(bls) == ["ro", "old", *arguments]
-    assert editenv(bls, "/boot/grub2/grubenv", "list") == others + copy
+    assert bls.read_bytes("/boot/grub2/grubenv") == before["/boot/grub2/grubenv"]
     assert "tuned" not in bls.read(f"{ENTRIES}/7e-0-rescue.conf") + bls.read("/etc/default/grub")
     loaders.clear(bls, False)
-    assert (next_boot(bls), bls.read_bytes("/boot/grub2/grubenv")) == (["ro", "old"], environment)
+    assert boot_files(bls) == {path: data.replace(b"a=1 b", b"") for path, data in before.items()}
 
 
-@pytest.mark.parametrize("point", [1, 2, 3, 4])
+@pytest.mark.parametrize("point", range(1, 10))
 def test_a_kill_leaves_the_old_arguments_or_the_new(bls, point):
     bls.changes, bls.die_after = [], point
     with pytest.raises(Killed):

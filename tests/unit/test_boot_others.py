@@ -13,7 +13,7 @@ from tuned_epyc.bootloader import additions, addon, boot_record, loaders, tuned_
 from tuned_epyc.bridge import hooks
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import life_cycle
-from tuned_host import GRUB, activate, install, load, next_boot, reboot, verdict
+from tuned_host import GRUB, activate, install, load, next_boot, reboot, roll_back_for_off, verdict
 
 ESP = "/boot/efi"
 ENTRY = f"{ESP}/loader/entries/id-6.1.conf"
@@ -29,7 +29,7 @@ def host(tmp_path, monkeypatch):
     found.put("/proc/cmdline", " ".join([r"initrd=\initrd", *OWN]))
     found.put(SOURCE, " ".join(OWN))
     found.systemd.add("tuned.service")
-    found.tools["tuned-adm"] = lambda verb: (hooks.deactivate(), OK)[1]
+    found.tools["tuned-adm"] = lambda verb: (roll_back_for_off(), OK)[1]
     return found
 
 
@@ -48,7 +48,7 @@ def set_up(host, kind):
 
 
 def leave(host):
-    messages = hooks.deactivate()
+    messages = roll_back_for_off()
     load(host, "")
     return messages
 
@@ -342,7 +342,7 @@ def test_with_rpm_ostree_tuned_installs_the_arguments_and_we_read_them(ostree):
     assert load(ostree, "epyc-hpc").options("bootloader")["grub2_cfg_file"] != "/dev/null"
     assert activate(ostree, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
     assert verdict(ostree)[0] == 3
-    hooks.deactivate()
+    roll_back_for_off()
     assert (kargs, tuned_variable.arguments(ostree), ostree.read(GRUB)) == (OWN + HPC, HPC, before)
     activate(ostree, "epyc-hpc")
     kargs.pop()

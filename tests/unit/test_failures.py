@@ -12,12 +12,12 @@ from fake_host import DEFAULT_IRQ, PAGES, RCU, RESERVED, UNBOUND, WATCHDOG, WRIT
 from machines import M32, plan_for
 from tuned_epyc import files
 from tuned_epyc.bootloader import boot_record, tuned_variable
-from tuned_epyc.bridge import active_profile, hooks, published
+from tuned_epyc.bridge import active_profile, hooks, last_good, published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import concerns, journal, life_cycle
-from tuned_host import GRUB, activate, install, next_boot, reboot, start_plugin, verdict
+from tuned_host import GRUB, activate, install, next_boot, pack, reboot, roll_back_for_off, start_plugin, verdict
 
 PLAN = plan_for(M32, hugepages=16, boost="off")
 FILES = [
@@ -221,7 +221,7 @@ def test_a_file_that_cannot_be_replaced_is_named_and_leaves_no_draft(host):
 def test_with_var_full_the_plugin_still_starts_the_unit(tuned, step):
     tuned.changes = []
     with full(tuned, "/var/lib"):
-        messages = start_plugin(hooks.pack(plan_for(M32, "hpc"))) if step == "activate" else hooks.deactivate()
+        messages = start_plugin(pack(plan_for(M32, "hpc"))) if step == "activate" else roll_back_for_off()
     assert "systemctl restart epyc-tune.service" in tuned.changes
     assert boot_record.PATH in " ".join(messages)
 
@@ -277,6 +277,7 @@ def test_with_a_damaged_journal_reset_does_the_rest(tuned):
 
 
 def test_a_refusal_that_cannot_be_saved_is_still_reported(tuned):
+    last_good.forget(tuned)
     tuned.put("/etc/tuned/epyc-lowlatency-variables.conf", "idel = poll")
     with failing(tuned, "save", published.REFUSED):
         outcome = tuned.apply()
@@ -337,7 +338,7 @@ def test_a_damaged_boot_record_gets_a_message_and_no_traceback(tuned):
     data["arguments"] = data["arguments"][:1]
     for text in ["", "[" * 100000, *map(json.dumps, [{**data, "schema_version": 2}, *damaged(data)])]:
         tuned.put(boot_record.PATH, text)
-        if boot_record.PATH not in " ".join(start_plugin(hooks.pack(PLAN))):
+        if boot_record.PATH not in " ".join(start_plugin(pack(PLAN))):
             unnoticed.append(json.loads(text))
         assert boot_record.is_installed(tuned)
     for record in unnoticed:

@@ -51,7 +51,7 @@ def applied(host, plugin, plan=None):
 def test_only_a_full_rollback_withdraws_the_plan_and_a_shutdown_does_not(host, plugin, rollback, is_full):
     instance = applied(host, plugin)
     host.changes = []
-    plugin._instance_unapply_static(instance, rollback)
+    tuned_host.during("disable", lambda: plugin._instance_unapply_static(instance, rollback))
     plugin._instance_cleanup(instance)
     assert (host.exists(published.PLAN), boot_record.is_installed(host)) == (not is_full, not is_full)
     assert ("systemctl restart epyc-tune.service" in host.changes) == is_full

@@ -8,7 +8,7 @@ from tuned_epyc.bootloader import tuned_variable
 from tuned_epyc.bridge import children, hooks, published
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
-from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, write_entry
+from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, roll_back_for_off, write_entry
 
 NAMES = ["epyc-lowlatency", "epyc-hpc", "epyc-kvm-host", "epyc-eda", "epyc-eda-base"]
 
@@ -108,7 +108,7 @@ def test_reset_takes_the_arguments_out_when_no_loaded_profile_will(host, afterwa
 def test_reset_leaves_another_profile_and_its_arguments_alone(host):
     host.put(f"{SITE_PROFILES}/other/tuned.conf", "[main]\n[bootloader]\ncmdline=nohz_full=1-3")
     activate(host, "epyc-hpc")
-    hooks.deactivate()
+    roll_back_for_off()
     host.apply(load(host, "other").plan)
     write_entry(host, "nohz_full=1-3")
     before = host.state()[0]

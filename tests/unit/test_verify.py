@@ -10,7 +10,7 @@ import pytest
 
 from fake_host import DEFAULT_IRQ, KERNEL, UNBOUND
 from machines import EPYC_7F32, M32, machine, without
-from tuned_epyc.bridge import hooks, published
+from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
@@ -26,6 +26,7 @@ from tuned_host import (
     hold_latency,
     load,
     reboot,
+    roll_back_for_off,
     verdict,
     write_entry,
 )
@@ -89,14 +90,14 @@ def test_edited_settings_fail_then_wait_for_a_reboot_then_pass(booted):
 def test_a_restart_of_tuned_does_not_turn_a_fault_into_a_pending_reboot(booted):
     host = booted()
     reboot(host, host.read("/proc/cmdline").replace("quiet skew_tick=1", "console=ttyS0,115200n8skew_tick=1"))
-    hooks.deactivate()
+    roll_back_for_off()
     activate(host, LOWLATENCY)
     assert failure(host, "boot.cmdline").actual == "skew_tick=1 is missing"
 
 
 def test_the_same_arguments_after_a_boot_without_them_are_pending(booted):
     host = booted("epyc-hpc")
-    hooks.deactivate()
+    roll_back_for_off()
     host.put("/proc/cmdline", "ro quiet")
     host.put("/proc/sys/kernel/random/boot_id", "later")
     activate(host, "epyc-hpc")
@@ -274,13 +275,6 @@ def test_with_hidepid_the_checks_of_tasks_are_unavailable_and_not_passed(booted)
     host.add_task(500, "bash", mask="0-7")
     checks = verdict(host)[1]
     assert (checks["tasks.strays"].status, checks["kernel.rcu_nocbs"].status) == ("unavailable", "unavailable")
-
-
-def test_a_cloud_images_grub_defaults_are_advice(booted):
-    host = booted()
-    host.put("/etc/default/grub.d/50-cloud.cfg", 'GRUB_CMDLINE_LINUX_DEFAULT="console=ttyS0"')
-    status, checks = verdict(host)
-    assert (status, "50-cloud.cfg" in checks["boot.grub_defaults"].actual) == (0, True)
 
 
 def test_a_kernel_without_no_hz_full_fails_whatever_the_command_line_says(booted):

@@ -1,15 +1,19 @@
 """TuneD's real loader over a fake host, and a stand-in for what its stock plugins and a reboot then do."""
 
+import importlib.util
 import os
 import shutil
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 from fake_host import KERNEL, FakeHost, busy_host
 from machines import ROOT
 from tuned_epyc import cpulist
 from tuned_epyc.bootloader import loaders
-from tuned_epyc.bridge import active_profile, hooks
+from tuned_epyc.bridge import active_profile, hooks, last_good
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.verify import run
@@ -83,6 +87,40 @@ def daemon_variables(packed_plan):
 
 def start_plugin(packed_plan):
     return hooks.activate(packed_plan, daemon_variables(packed_plan).expand)
+
+
+def _controller():
+    """TuneD's real one. Its D-Bus decorators need a library that the tests' Python 3.6 lacks, so they do nothing."""
+    path = os.path.join(os.path.dirname(tuned.__file__), "daemon/controller.py")
+    spec = importlib.util.spec_from_file_location("tuned.daemon.controller", path)
+    module, unchanged = importlib.util.module_from_spec(spec), lambda *_: lambda method: method
+    exports = SimpleNamespace(
+        export=unchanged, signal=unchanged, interfaces=SimpleNamespace(ExportableInterface=object)
+    )
+    with mock.patch.object(tuned, "exports", exports, create=True), mock.patch.dict(sys.modules, {spec.name: module}):
+        spec.loader.exec_module(module)
+    return module.Controller
+
+
+def during(method, action, *arguments):
+    """The result of an action that runs as a rollback does: in another thread, while this D-Bus method waits."""
+    results = []
+
+    def stop(**_):
+        with ThreadPoolExecutor() as pool:
+            results.append(pool.submit(action).result())
+        return True
+
+    getattr(_controller()(mock.Mock(stop=stop), mock.Mock()), method)(*arguments)
+    return results[0]
+
+
+def roll_back_for_off():
+    return during("disable", hooks.deactivate)
+
+
+def pack(plan):
+    return hooks.pack(last_good.Loaded(plan, "", None))
 
 
 def next_boot(host):

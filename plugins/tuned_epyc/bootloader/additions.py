@@ -2,13 +2,15 @@
 
 A word that was there before is the administrator's, and is never doubled or taken out."""
 
-import functools
+import contextlib
 import itertools
 import json
+import os
 import re
 from typing import Any, Callable, Dict, List, Match, NamedTuple, Pattern, Sequence
 
 from tuned_epyc import cmdline, stored_json
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 
 PATH = "/var/lib/tuned-epyc/additions.json"
@@ -16,10 +18,20 @@ SCHEMA_VERSION = 1
 # Each new kernel gets its command line from this file. Without the file, it gets that of the running kernel.
 SOURCE = "/etc/kernel/cmdline"
 
-# Each pattern matches the arguments on a line as its first group.
-ALL_LINES = re.compile(r"^(?![ \t]*#)(.*\S)", re.MULTILINE)
-FIRST_LINE = re.compile(r"\A(.*\S)")
-OPTIONS = re.compile(r"^[ \t]*options([ \t].*\S)", re.MULTILINE)
+
+class Syntax(NamedTuple):
+    """How a boot loader reads one kind of file."""
+
+    lines: Pattern[str]  # Its first group matches the arguments on a line.
+    split: Callable[[str], List[str]] = cmdline.WORD.findall  # Gives the words as they are written.
+
+    def words(self, text: str) -> List[str]:
+        return self.split(" ".join(self.lines.findall(text)))
+
+
+ALL_LINES = Syntax(re.compile(r"^(?![ \t]*#)(.*\S)", re.MULTILINE))
+FIRST_LINE = Syntax(re.compile(r"\A(.*\S)"))
+OPTIONS = Syntax(re.compile(r"^[ \t]*options([ \t].*\S)", re.MULTILINE))
 
 
 class Addition(NamedTuple):
@@ -58,8 +70,14 @@ def words_in(record: Record, path: str) -> List[str]:
     return found.words if found else []
 
 
-def arguments_in(text: str, lines: Pattern[str]) -> List[str]:
-    return cmdline.split(" ".join(lines.findall(text)))
+def arguments_in(text: str, syntax: Syntax) -> List[str]:
+    return cmdline.split(" ".join(syntax.lines.findall(text)))
+
+
+def running_arguments(host: Host) -> List[str]:
+    """The running kernel's, without those that the boot loader adds by itself."""
+    words = cmdline.split(host.get("/proc/cmdline") or "")
+    return [word for word in words if not word.startswith(("initrd=", "BOOT_IMAGE="))]
 
 
 def provide_source(host: Host, arguments: Sequence[str]) -> None:
@@ -71,23 +89,27 @@ def provide_source(host: Host, arguments: Sequence[str]) -> None:
         host.save(SOURCE, line + "\n")
 
 
-def update(
-    host: Host, files: Dict[str, Pattern[str]], arguments: Sequence[str], then: Callable[[], bool] = bool
-) -> bool:
+def update(host: Host, files: Dict[str, Syntax], arguments: Sequence[str], then: Callable[[], bool] = bool) -> bool:
     """Puts the arguments in each file, in place of those that we added before, and returns whether anything changed.
-    The old words stay in the record until `then` has succeeded too."""
+    If any file would not read back as it should, none is written. The old words stay in the record until `then` has
+    succeeded too."""
     old, changed = read(host), False
-    files = {path: lines for path, lines in files.items() if host.exists(path)}
     new: Record = {}
-    for path, lines in files.items():
-        theirs = arguments_in(_replaced(lines, words_in(old, path), [], host.read(path)), lines)
-        new[path] = Addition(path, cmdline.lacking(arguments, theirs), old[path].created if path in old else "")
+    texts = {}
+    for path in filter(host.exists, files):
+        syntax, text, ours = files[path], host.read_exactly(path), words_in(old, path)
+        bare = _edited(path, syntax, ours, [], text)
+        # A rescue entry stays untuned. So does an entry with no options, where ours would replace the loader's own.
+        is_spared = "rescue" in os.path.basename(path) or not (path == SOURCE or syntax.lines.search(text))
+        words = [] if is_spared else cmdline.lacking(arguments, arguments_in(bare, syntax))
+        new[path] = Addition(path, words, old[path].created if path in old else "")
+        if words != ours or cmdline.lacking(words, arguments_in(text, syntax)):
+            texts[path] = _edited(path, syntax, [], words, bare)
     # While the files change, the record has both the old words and the new, so that a kill loses track of none.
     both = {path: each._replace(words=_union(words_in(old, path), each.words)) for path, each in new.items()}
     _save(host, {**old, **both})
-    for path, lines in files.items():
-        if words_in(old, path) != new[path].words or cmdline.lacking(arguments, arguments_in(host.read(path), lines)):
-            changed |= host.edit(path, functools.partial(_replaced, lines, words_in(old, path), new[path].words))
+    for path, text in texts.items():
+        changed |= host.replace(path, text)
     changed |= then()
     _save(host, new)
     return changed
@@ -97,14 +119,29 @@ def _union(first: List[str], second: List[str]) -> List[str]:
     return first + [word for word in second if word not in first]
 
 
+def _edited(path: str, syntax: Syntax, old: Sequence[str], new: Sequence[str], text: str) -> str:
+    """The text with the new words in place of the old, once the boot loader's way of reading it has confirmed that."""
+    edited = _replaced(syntax.lines, old, new, text)
+    if edited == text:
+        return text
+    with contextlib.suppress(ValueError):
+        kept = cmdline.without(syntax.words(text), old)
+        end = len(cmdline.for_kernel(kept))
+        if syntax.words(edited) == [*kept[:end], *new, *kept[end:]]:
+            return edited
+    problem = f"{path} would not read back with its own arguments and ours, so it stays as it is"
+    raise UserError(problem, "Look there for an open quote, a comment or a stray backslash, and try again.")
+
+
 def _replaced(lines: Pattern[str], old: Sequence[str], new: Sequence[str], text: str) -> str:
     """Our words go last, so that they win, but before a --, which hands the rest to init."""
     for word in old:
         for start, end in [each.span() for each in _kernel_words(lines, text) if each.group() == word][-1:]:
             text = text[: start - (text[start - 1 : start] == " ")] + text[end:]
-    for last in _kernel_words(lines, text)[-1:]:
-        text = text[: last.end()] + "".join(f" {word}" for word in new) + text[last.end() :]
-    return text
+    ends = [word.end() for word in _kernel_words(lines, text)]
+    if not ends:
+        return " ".join(new) + "\n" + text if new else text
+    return text[: ends[-1]] + "".join(f" {word}" for word in new) + text[ends[-1] :]
 
 
 def _kernel_words(lines: Pattern[str], text: str) -> List[Match[str]]:
@@ -119,8 +156,7 @@ def remove_source_if_spare(host: Host) -> None:
         return
     line = record[SOURCE].created
     if host.read_if_present(SOURCE) == line:
-        running = {word for word in cmdline.split(host.get("/proc/cmdline") or "") if not word.startswith("initrd=")}
-        if not running <= set(cmdline.split(line)):
+        if not set(running_arguments(host)) <= set(cmdline.split(line)):
             return
         host.remove(SOURCE)
     _save(host, {})

@@ -71,8 +71,9 @@ def install(host: Host, partition: str, arguments: List[str]) -> None:
             raise UserError(
                 str(error), "Install systemd-ukify if it is missing, and run `systemctl restart tuned`."
             ) from None
-    # This decoding is undone when the file is written, whatever the bytes are.
-    host.save(partition + OURS, host.read_bytes(BUILT).decode("utf-8", "surrogateescape"))
+        if arguments_in(host, BUILT) != arguments:
+            raise UserError(f"ukify did not put the arguments in {BUILT}", "Reinstall systemd-ukify, and try again.")
+    host.save(partition + OURS, host.read_exactly(BUILT))
 
 
 def remove(host: Host, partition: str) -> bool:

@@ -3,27 +3,21 @@
 We edit grub.cfg ourselves. TuneD writes it in place, and since GRUB 2.06 so does grub-mkconfig, so with either of them
 a full disk would leave it empty or cut."""
 
+import contextlib
 import functools
 import os
 import re
-from typing import List, Optional, Tuple
+from typing import List, Optional
 
-from tuned_epyc import process
-from tuned_epyc.bootloader import grub_menu, grub_script, tuned_variable
+from tuned_epyc import cmdline, process
+from tuned_epyc.bootloader import additions, bls, grub_config, grub_menu, grub_mkconfig, grub_script, tuned_variable
 from tuned_epyc.bootloader.interface import BY_HAND, Damaged, Entry, Loader, Unknown
 from tuned_epyc.host.system import Host
 
 HOW_TO_ADD = (
-    "Run `systemctl restart tuned`. If that does not help, put $tuned_params on the entry's linux line, before any --. "
-    "An entry in a submenu also needs the line `export tuned_params` in /etc/grub.d/40_custom."
+    "Run `systemctl restart tuned`. If that does not help, make grub.cfg anew with update-grub or grub2-mkconfig. "
+    "In an entry of your own, put $tuned_params on the linux line, before any --."
 )
-
-_BLS_FOLDER = "/boot/loader/entries"
-_HEADER_END = re.compile(r"^### END \S+/00_header ###\n", re.MULTILINE)
-_GENERATED = re.compile(r"^### BEGIN \S+/10_linux\w* ###$.*?^### END ", re.MULTILINE | re.DOTALL)
-# Entries for recovery stay untuned, as they do when grub-mkconfig writes them.
-_LACKS_VARIABLE = r"^[ \t]*{}[ \t](?!.*(?:\$tuned_params|\s(?:single|recovery)(?!\S)|rescue)).*\S"
-_KERNEL_LINE, _BLS_LINE = (re.compile(_LACKS_VARIABLE.format(key), re.M) for key in ("linux(?:16|efi)?", "options"))
 
 
 def platform(host: Host) -> str:
@@ -50,36 +44,59 @@ def _holds_menu(host: Host, path: str) -> bool:
     return "00_header" in text or not re.search(r"^\s*configfile\s", text, re.MULTILINE)
 
 
-def read_menu(host: Host, files: grub_menu.Files, path: str, repair: str) -> grub_menu.Menu:
-    """Raises Damaged for a configuration that is missing, empty, cut or unparsable."""
-    text, fix = files.read(path), f"Make room on the file system if it is full, and run `{repair}`."
-    if not text:
-        raise Damaged(f"{path} is {'missing' if text is None else 'empty'}", fix)
-    if re.findall(r"^### (BEGIN|END) ", text, re.MULTILINE)[-1:] == ["BEGIN"]:
-        raise Damaged(f"{path} is cut short", fix)
-    checks = (host.run(name + "-script-check", stdin=text + "\n") for name in ("grub", "grub2"))
-    check = next((each for each in checks if each.status != process.NOT_FOUND), None)
-    if check and check.status == 1:
-        raise Damaged(f"{path} has a syntax error", fix)
+def _damaged(problem: str, repair: str) -> Damaged:
+    return Damaged(problem, f"Make room on the file system if it is full, and run `{repair}`.")
+
+
+def _checker_accepts(host: Host, text: str) -> Optional[bool]:
+    """The verdict of GRUB's own checker, or None if it gave none."""
+    checks = (host.run(name + "-script-check", stdin=text + "\n").status for name in ("grub", "grub2"))
+    return {0: True, 1: False}.get(next((status for status in checks if status != process.NOT_FOUND), -1))
+
+
+def parse(host: Host, repair: str, text: str, path: str) -> List[grub_script.Command]:
+    """A text that only our parser rejects is no danger to the boot."""
     try:
-        menu = grub_menu.top_menu(files, grub_script.parse(text), path)
-    except (ValueError, RecursionError) as error:
-        raise Damaged(f"{path}, or a file that it loads, cannot be parsed: {error}", fix) from None
-    if not menu.items and re.search(r"^\s*(configfile|source|linux)\s", text, re.M) and "00_header" not in text:
-        raise Unknown(f"GRUB's default entry cannot be told, as {path} has no menu", BY_HAND)
-    if not menu.items:
-        raise Damaged(f"{path} gives no menu entry", fix)
-    return menu
+        return grub_script.parse(text)
+    except ValueError as error:
+        if not _checker_accepts(host, text):
+            raise _damaged(f"{path} cannot be parsed: {error}", repair) from None
+        problem = f"GRUB's default entry cannot be told, as we cannot parse {path}, though GRUB can: {error}"
+        raise Unknown(problem, f"Run `{repair}`, which installs the arguments too.") from None
+
+
+def read_menu(host: Host, files: grub_menu.Files, path: str, repair: str) -> grub_menu.Menu:
+    """Raises Damaged for a configuration that is missing, empty, cut or has a syntax error."""
+    text = files.read(path)
+    if not text:
+        raise _damaged(f"{path} is {'missing' if text is None else 'empty'}", repair)
+    if re.findall(r"^### (BEGIN|END) ", text, re.MULTILINE)[-1:] == ["BEGIN"]:
+        raise _damaged(f"{path} is cut short", repair)
+    if _checker_accepts(host, text) is False:
+        raise _damaged(f"{path} has a syntax error", repair)
+    try:
+        menu = grub_menu.top_menu(files, files.parse(text, path), path)
+    except RecursionError:
+        raise Unknown(f"GRUB's default entry cannot be told, as {path} loads files too deeply", BY_HAND) from None
+    if menu.items:
+        return menu
+    if menu.kernel is not None or not menu.is_seen_whole:
+        raise Unknown(f"GRUB's default entry cannot be told, as {path} has no menu that we can follow", BY_HAND)
+    raise _damaged(f"{path} gives no menu entry", repair)
 
 
 class Grub(Loader):
     is_left_to_tuned = False
-    where_to_edit = f"{tuned_variable.DEFAULTS} and the boot entry"
+    where_to_edit = f"{grub_mkconfig.DEFAULTS} and the boot entry"
 
     def __init__(self, host: Host, path: str) -> None:
         super().__init__(host)
         # /etc/grub2.cfg is a link, and GRUB looks for its other files beside the real one.
         self.path = host.real_path(path)
+        self.has_bls = bls.is_in_use(host, self.path)
+        self.has_additions = self.has_bls or host.exists(grub_mkconfig.BLS_SCRIPT)
+        if self.has_bls:
+            self.syntax = bls.SYNTAX
 
     def default_entry(self) -> Entry:
         return grub_menu.default_entry(self._menu())
@@ -87,45 +104,50 @@ class Grub(Loader):
     def how_to_add(self, arguments: List[str]) -> str:
         return HOW_TO_ADD
 
+    def uses_grub_defaults(self) -> bool:
+        """RHEL 8 copies the defaults into $kernelopts, so with BLS entries alone they would double the arguments."""
+        return not self.has_bls or grub_config.has_generated_entries(self.host.get(self.path) or "")
+
     def _menu(self) -> grub_menu.Menu:
         host, folder = self.host, os.path.dirname(self.path)
-        files = grub_menu.Files(folder, host.read_if_present, platform(host), self._bls_in_order)
-        return read_menu(host, files, self.path, f"grub{'2' * (folder != '/boot/grub')}-mkconfig -o {self.path}")
-
-    def _bls_entries(self) -> List[str]:
-        names = self.host.names_if_present(_BLS_FOLDER)
-        return [f"{_BLS_FOLDER}/{name}" for name in names if name.endswith(".conf")]
-
-    def _bls_in_order(self) -> Tuple[List[str], bool]:
-        """Only grubby knows the order of this GRUB's menu, which differs between releases."""
-        paths = self._bls_entries()
-        for path in paths:
-            if not re.search(r"^(linux|efi)\s", self.host.read(path), re.MULTILINE):
-                raise Damaged(f"{path} names no kernel", "Reinstall that kernel's package, or delete the file.")
-        ids = re.findall(r'^id="(.*)"', self.host.run("grubby", "--info=ALL").out if paths[1:] else "", re.MULTILINE)
-        ordered = [f"{_BLS_FOLDER}/{name}.conf" for name in ids]
-        return (ordered, True) if sorted(ordered) == paths else (paths, len(paths) < 2)
+        repair = f"grub{'2' * (folder != '/boot/grub')}-mkconfig -o {self.path}"
+        parser, entries = functools.partial(parse, host, repair), functools.partial(bls.in_order, host)
+        files = grub_menu.Files(folder, host.read_if_present, platform(host), parser, entries)
+        return read_menu(host, files, self.path, repair)
 
     def install(self, arguments: List[str]) -> None:
         host = self.host
-        # These two files come first, so that the command that repairs a damaged grub.cfg also installs the arguments.
+        # These files come first, so that the command that repairs a damaged grub.cfg also installs the arguments.
         tuned_variable.save(host, arguments)
-        has_bls = bool(re.search(r"^\s*blscfg", host.read_if_present(self.path) or "", re.MULTILINE))
-        if arguments and not has_bls:
-            tuned_variable.use_in_new_entries(host)
+        if arguments:
+            self._prepare_mkconfig()
         self._menu()
-        for path in self._bls_entries() if has_bls and arguments else []:
-            if not path.endswith("-rescue.conf"):
-                host.edit(path, lambda text: _BLS_LINE.sub(r"\g<0> $tuned_params", text))
-        host.edit(self.path, functools.partial(_with_arguments, arguments))
+        config = grub_config.edited(self.path, arguments, host.read_exactly(self.path))
+        if _checker_accepts(host, config) is False:
+            raise grub_config.refusal(self.path)
+        if self.has_bls and arguments:
+            bls.add_variable(host, self._for_new_kernels())
+        host.replace(self.path, config)
         for path in filter(host.exists, tuned_variable.ENVIRONMENTS):
-            host.edit(path, functools.partial(tuned_variable.in_environment, arguments if has_bls else []))
+            host.edit(path, tuned_variable.not_in_environment)
 
+    def _prepare_mkconfig(self) -> None:
+        grub_mkconfig.set_variable(self.host)
+        if self.has_bls:
+            grub_mkconfig.use_in_bls_entries(self.host)
+        if self.uses_grub_defaults():
+            grub_mkconfig.use_in_new_entries(self.host)
 
-def _with_arguments(arguments: List[str], text: str) -> str:
-    """Changes grub.cfg as grub-mkconfig would. Entries that the administrator wrote stay as they are."""
-    if arguments and not tuned_variable.IN_CONFIG.search(text):
-        text = _HEADER_END.sub(r'\g<0>set tuned_params=""\n', text)
-    if arguments:
-        text = _GENERATED.sub(lambda section: _KERNEL_LINE.sub(r"\g<0> $tuned_params", section.group()), text)
-    return tuned_variable.in_config(arguments, text)
+    def _for_new_kernels(self) -> List[str]:
+        """The command line that a new kernel would get if we had never been here."""
+        with contextlib.suppress(Unknown):
+            entry = self.default_entry()
+            if bls.is_ordinary(entry.path):
+                return entry.theirs()
+        return cmdline.without(additions.running_arguments(self.host), tuned_variable.arguments(self.host))
+
+    def clear(self, keep: List[str]) -> bool:
+        cleared = super().clear(keep)
+        if self.has_additions:
+            bls.remove_variable(self.host, is_in_use=bool(keep))
+        return cleared

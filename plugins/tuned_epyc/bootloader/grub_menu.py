@@ -5,7 +5,7 @@ Some conditions can be decided only at boot. Whatever depends on one counts as u
 import re
 from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
-from tuned_epyc.bootloader import grub_script, tuned_variable
+from tuned_epyc.bootloader import grub_config, grub_script
 from tuned_epyc.bootloader.grub_script import Command
 from tuned_epyc.bootloader.interface import Entry, Unknown
 from tuned_epyc.errors import quoted
@@ -19,6 +19,7 @@ class Files(NamedTuple):
     folder: str  # Where grub.cfg and grubenv are.
     read: Callable[[str], Optional[str]]
     platform: str  # efi or pc.
+    parse: Callable[[str, str], List[Command]]  # Takes a text and its path, and raises Damaged or Unknown.
     # The paths of the Boot Loader Specification entries, and whether they are in the menu's order.
     bls_entries: Callable[[], Tuple[List[str], bool]] = lambda: ([], True)
 
@@ -29,6 +30,7 @@ class Item(NamedTuple):
     path: str
     is_sure: bool  # Whether the item is surely in the menu.
     has_place: bool  # Whether its place among the others is sure too.
+    script: str = ""  # The body of a BLS entry. GRUB parses that only when it boots the entry, and so do we.
 
 
 class Menu:
@@ -37,7 +39,7 @@ class Menu:
     def __init__(self, files: Files, variables: Dict[str, str]) -> None:
         self.files, self.variables = files, variables
         self.exported: Set[str] = set(variables)
-        self.setting_default: Set[str] = set()  # Functions are not run, but those that choose an entry are noted.
+        self.choosing: Set[str] = set()  # Functions are not run, but those that choose or add an entry are noted.
         self.items: List[Item] = []
         self.kernel: Optional[List[str]] = None
 
@@ -54,22 +56,27 @@ class Menu:
                 self.run(command.blocks[-1], path, False)
             elif name in ("menuentry", "submenu"):
                 self.items.append(Item(_names(words), command, path, is_sure, is_sure))
-            elif name == "function" and "'default=" in str(command.blocks):
-                self.setting_default.update(words)
+            elif name == "function" and any(map(_chooses_entry, grub_script.walk([command]))):
+                self.choosing.update(words)
+            elif command.loads_kernel:
+                self.kernel = words[1:] if is_sure else [_UNKNOWN]
             else:
                 self._run_simple(name, words, is_sure)
 
+    @property
+    def is_seen_whole(self) -> bool:
+        """False if something that we do not follow may have added or chosen an entry."""
+        return self.variables.get("default") != _UNKNOWN
+
     def _run_simple(self, name: str, words: List[str], is_sure: bool) -> None:
         """Runs a command that has no block."""
-        if name in self.setting_default or self._is_beyond_sight(name, words):
+        if name in self.choosing or self._is_beyond_sight(name, words):
             self.variables["default"] = _UNKNOWN
         elif name in ("source", ".") and words:
-            self.run(grub_script.parse(self._read(words[0]) or ""), words[0], is_sure)
+            self.run(self.files.parse(self._read(words[0]) or "", words[0]), words[0], is_sure)
         elif name == "blscfg":
             paths, is_ordered = self.files.bls_entries()
             self.items += [self._bls_item(each, is_sure, is_sure and is_ordered) for each in paths]
-        elif re.fullmatch("linux(16|efi)?", name):
-            self.kernel = words[1:] if is_sure else [_UNKNOWN]
         elif name == "export":
             self.exported.update(words)
         else:
@@ -122,11 +129,12 @@ class Menu:
         return any(words) if len(words) < 2 else None
 
     def _bls_item(self, path: str, is_sure: bool, has_place: bool) -> Item:
-        fields = dict(re.findall(r"^(\w+)[ \t]+(.*)", self.files.read(path) or "", re.MULTILINE)[::-1])
+        """blscfg puts in the variables' values at once, as text, which GRUB later reads as part of a script."""
+        fields = dict(re.findall(r"^[ \t]*(\w+)[ \t]+(.*)", self.files.read(path) or "", re.MULTILINE)[::-1])
         options = fields.get("options") or "$default_kernelopts"
-        body = grub_script.parse(f"linux kernel {options}") if "linux" in fields else []
+        options = re.sub(r"(?<!\\)\$(\w+)", lambda name: self.variables.get(name.group(1), "") + " ", options)
         names = [fields.get("title", "").strip(), path.rpartition("/")[2][: -len(".conf")]]
-        return Item(names, Command(["menuentry"], [body]), path, is_sure, has_place)
+        return Item(names, Command(["menuentry"], [], []), path, is_sure, has_place, f"linux kernel {options}")
 
     def find(self, name: str) -> Item:
         """GRUB takes an id, a title or a number."""
@@ -139,6 +147,10 @@ class Menu:
         if item is None:
             raise Unknown(f"GRUB's default entry cannot be told, as its menu has no {quoted(name)}", _FIX)
         return item
+
+
+def _chooses_entry(command: Command) -> bool:
+    return command.words[0] in grub_config.MENU_COMMANDS or any(word.startswith("default=") for word in command.words)
 
 
 def _names(words: List[str]) -> List[str]:
@@ -156,16 +168,16 @@ def top_menu(files: Files, commands: List[Command], path: str) -> Menu:
 
 
 def default_entry(menu: Menu) -> Entry:
-    installed = menu.variables.get(tuned_variable.NAME, "").split()
+    installed = menu.variables.get(grub_config.NAME, "").split()
     # A > leads into a submenu, and >> is a > in a title.
     names = re.split("(?<!>)>(?!>)", menu.variables.get("default", ""))
     while True:
         item = menu.find((names.pop(0) if names else "").replace(">>", ">") or "0")
         is_submenu = item.command.words[0] == "submenu"
-        if is_submenu:  # A submenu sees only exported variables, and TuneD exports its own only from version 2.25.
+        if is_submenu:  # A submenu sees only exported variables.
             menu = Menu(menu.files, {key: value for key, value in menu.variables.items() if key in menu.exported})
         menu.kernel = None
-        menu.run(item.command.blocks[0] if item.command.blocks else [], item.path)
+        menu.run(item.command.blocks[0] if item.command.blocks else menu.files.parse(item.script, item.path), item.path)
         if not is_submenu:
             break
     if menu.kernel is None or _UNKNOWN in "".join(menu.kernel):

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from typing import Any, Callable, Deque, List, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Deque, Iterator, List, Match, NamedTuple, Sequence, Tuple
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
 _VARIABLE = r"\$(?:\{[^}]*\}|\w+|[?#@*])"
@@ -20,21 +20,30 @@ _SPACE, _QUOTES = "\1", "\2"
 class Command(NamedTuple):
     words: List[str]  # As they were written.
     blocks: List[List[Any]]  # Lists of commands: the body of an entry, or the conditions and branches of an `if`.
+    spans: List[Tuple[int, int]]  # Where each word starts and ends in the text.
+
+    @property
+    def loads_kernel(self) -> bool:
+        return self.words[0] in ("linux", "linux16", "linuxefi")
 
 
 def parse(text: str) -> List[Command]:
     """Raises ValueError if a quote, a brace, an `if` or a loop is not closed."""
-    tokens = _TOKEN.findall(text)
-    if any(stray for _, stray in tokens):
+    tokens = [token for token in _TOKEN.finditer(text) if token.lastindex]
+    if any(token.group(2) for token in tokens):
         raise ValueError("a quote is not closed")
-    return _block(collections.deque(token for token, _ in tokens if token), ())[0]
+    try:
+        return _block(collections.deque(tokens), ())[0]
+    except RecursionError:
+        raise ValueError("its blocks are nested too deeply") from None
 
 
-def _block(tokens: Deque[str], ends: Sequence[str]) -> Tuple[List[Command], str]:
+def _block(tokens: Deque[Match[str]], ends: Sequence[str]) -> Tuple[List[Command], str]:
     """The commands up to one of the ends, and the end that was met."""
     found: List[Command] = []
     while tokens:
-        token = tokens.popleft()
+        match = tokens.popleft()
+        token = match.group()
         if token in ends:
             return found, token
         if token == "{" and found:
@@ -42,20 +51,28 @@ def _block(tokens: Deque[str], ends: Sequence[str]) -> Tuple[List[Command], str]
         elif token in (*_PARTS, "{", "}"):
             raise ValueError(f"'{token}' is out of place")
         elif token not in _SEPARATORS:
-            found.append(_command(token, tokens))
+            found.append(_command(match, tokens))
     if ends:
         raise ValueError("it ends inside a block")
     return found, ""
 
 
-def _command(first: str, tokens: Deque[str]) -> Command:
-    command, end = Command([first], []), ""
-    while first in ("if", "for", "while", "until") and end not in ("fi", "done"):
+def _command(first: Match[str], tokens: Deque[Match[str]]) -> Command:
+    words, blocks, end = [first], [], ""
+    while first.group() in ("if", "for", "while", "until") and end not in ("fi", "done"):
         block, end = _block(tokens, _PARTS)
-        command.blocks.append(block)
-    while not end and tokens and tokens[0] not in (*_SEPARATORS, "{", "}"):
-        command.words.append(tokens.popleft())
-    return command
+        blocks.append(block)
+    while not end and tokens and tokens[0].group() not in (*_SEPARATORS, "{", "}"):
+        words.append(tokens.popleft())
+    return Command([word.group() for word in words], blocks, [word.span() for word in words])
+
+
+def walk(commands: Sequence[Command]) -> Iterator[Command]:
+    """Each command, and those in its blocks, in the order of the text."""
+    for command in commands:
+        yield command
+        for block in command.blocks:
+            yield from walk(block)
 
 
 def expand(words: Sequence[str], value_of: Callable[[str], str]) -> List[str]:

@@ -1,8 +1,10 @@
 """What every boot loader offers. Each change replaces a whole file in one step, and is made only if it is needed."""
 
+import re
 from typing import List, NamedTuple
 
-from tuned_epyc.bootloader import tuned_variable
+from tuned_epyc import cmdline
+from tuned_epyc.bootloader import grub_mkconfig, tuned_variable
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 
@@ -16,11 +18,7 @@ class Entry(NamedTuple):
 
     def theirs(self) -> List[str]:
         """The command line as it would be without the profile."""
-        words = self.arguments[::-1]
-        for word in self.installed:
-            if word in words:
-                words.remove(word)
-        return words[::-1]
+        return cmdline.without(self.arguments, self.installed)
 
 
 class Damaged(UserError):
@@ -43,6 +41,9 @@ class Loader:
 
     is_left_to_tuned = True  # Whether TuneD's own boot loader plugin stays on.
     where_to_edit = "your boot loader's entry"
+    has_additions = False  # Whether the record of `additions` is about this boot loader's files.
+    # A root shell and GRUB both read the arguments, so none may hold their syntax.
+    syntax = re.compile(r"[\"'`\\]|\$\{")
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -55,6 +56,10 @@ class Loader:
         """For when the entry cannot be read: the arguments that it should have, going by files that anyone can read."""
         return tuned_variable.arguments(self.host)
 
+    def uses_grub_defaults(self) -> bool:
+        """Whether new entries get our arguments through /etc/default/grub."""
+        return False
+
     def install(self, arguments: List[str]) -> None:
         """Puts the arguments in place of those that we installed before."""
 
@@ -64,4 +69,6 @@ class Loader:
 
     def clear(self, keep: List[str]) -> bool:
         """Takes our arguments out, and returns whether there were any. `keep` is what another profile has installed."""
-        return tuned_variable.clear(self.host, keep)
+        cleared = tuned_variable.clear(self.host, keep)
+        grub_mkconfig.remove_scripts(self.host)
+        return cleared

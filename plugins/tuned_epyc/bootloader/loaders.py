@@ -1,6 +1,5 @@
 """Finds this host's boot loader, and installs and clears our arguments through it."""
 
-import re
 from typing import List
 
 from tuned_epyc import cmdline
@@ -25,10 +24,11 @@ def find(host: Host) -> Loader:
 
 def install(host: Host, arguments: List[str]) -> List[str]:
     """Returns what the user should be told. It promises a reboot only for arguments that it has read back."""
-    # A root shell and GRUB both read the arguments, so none may hold their syntax.
-    unsafe = [word for word in arguments if re.search(r"[\"'`\\]|\$\{", word)]
-    messages = [f"The boot argument {quoted(word)} is left out: take out its quotes and escapes." for word in unsafe]
-    arguments, loader = [word for word in arguments if word not in unsafe], find(host)
+    loader = find(host)
+    unsafe = [word for word in arguments if loader.syntax.search(word)]
+    reason = "since the boot loader would take part of it for its own syntax. Add it to the boot entry yourself."
+    messages = [f"The boot argument {quoted(word)} is left out, {reason}" for word in unsafe]
+    arguments = [word for word in arguments if word not in unsafe]
     was_untouched = not _has_additions(host)
     try:
         loader.install(arguments)
@@ -63,7 +63,7 @@ def clear(host: Host, has_other_profile: bool) -> bool:
     """Takes our arguments out, and returns whether there were any. It goes by the boot loader's files, even if the
     record says that the arguments are gone. Those of another profile that is active stay."""
     loader = find(host)
-    if host.exists(additions.PATH) and not isinstance(loader, proxmox.Proxmox):
+    if host.exists(additions.PATH) and not loader.has_additions:
         loader = systemd_boot.SystemdBoot(host)  # From a rescue system, nothing else shows that it is in use.
     try:
         keep = tuned_variable.arguments(host) if has_other_profile else []

@@ -1,10 +1,10 @@
 """proxmox-boot-tool, which keeps systemd-boot or GRUB on EFI system partitions (ESPs) that are not mounted."""
 
-import re
+import functools
 from typing import List, Optional
 
 from tuned_epyc import cmdline
-from tuned_epyc.bootloader import additions, grub, grub_menu, systemd_boot, tuned_variable
+from tuned_epyc.bootloader import additions, grub, grub_config, grub_menu, grub_mkconfig, systemd_boot, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown
 from tuned_epyc.host.system import Host, output_of
 from tuned_epyc.process import Result
@@ -21,11 +21,12 @@ _ON_ESP = f'mount -r "$0" {_MOUNT} || exit {_NOT_MOUNTED}; exec "$@"'
 
 class Proxmox(Loader):
     is_left_to_tuned = False
+    has_additions = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.has_grub = not systemd_boot.is_in_use(host)
-        self.where_to_edit = f"{tuned_variable.DEFAULTS if self.has_grub else additions.SOURCE}, then run `{_REFRESH}`"
+        self.where_to_edit = f"{grub_mkconfig.DEFAULTS if self.has_grub else additions.SOURCE}, then run `{_REFRESH}`"
 
     def default_entry(self) -> Entry:
         """The firmware can start any of the ESPs, so all must agree."""
@@ -40,6 +41,9 @@ class Proxmox(Loader):
     def how_to_add(self, arguments: List[str]) -> str:
         return grub.HOW_TO_ADD if self.has_grub else systemd_boot.HOW_TO_ADD
 
+    def uses_grub_defaults(self) -> bool:
+        return self.has_grub
+
     def _devices(self) -> List[str]:
         """Like the tool, this skips an ESP whose disk is gone."""
         devices = [f"/dev/disk/by-uuid/{uuid}" for uuid in self.host.read(ESP_LIST).split()]
@@ -49,7 +53,8 @@ class Proxmox(Loader):
 
     def _entry(self, device: str) -> Entry:
         if self.has_grub:
-            files = grub_menu.Files("/grub", lambda path: self._read(device, path), grub.platform(self.host))
+            parse = functools.partial(grub.parse, self.host, _REFRESH)
+            files = grub_menu.Files("/grub", lambda path: self._read(device, path), grub.platform(self.host), parse)
             entry = grub_menu.default_entry(grub.read_menu(self.host, files, _CONFIG, _REFRESH))
             return entry._replace(path=f"{entry.path} on {device}")
         listing = self._on_esp(device, *systemd_boot.LIST, f"--esp-path={_MOUNT}")
@@ -72,7 +77,8 @@ class Proxmox(Loader):
         host = self.host
         tuned_variable.save(host, cmdline.lacking(arguments, self._in_grub_defaults()))
         if arguments and self.has_grub:
-            tuned_variable.use_in_new_entries(host)
+            grub_mkconfig.set_variable(host)
+            grub_mkconfig.use_in_new_entries(host)
         elif arguments and not host.exists(additions.SOURCE):
             additions.provide_source(host, self.default_entry().theirs())
         self._update(arguments)
@@ -81,10 +87,7 @@ class Proxmox(Loader):
         return self._in_grub_defaults() + super().asked_for()
 
     def _in_grub_defaults(self) -> List[str]:
-        paths = [tuned_variable.DEFAULTS, *self.host.glob("/etc/default/grub.d/*.cfg")] if self.has_grub else []
-        text = "\n".join(self.host.read_if_present(path) or "" for path in paths)
-        values = re.findall(r"""^\s*GRUB_CMDLINE_LINUX(?:_DEFAULT)?=(["']?)(.*)\1""", text, re.MULTILINE)
-        return [word for _, value in values for word in value.split()]
+        return grub_mkconfig.arguments(self.host) if self.has_grub else []
 
     def clear(self, keep: List[str]) -> bool:
         cleared = super().clear(keep)
@@ -119,11 +122,12 @@ class Proxmox(Loader):
     def _has_variable(self, device: str, arguments: List[str]) -> bool:
         text = self._read(device, _CONFIG) or ""
         value, saved = tuned_variable.value_in_config(text), tuned_variable.arguments(self.host)
-        return value == saved and (not saved or "$tuned_params" in text) if arguments else value in ([], saved)
+        is_used = grub_config.VARIABLE in text and grub_config.EXPORT in text
+        return value == saved and (not saved or is_used) if arguments else value in ([], saved)
 
     def _has_options(self, device: str, arguments: List[str]) -> bool:
         source = additions.arguments_in(self.host.read_if_present(additions.SOURCE) or "", additions.FIRST_LINE)
-        gone = set(additions.words_in(additions.read(self.host), additions.SOURCE)) - set(source)
+        gone = set(additions.words_in(additions.read(self.host), additions.SOURCE)) - set(cmdline.for_kernel(source))
         found = self._on_esp(device, "grep", "-rh", "--include=proxmox-*.conf", "^options", _MOUNT + "/loader/entries")
-        lines = [cmdline.split(line) for line in additions.OPTIONS.findall(found.out)] or [[]]
+        lines = [cmdline.for_kernel(cmdline.split(line)) for line in additions.OPTIONS.lines.findall(found.out)] or [[]]
         return not any(cmdline.lacking(arguments, words) or gone & set(words) for words in lines)

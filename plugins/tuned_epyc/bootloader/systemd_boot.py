@@ -7,7 +7,7 @@ import re
 from typing import List, NamedTuple
 
 from tuned_epyc import cmdline
-from tuned_epyc.bootloader import additions, addon, tuned_variable
+from tuned_epyc.bootloader import additions, addon, bls, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown
 from tuned_epyc.host.system import Host
 from tuned_epyc.process import Result
@@ -75,6 +75,7 @@ def _root(arguments: List[str]) -> List[str]:
 
 class SystemdBoot(Loader):
     is_left_to_tuned = False
+    has_additions = True
     where_to_edit = f"{additions.SOURCE} and the boot entry"
 
     def _entries(self) -> List[Listed]:
@@ -124,13 +125,13 @@ class SystemdBoot(Loader):
         return addon.how_to_sign(lacking) if lacking and addon.has_secure_boot(self.host) else HOW_TO_ADD
 
     def _update(self, entries: List[Listed], arguments: List[str]) -> bool:
-        """Adds nothing to a rescue entry, and never touches the entries of other systems on the same partition."""
+        """Never touches boom's entries, or those of other systems on the same partition."""
         root, recorded = _root(cmdline.split(self.host.get("/proc/cmdline") or "")), additions.read(self.host)
         # With no root=, only the start of an entry's name, which is the machine id as a rule, tells systems apart.
         tokens = [each.token for each in entries if each.is_default]
         alike = [each for each in entries if _root(each.arguments) == root and (root or each.token in tokens)]
         own = (each.path for each in entries if each in alike or each.path in recorded)
-        paths = [path for path in own if path.endswith(".conf") and not (arguments and "rescue" in path)]
+        paths = [path for path in own if path.endswith(".conf") and not bls.is_snapshot(path)]
         files = dict.fromkeys(paths, additions.OPTIONS)
         return additions.update(self.host, {**files, additions.SOURCE: additions.ALL_LINES}, arguments)
 

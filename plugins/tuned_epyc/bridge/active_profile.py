@@ -28,6 +28,7 @@ class Active(NamedTuple):
     plan: Optional[Plan] = None  # Made afresh, from the settings and the machine as they are now.
     sections: Tuple[Tuple[str, str, Options], ...] = ()  # The plugin, devices and options of each, in TuneD's order.
     has_daemon: bool = True
+    refusal: Optional[UserError] = None  # Why `plan` is made from the last good settings, and not from the file.
 
     def options(self, plugin: str) -> Options:
         """Merges the options of all the plugin's sections. A later section overrides an earlier one."""
@@ -85,12 +86,12 @@ def _load(host: Host, active: List[str]) -> Active:
         if not seen:
             raise _Foreign
         sections = _sections(units, variables)
-        plan = unpack(variables.expand("${epyc_plan}"))
+        plan, _, refusal = unpack(variables.expand("${epyc_plan}"))
     except _Foreign:
         return Active(active)
     except Exception as error:  # Whatever a profile makes the loader raise, `reset` must still work.
         return Active(active, bool(seen), _explain(host, str(error), folders))
-    return Active(active, True, None, plan, sections, config.get_bool(consts.CFG_DAEMON, True))
+    return Active(active, True, None, plan, sections, config.get_bool(consts.CFG_DAEMON, True), refusal)
 
 
 def variables_of(host: Host, chosen: List[str], expand: Callable[[str], str] = str) -> Options:

@@ -6,14 +6,13 @@ import os
 from typing import Callable, Dict, List
 
 from tuned_epyc.bootloader import boot_record, loaders
-from tuned_epyc.bridge import active_profile, children, limits_driver, previous_profile, published
+from tuned_epyc.bridge import active_profile, children, last_good, limits_driver, previous_profile, published, tuned_adm
 from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
 from tuned_epyc.host import ppd, systemd
 from tuned_epyc.host.system import CPU_FOLDER, RUN_FOLDER, Host
-from tuned_epyc.planning import plan as planner
-from tuned_epyc.planning import profiles, settings_file
+from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 
 NO_LATENCY_LIMIT = 2000000000  # The kernel's default for cpu_dma_latency, in microseconds.
@@ -27,15 +26,11 @@ def call(arguments: List[str]) -> str:
         raise UserError("${f:epyc} takes two arguments", "Write, for example, ${f:epyc:isolated:${epyc_plan}}.")
     host, (verb, subject) = Host(), arguments
     if verb == "plan":
-        return pack(_plan(host, profiles.full_name(subject)))
+        # A user who chooses the profile is there to read a refusal. At a boot or a restart nobody is.
+        return pack(last_good.load(host, profiles.full_name(subject), may_stand_in=not tuned_adm.is_choosing()))
     if verb not in _FIELDS:
         raise UserError(f"${{f:epyc}} has no field '{verb}'", suggest(verb, _FIELDS))
-    return _FIELDS[verb](host, unpack(subject))
-
-
-def _plan(host: Host, profile: str) -> Plan:
-    entries = settings_file.read_if_present(host.path(profiles.settings_path(profile)))
-    return planner.from_entries(host.topology(), profile, entries)
+    return _FIELDS[verb](host, unpack(subject).plan)
 
 
 def _latency(host: Host, plan: Plan) -> str:
@@ -73,9 +68,12 @@ _FIELDS: Dict[str, Callable[[Host, Plan], str]] = {
 def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
     """Publishes the plan and installs its arguments, and returns what the user should be told. `expand` puts the
     daemon's variables in a text."""
-    host, plan = Host(), unpack(packed)
+    host, loaded = Host(), unpack(packed)
+    plan = loaded.plan
     published.publish(host, plan)
-    messages = [*plan.warnings, *ppd.warning(host), *boot_record.damage(host)]
+    messages = [f"{last_good.about(loaded.refusal)}. {loaded.refusal.fix}"] if loaded.refusal else []
+    messages += [*plan.warnings, *ppd.warning(host), *boot_record.damage(host)]
+    messages += _attempt("keep a copy of the settings", lambda: last_good.keep(host, loaded))
     try:
         options = active_profile.boot_options(host, expand)
         arguments = active_profile.boot_arguments(options, plan.boot_args, plan.boot_args)
@@ -112,9 +110,11 @@ def _unapplied(options: Dict[str, str]) -> List[str]:
 def deactivate() -> List[str]:
     host = Host()
     messages = _attempt("withdraw the plan", lambda: published.withdraw(host))
-    # A restart keeps the profile, so it leaves the boot configuration alone.
-    if not systemd.is_restarting(host, systemd.TUNED):
+    # TuneD also rolls back when it is stopped, restarted, reloaded or timed out. The profile then stays chosen, so the
+    # next boot must stay tuned. If TuneD's files turn out to name another profile, the unit does what is skipped here.
+    if tuned_adm.is_choosing():
         messages += _withdraw_arguments(host)
+        messages += _attempt("remove the copy of the settings", lambda: last_good.forget(host))
     return messages + _queue_unit(host)
 
 

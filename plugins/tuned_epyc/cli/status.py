@@ -60,7 +60,8 @@ def _default_profile(args: argparse.Namespace) -> str:
 
 def _about_host(host: Host, plan: Plan) -> List[str]:
     if not host.exists(published.PLAN):
-        return ["No epyc profile is active."]
+        refusal = (host.get(published.REFUSED) or "").partition("\n")[0]
+        return [f"The profile did not load: {refusal}." if refusal else "No epyc profile is active."]
     decision, unready = this_host.decide(host, plan), this_host.not_isolated_yet(host, plan)
     found = [this_host.about_refusal(decision.refusal)] if decision.refusal else []
     if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):

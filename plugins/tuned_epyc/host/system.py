@@ -43,6 +43,10 @@ class Host:
             os.close(descriptor)
         return b"".join(chunks)
 
+    def read_exactly(self, path: str) -> str:
+        """Returns text that `save` and `replace` turn back into the very same bytes."""
+        return self.read_bytes(path).decode("utf-8", "surrogateescape")
+
     def read_if_present(self, path: str) -> Optional[str]:
         """Returns None for a file that does not exist. Unlike `get`, it raises for any other failure."""
         try:
@@ -59,6 +63,10 @@ class Host:
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self.root + path)
+
+    def changed_at(self, path: str) -> int:
+        """In nanoseconds since 1970, or 0 for a file that does not exist."""
+        return os.stat(self.root + path).st_mtime_ns if self.exists(path) else 0
 
     def names(self, folder: str) -> List[str]:
         """Lists a folder. An absent folder, such as that of a task that has just ended, counts as empty."""
@@ -115,18 +123,28 @@ class Host:
         finally:
             os.close(descriptor)
 
-    def save(self, path: str, text: str) -> None:
-        files.replace(self.root + path, text)
+    def save(self, path: str, text: str, mode: int = 0o644) -> None:
+        files.replace(self.root + path, text, mode)
+
+    def provide(self, path: str, text: str, mode: int = 0o644) -> None:
+        """Saves a file of our own unless it has this text already, so that a restart of TuneD writes nothing."""
+        if not self.exists(path) or self.read_exactly(path) != text:
+            self.save(path, text, mode)
+
+    def replace(self, path: str, text: str) -> bool:
+        """Replaces another program's file if its text differs, and returns whether it did. The file's mode and
+        symbolic links to the file stay."""
+        if text == self.read_exactly(path):
+            return False
+        real = self.real_path(path)
+        self.save(real, text, os.stat(self.path(real)).st_mode & 0o7777)
+        return True
 
     def edit(self, path: str, change: Callable[[str], str]) -> bool:
-        """Replaces another program's file if `change` alters its text, and returns whether it did. All other bytes,
-        the file's mode and symbolic links to the file stay."""
-        real = self.path(self.real_path(path))
-        old = self.read_bytes(path).decode("utf-8", "surrogateescape")
-        new = change(old)
-        if new != old:
-            files.replace(real, new, os.stat(real).st_mode & 0o7777)
-        return new != old
+        return self.replace(path, change(self.read_exactly(path)))
+
+    def backdate(self, path: str, nanoseconds: int) -> None:
+        os.utime(self.root + path, ns=(nanoseconds, nanoseconds))
 
     def remove(self, path: str) -> None:
         if os.path.lexists(self.root + path):

@@ -50,11 +50,6 @@ def is_running(unit: Properties) -> bool:
     return unit["ActiveState"] in ("active", "activating", "reloading") or has_job(unit)
 
 
-def is_restarting(host: Host, unit: str) -> bool:
-    """Tells a restart from a stop while the unit goes down. Its job keeps the type restart until it is down."""
-    return "restart" in host.run("systemctl", "list-jobs", "--no-legend", unit).out.split()
-
-
 def is_active(host: Host, unit: str) -> bool:
     """Goes by what systemctl prints, because in a chroot its exit status is always 0."""
     return host.run("systemctl", "is-active", unit).out.strip() == "active"

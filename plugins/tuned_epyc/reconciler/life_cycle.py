@@ -1,7 +1,7 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
-from tuned_epyc.bootloader import additions, boot_record, loaders
-from tuned_epyc.bridge import active_profile, previous_profile, published, waiting
+from tuned_epyc.bootloader import additions, bls, boot_record, grub_mkconfig, loaders
+from tuned_epyc.bridge import active_profile, last_good, previous_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import one_line
 from tuned_epyc.host import systemd
@@ -51,6 +51,13 @@ def _has_workloads(host: Host) -> bool:
     return host.exists(record.PATH) or bool(drop_ins.installed(host))
 
 
+def _forget(host: Host, outcome: Outcome) -> None:
+    """Removes what would bring the tuning back at the next start of our profile."""
+    _remove_workloads(host, outcome)
+    with outcome.attempt("remove the copy of the settings"):
+        last_good.forget(host)
+
+
 def _remove_workloads(host: Host, outcome: Outcome, dry_run: bool = False) -> None:
     """Goes by the files' names and not by the journal, since they may come from an earlier boot."""
     for unit in drop_ins.installed(host):
@@ -78,7 +85,7 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
     if outcome.changes and active.names and not active.is_ours:
         outcome.notes.append(f"if {' '.join(active.names)} sets any of these too, run `systemctl restart tuned`")
     if not active.is_ours:  # While TuneD is only stopped, the placement stays for its next start.
-        _remove_workloads(host, outcome)
+        _forget(host, outcome)
     if not active.is_ours and (boot_record.is_installed(host) or host.exists(additions.PATH)):
         _clear_boot_entry(host, False, outcome)
 
@@ -86,6 +93,15 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
 def _is_ours(host: Host, active: Active) -> bool:
     """Treats a profile that is missing or broken as ours while our boot arguments are still installed."""
     return active.is_ours or (active.error is not None and boot_record.is_installed(host))
+
+
+def mend_bls_entries(host: Host) -> Outcome:
+    """Runs inside grub2-mkconfig, which is often repairing grub.cfg, so it does not read that file."""
+    outcome = Outcome([], [], [])
+    with outcome.attempt("put the arguments back in the BLS entries"):
+        if host.exists(grub_mkconfig.BLS_SCRIPT) and bls.add_variable(host):
+            outcome.changes.append("put $tuned_params back in the BLS entries")
+    return outcome
 
 
 def reset(host: Host) -> Outcome:
@@ -107,7 +123,7 @@ def reset(host: Host) -> Outcome:
     with outcome.attempt("restore the original values"), journal.locked(host) as locked:
         _end_loans(host, outcome)
         reconcile(host, None, locked, outcome)
-    _remove_workloads(host, outcome)
+    _forget(host, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)
     if boot_record.still_running(host):

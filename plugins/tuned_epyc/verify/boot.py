@@ -1,9 +1,8 @@
 """Checks that the plan's boot arguments are in the default boot entry and on the running kernel's command line."""
 
-import re
 from typing import List, NamedTuple
 
-from tuned_epyc.bootloader import boot_record, loaders, tuned_variable
+from tuned_epyc.bootloader import boot_record, grub_mkconfig, loaders, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Entry, Hidden, Loader, Unknown
 from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
@@ -28,7 +27,7 @@ def check(host: Host, plan: Plan) -> Boot:
     except FAULTS as error:
         in_entry = _unread_entry_check(loader, plan, error)
     running = _running_check(host, plan, in_entry.status != FAILED, entry_arguments)
-    return Boot([in_entry, running, *_defaults_advice(host, plan)], running.status == PENDING)
+    return Boot([in_entry, running, *_defaults_advice(loader, plan)], running.status == PENDING)
 
 
 def damage(host: Host) -> List[Check]:
@@ -100,15 +99,9 @@ def _expected(plan: Plan) -> str:
     return " ".join(plan.boot_args) or "no boot arguments"
 
 
-def _defaults_advice(host: Host, plan: Plan) -> List[Check]:
-    """Cloud images overwrite GRUB_CMDLINE_LINUX_DEFAULT, so the next kernel update drops TuneD's arguments."""
-    culprit = ""
-    for path in host.glob("/etc/default/grub.d/*.cfg") if plan.boot_args else []:
-        for value in re.findall(r"^\s*GRUB_CMDLINE_LINUX_DEFAULT=(.*)", host.get(path) or "", re.MULTILINE):
-            if "tuned_params" in value:
-                culprit = ""
-            elif "GRUB_CMDLINE_LINUX_DEFAULT" not in value:
-                culprit = path
-    fix = f"In {culprit}, end the value of GRUB_CMDLINE_LINUX_DEFAULT with \\$tuned_params"
+def _defaults_advice(loader: Loader, plan: Plan) -> List[Check]:
+    """Activation puts our line after every assignment of the command line, but one can be added later."""
+    culprit = grub_mkconfig.dropping_file(loader.host) if plan.boot_args and loader.uses_grub_defaults() else None
+    fix = f"Run `systemctl restart tuned`. If that does not help, end the value in {culprit} with \\$tuned_params"
     actual = f"{culprit} will make update-grub drop the boot arguments"
     return [Check("boot.grub_defaults", ADVICE, "update-grub keeps the arguments", actual, fix)] if culprit else []

@@ -4,7 +4,7 @@ from typing import List, Optional
 
 from tuned_epyc import cpulist
 from tuned_epyc.bootloader import boot_record
-from tuned_epyc.bridge import published
+from tuned_epyc.bridge import last_good, published
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.host import ppd, systemd
 from tuned_epyc.host.system import Host
@@ -22,6 +22,9 @@ def active_check(host: Host, active: Active) -> Check:
     if active.error:
         fix = f"{active.error.fix} Then run `systemctl restart tuned`. Or take all tuning out with `epyc-tune reset`."
         return Check(ACTIVE, FAILED, expected, f"the profile {names} did not load: {active.error.problem}", fix)
+    if active.refusal:
+        fix = f"{active.refusal.fix} Then run `tuned-adm profile {names}`."
+        return Check(ACTIVE, FAILED, expected + ", with its settings file", last_good.about(active.refusal), fix)
     if active.is_ours:
         return Check(ACTIVE, PASSED, expected, names)
     actual = f"the active profile, {names}, is not one of ours" if names else "TuneD has no active profile"
