@@ -6,6 +6,7 @@ import tuned.logs
 
 # Import the module and not its class, because TuneD takes the first subclass of Plugin that it finds in this file.
 from tuned.plugins import base
+from tuned.units import manager
 
 log = tuned.logs.get()
 
@@ -13,13 +14,27 @@ try:
     from tuned_epyc.bridge import hooks
 
     # Naming the newest hook here makes older modules fail now, and not later in TuneD's tuning thread.
-    from tuned_epyc.bridge.hooks import profile_being_replaced
+    from tuned_epyc.bridge.hooks import hand_over, profile_being_replaced
 except ImportError:
     # A daemon that refused our profile before an upgrade still holds the old modules. TuneD would only log the error.
     log.console("The profile is not fully applied: TuneD has an older epyc plugin. Run `systemctl restart tuned`.")
     raise
 
 _FULL_ROLLBACK = 2
+_create_instances = manager.Manager.create
+
+
+def _hand_over_and_create(self: Any, units: Dict[str, Any]) -> Any:
+    """TuneD rolls a profile back before it loads the next, so our rollback cannot tell leaving from a switch between
+    profiles of ours, or from a switch that TuneD will refuse. No plugin of ours runs after that. So this wraps the
+    daemon's first step with a profile that has loaded, which comes before any plugin reads an original value."""
+    if not any(unit.type == "epyc" and unit.enabled for unit in units.values()):
+        for message in hand_over():
+            log.console(message)
+    return _create_instances(self, units)
+
+
+manager.Manager.create = _hand_over_and_create
 
 
 class EpycPlugin(base.Plugin):
@@ -65,4 +80,7 @@ class EpycPlugin(base.Plugin):
         """Runs after every plugin has rolled back."""
         if instance.rolled_back:
             for message in hooks.restore_dirty_limits(instance.dirty_limits):
+                log.console(message)
+            # Without D-Bus, a profile is chosen by writing its name and restarting. The new daemon never loads us.
+            for message in hand_over() if hooks.names_other_profile() else []:
                 log.console(message)

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 import tuned_host
-from fake_host import FakeHost
+from fake_host import UNBOUND, FakeHost
 from machines import ROOT
+from tuned_epyc import process
 from tuned_epyc.bootloader import boot_record
 from tuned_epyc.bridge import active_profile, hooks, published
+from tuned_epyc.cli import apply, main
 from tuned_epyc.reconciler import life_cycle
 
 RATIO = "/proc/sys/vm/dirty_ratio"
@@ -25,6 +27,9 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture
 def plugin(monkeypatch):
+    from tuned.units.manager import Manager
+
+    monkeypatch.setattr(Manager, "create", lambda self, units: self.seen())  # Loading the plugin wraps this.
     # TuneD's logging works only in a module that has a name inside TuneD's package.
     spec = importlib.util.spec_from_file_location("tuned.plugins.plugin_epyc", f"{ROOT}/plugins/plugin_epyc.py")
     plugin_epyc = importlib.util.module_from_spec(spec)
@@ -107,3 +112,54 @@ def test_reset_names_the_profile_before_ours(host, plugin, before, command):
     switch(host, plugin, "epyc-eda")
     host.systemd.add("tuned.service", active=False)
     assert f"`tuned-adm {command}`" in " ".join(life_cycle.reset(host).notes)
+
+
+@pytest.fixture
+def roll_back(host, plugin, monkeypatch):
+    """Applies epyc-lowlatency, and returns the function that rolls it back."""
+    monkeypatch.setattr(apply, "Host", lambda: host)
+    host.tools["epyc-tune"] = lambda *words: process.Result(main.main(list(words)), "", "the cause")
+    host.put(f"{tuned_host.SITE_PROFILES}/other/tuned.conf", "[sysctl]\nvm.swappiness=1")
+    instance = applied(host, plugin, tuned_host.load(host, "epyc-lowlatency").options("epyc")["plan"])
+    life_cycle.apply(host)
+    plugin.told.clear()
+    return lambda: (plugin._instance_unapply_static(instance, True), plugin._instance_cleanup(instance))
+
+
+def mask_seen_by(host, name):
+    """The workqueues' mask at the moment when TuneD makes the plugins of a profile that it has loaded."""
+    from tuned.units.manager import Manager
+
+    variables = SimpleNamespace(expand=str, add_from_cfg=lambda _: None)
+    units = active_profile._units(host, [name], active_profile._config(host), variables)
+    return Manager.create(SimpleNamespace(seen=lambda: host.read(UNBOUND)), {unit.name: unit for unit in units})
+
+
+def test_the_next_profile_finds_the_originals_and_keeps_even_the_value_that_we_had_written(host, plugin, roll_back):
+    ours = host.read(UNBOUND)
+    roll_back()
+    assert mask_seen_by(host, "other") == "ffffffff" != ours
+    host.put(UNBOUND, ours)
+    tuned_host.load(host, "other")
+    assert life_cycle.apply(host).failures == plugin.told == []
+    assert host.read(UNBOUND) == ours
+
+
+@pytest.mark.parametrize("name", ["epyc-lowlatency", "epyc-kvm-host"])
+def test_nothing_is_put_back_before_a_profile_of_ours(host, roll_back, name):
+    ours = host.read(UNBOUND)
+    roll_back()
+    assert mask_seen_by(host, name) == ours
+
+
+@pytest.mark.parametrize(("name", "is_kept"), [("other", False), ("epyc-kvm-host", True), ("epyc-lowlatency", True)])
+def test_a_restart_hands_over_only_to_a_profile_that_is_not_ours(host, roll_back, name, is_kept):
+    host.put(active_profile.ACTIVE, name)
+    roll_back()
+    assert (host.has_journal(), host.read(UNBOUND) != "ffffffff") == (is_kept, is_kept)
+
+
+def test_a_hand_over_that_fails_is_told_and_the_next_profile_is_still_applied(host, plugin, roll_back):
+    ours = host.read(UNBOUND)
+    assert mask_seen_by(host, "other") == ours  # The plan is still published, so the command refuses.
+    assert plugin.told == ["Cannot put back all original values: `epyc-tune apply --hand-over` failed: the cause"]

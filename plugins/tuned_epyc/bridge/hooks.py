@@ -11,7 +11,7 @@ from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
 from tuned_epyc.host import ppd, systemd
-from tuned_epyc.host.system import CPU_FOLDER, RUN_FOLDER, Host
+from tuned_epyc.host.system import CPU_FOLDER, JOURNAL, RUN_FOLDER, Host, output_of
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 
@@ -139,6 +139,22 @@ def _queue_unit(host: Host) -> List[str]:
     """Never waits for the unit. The unit is ordered after TuneD, so waiting here would deadlock the boot."""
     result = host.run("systemctl", "--no-block", "restart", systemd.UNIT)
     return [f"Cannot start {systemd.UNIT}: {result.err} Run `epyc-tune apply`."] if result.status else []
+
+
+def names_other_profile() -> bool:
+    """Whether TuneD's files name a profile that is not ours."""
+    host = Host()
+    names = " ".join(active_profile.names(host))
+    return bool(names) and not previous_profile.is_ours_or_gone(host, names)
+
+
+def hand_over() -> List[str]:
+    """Puts our originals back before another profile is applied. This runs as its own process, so that the journal is
+    read by the release that wrote it. It does not use the unit, which systemd may be holding back for TuneD."""
+    host = Host()
+    if not host.exists(JOURNAL):
+        return []
+    return _attempt("put back all original values", lambda: output_of(host, "epyc-tune", "apply", "--hand-over"))
 
 
 def dirty_limits() -> Dict[str, str]:

@@ -10,7 +10,7 @@ PATH = "/var/lib/tuned-epyc/previous-profile"
 
 def remember(host: Host, replaced: str) -> None:
     """A boot, a restart and a switch between two profiles of ours all keep the record."""
-    if replaced == host.get(active_profile.ACTIVE) or _is_ours_or_gone(host, replaced):
+    if replaced == host.get(active_profile.ACTIVE) or is_ours_or_gone(host, replaced):
         return
     if replaced:
         host.save(PATH, replaced + "\n")
@@ -18,7 +18,7 @@ def remember(host: Host, replaced: str) -> None:
         host.remove(PATH)
 
 
-def _is_ours_or_gone(host: Host, names: str) -> bool:
+def is_ours_or_gone(host: Host, names: str) -> bool:
     try:
         return "epyc_plan" in active_profile.variables_of(host, names.split())
     except Exception as error:

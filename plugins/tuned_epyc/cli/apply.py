@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
     mode.add_argument("--after-tuned", action="store_true", help="if TuneD is starting or stopping, wait for it first")
     mode.add_argument("--bls-entries", action="store_true", help="for grub2-mkconfig: only mend GRUB's BLS entries")
+    mode.add_argument("--hand-over", action="store_true", help="for TuneD: put values back before another profile")
     mode.add_argument(
         "--threads-of", metavar="UNIT", help="only pin this service's named threads, waiting 30 s for them"
     )
@@ -34,6 +35,8 @@ def run(args: argparse.Namespace) -> int:
         return outcomes.show(threads_unit.pin(host, args.threads_of))
     if args.bls_entries:
         return outcomes.show(life_cycle.mend_bls_entries(host))
+    if args.hand_over:
+        return outcomes.show(life_cycle.hand_over(host))
     if args.after_tuned:
         waiting.for_jobs(host, [systemd.TUNED], _TUNED_SECONDS)
     return outcomes.show(life_cycle.apply(host))

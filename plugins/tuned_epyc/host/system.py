@@ -17,6 +17,7 @@ from tuned_epyc.machine.model import Topology
 
 CPU_FOLDER = "/sys/devices/system/cpu"
 RUN_FOLDER = "/run/tuned-epyc"
+JOURNAL = RUN_FOLDER + "/journal.json"
 
 _SIOCETHTOOL = 0x8946
 

@@ -7,10 +7,10 @@ import os
 from typing import Any, Dict, Iterator, List, Set
 
 from tuned_epyc import files, stored_json
-from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.host.system import JOURNAL, RUN_FOLDER, Host
 from tuned_epyc.reconciler.knobs import Entry, Key, from_key
 
-PATH = RUN_FOLDER + "/journal.json"
+PATH = JOURNAL
 SCHEMA_VERSION = 1
 
 

@@ -3,7 +3,7 @@
 from tuned_epyc.bootloader import additions, bls, boot_record, grub_mkconfig, loaders
 from tuned_epyc.bridge import active_profile, last_good, previous_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
-from tuned_epyc.errors import one_line
+from tuned_epyc.errors import UserError, one_line
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import loans
@@ -39,6 +39,18 @@ def apply(host: Host) -> Outcome:
         if plan is None:
             with outcome.attempt("record why there is no plan"):
                 _explain_absence(host, outcome)
+    return outcome
+
+
+def hand_over(host: Host) -> Outcome:
+    """Puts the originals back at once, while TuneD waits to apply a profile that is not ours. Any later, they would
+    overwrite that profile's values, and its plugins would have kept ours as their originals."""
+    outcome = Outcome([], [], [])
+    with journal.locked(host) as locked:
+        if host.exists(published.PLAN):
+            raise UserError("a profile of ours is still applied", "Leave it with `tuned-adm profile OTHER`.")
+        _end_loans(host, outcome)
+        reconcile(host, None, locked, outcome)
     return outcome
 
 
