@@ -6,7 +6,16 @@ import os
 from typing import Callable, Dict, List
 
 from tuned_epyc.bootloader import boot_record, loaders
-from tuned_epyc.bridge import active_profile, children, last_good, limits_driver, previous_profile, published, tuned_adm
+from tuned_epyc.bridge import (
+    active_profile,
+    children,
+    last_good,
+    limits_driver,
+    previous_profile,
+    published,
+    sysctl_files,
+    tuned_adm,
+)
 from tuned_epyc.bridge.packing import pack, unpack
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, UserError, one_line, suggest
@@ -76,6 +85,7 @@ def activate(packed: str, expand: Callable[[str], str]) -> List[str]:
     messages += _attempt("keep a copy of the settings", lambda: last_good.keep(host, loaded))
     try:
         options = active_profile.boot_options(host, expand)
+        messages += sysctl_files.undo_vendor_replay(host, expand)
         arguments = active_profile.boot_arguments(options, plan.boot_args, plan.boot_args)
         messages += _attempt(
             "record the boot arguments", lambda: boot_record.note_installed(host, arguments, plan.topology)
