@@ -111,6 +111,14 @@ def test_dpdk_and_open_vswitch_get_the_same_cpus_and_memory(workloads, keys, mod
     ]
 
 
+@pytest.mark.parametrize("form", ["dpdk", "ovs"])
+@pytest.mark.parametrize(("node", "memory"), [(1, "0,64"), (7, "0,0,0,0,0,0,0,64"), (9, "0,0,0,0,0,0,0,0,0,64")])
+def test_socket_memory_ends_at_the_workloads_node_since_dpdk_may_take_only_eight(workloads, form, node, memory):
+    arguments = workloads(f"[fwd]\nnode = {node}\ncores = 2\nhugepages = 32")
+    text, said = printed("cpus", "fwd", "--format", form, *arguments, topology="pack:2 l3:8 [numa] core:4 pu:1")
+    assert (text.replace("=", " ").split()[-1], "only nodes 0 to 7" in said) == (memory, node > 7)
+
+
 @pytest.mark.parametrize(("others", "main"), [("workload", 136), ("housekeeping", 1)])
 def test_open_vswitch_gets_a_main_cpu_that_dpdk_can_name_or_a_warning(workloads, others, main):
     text = f"[fwd]\nnode = 1\ncores = 2\nother_threads = {others}"

@@ -9,6 +9,7 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads.model import Placed
 
 _MOST_LCORES = 128  # DPDK's usual RTE_MAX_LCORE. A mask or a plain list can name no CPU from this number on.
+_MOST_NODES = 8  # RTE_MAX_NUMA_NODES in RHEL's build. DPDK refuses a longer list of sockets, even one of zeros.
 
 
 class _Lcores(NamedTuple):
@@ -22,7 +23,7 @@ def eal(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
     pairs = ",".join(f"{lcore}@{cpu}" for lcore, cpu in enumerate([main, *polling]))
     memory = f" --socket-mem {_socket_memory(plan, placed)}" if placed.pages else ""
     alone = [f"{placed.name} has one CPU, so there is only the main lcore. Give it more cores."] if not polling else []
-    return f"--lcores {pairs} --main-lcore 0{memory}", alone + _about_memory(placed)
+    return f"--lcores {pairs} --main-lcore 0{memory}", [*alone, *_about_memory(placed)]
 
 
 def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
@@ -58,11 +59,16 @@ def _lcores(plan: Plan, placed: Placed) -> _Lcores:
 
 
 def _socket_memory(plan: Plan, placed: Placed) -> str:
-    """Megabytes for each NUMA node, which DPDK calls a socket."""
+    """Megabytes for each NUMA node, which DPDK calls a socket, up to the workload's. Later nodes get none."""
     size = placed.pages * SIZES[plan.settings.hugepage_size] // units.MIB
-    last = max(placed.node, *(node.id or 0 for node in plan.topology.nodes if node.cpus))
-    return ",".join(str(size if node == placed.node else 0) for node in range(last + 1))
+    return "0," * placed.node + str(size)
 
 
-def _about_memory(placed: Placed) -> List[str]:
-    return [] if placed.pages else [f"{placed.name} has no hugepages, so no socket memory is given."]
+def _about_memory(placed: Placed) -> Iterator[str]:
+    if not placed.pages:
+        yield f"{placed.name} has no hugepages, so no socket memory is given."
+    if placed.node >= _MOST_NODES:
+        yield (
+            f"{placed.name} is on node {placed.node}, and some builds of DPDK, RHEL's among them, know only nodes 0 to "
+            f"{_MOST_NODES - 1}. With such a build, give it a lower node, or have the firmware make fewer nodes."
+        )
