@@ -7,6 +7,7 @@ import tuned_host
 from fake_host import FakeHost
 from machines import GUEST, M32, plan_for
 from planner import refusal, warned
+from tuned_epyc import process
 from tuned_epyc.bridge import hooks
 from tuned_epyc.host import hsmp
 from tuned_epyc.host.system import CPU_FOLDER
@@ -125,6 +126,40 @@ def test_without_the_driver_only_the_limits_are_refused(host):
     assert warned(said, *words) and warned(life_cycle.apply(host).failures, *words)
     checks = tuned_host.verdict(host)[1]
     assert (checks["unit.limits"].status, checks["workqueue.unbound"].status) == ("failed", "passed")
+
+
+def install_module(host, error=""):
+    """As after a boot: the driver is installed, and nothing has loaded it. Returns the list of what gets loaded."""
+    loaded = []
+
+    def modprobe(*words):
+        if "--dry-run" in words:
+            return process.Result(0, "", "")
+        loaded.extend(words)
+        if not error:
+            host.put(hsmp.DEVICE, "")
+        return process.Result(int(bool(error)), "", error)
+
+    host.remove(hsmp.DEVICE)
+    host.tools["/sbin/modprobe"] = modprobe
+    return loaded
+
+
+def test_the_unit_loads_the_driver_for_a_limit_and_nothing_else_does(host, driver):
+    loaded = install_module(host)
+    tuned_host.activate(host, "epyc-lowlatency", "")
+    active = tuned_host.load(host, "epyc-lowlatency", "boost_limit = 3000")
+    assert not warned(tuned_host.start_plugin(active.options("epyc")["plan"]), "hsmp")
+    life_cycle.dry_run(host)
+    assert (tuned_host.verdict(host)[1]["unit.limits"].status, loaded) == ("failed", [])
+    assert life_cycle.apply(host).failures == life_cycle.apply(host).failures == []
+    assert (loaded, clocks(driver)) == (["amd_hsmp"], [3000] * 16)
+
+
+def test_a_driver_that_does_not_load_is_reported_with_the_reason(host):
+    install_module(host, "could not insert 'amd_hsmp': No such device")
+    failures = host.apply(plan_for(GUEST, power_limit="max")).failures
+    assert warned(failures, "load the HSMP driver", "No such device") and warned(failures, "HSMP on in the firmware")
 
 
 def test_the_originals_outlast_an_unloaded_driver(host, driver):

@@ -1,4 +1,4 @@
-"""What to say when the plan sets a limit and the machine has no HSMP driver.
+"""Loads the HSMP driver when the plan sets a limit, and says so if the machine has none.
 
 Only the limit is refused. If the profile were, a kernel upgrade that loses the driver would leave the host untuned.
 """
@@ -7,24 +7,38 @@ from typing import List, Optional, Sequence
 
 from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host import hsmp
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import Host, output_of
 from tuned_epyc.planning import profiles, settings_file
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry
 
+_MODPROBE = "/sbin/modprobe"  # On Debian it is not on an ordinary user's PATH.
+_MODULE = "amd_hsmp"
+
+
+def _limits(plan: Plan) -> List[str]:
+    return [key for key in ("boost_limit", "power_limit") if str(getattr(plan.settings, key)) != "default"]
+
+
+def load(host: Host, plan: Plan) -> None:
+    """The driver loads by itself only where the firmware lists HSMP in ACPI, and most firmware does not."""
+    if _limits(plan) and not host.exists(hsmp.DEVICE):
+        output_of(host, _MODPROBE, _MODULE)
+
 
 def refusal(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> Optional[UserError]:
-    keys = [key for key in ("boost_limit", "power_limit") if str(getattr(plan.settings, key)) != "default"]
+    keys = _limits(plan)
     if not keys or host.exists(hsmp.DEVICE):
         return None
-    fix = f"Load the driver, or write {' and '.join(key + ' = default' for key in keys)}."
+    fix = f"Provide both and run `epyc-tune apply`, or write {' and '.join(key + ' = default' for key in keys)}."
     error = UserError(f"{' and '.join(keys)} cannot be set, since {hsmp.MISSING}", fix)
     return error.at(place(host, plan, keys[0], entries))
 
 
 def warning(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> List[str]:
+    """Says nothing of a driver that is installed and not yet loaded, because the unit will load it."""
     error = refusal(host, plan, entries)
-    return [one_line(error)] if error else []
+    return [one_line(error)] if error and host.run(_MODPROBE, "--dry-run", "--first-time", _MODULE).status else []
 
 
 def place(host: Host, plan: Plan, key: str, entries: Optional[Sequence[Entry]] = None) -> str:

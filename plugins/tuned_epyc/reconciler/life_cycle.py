@@ -1,7 +1,7 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
 from tuned_epyc.bootloader import additions, bls, boot_record, grub_mkconfig, loaders
-from tuned_epyc.bridge import active_profile, last_good, previous_profile, published, waiting
+from tuned_epyc.bridge import active_profile, last_good, limits_driver, previous_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import UserError, one_line
 from tuned_epyc.host import systemd
@@ -35,6 +35,9 @@ def apply(host: Host) -> Outcome:
         plan = published.read_plan(host)
         if not (plan and plan.is_dynamic):
             _end_loans(host, outcome)
+        if plan:
+            with outcome.attempt("load the HSMP driver"):
+                limits_driver.load(host, plan)
         reconcile(host, plan, locked, outcome)
         if plan is None:
             with outcome.attempt("record why there is no plan"):
