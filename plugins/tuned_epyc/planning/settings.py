@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     power_limit: str = "default"
     fair_server: str = "on"
     migration_cost_ns: Optional[int] = None
+    cache_aware: str = "default"
     hugepages: "hugepages.Request" = hugepages.Request()
     hugepage_size: str = "2M"
     irq_keep: Tuple[str, ...] = ()
@@ -55,6 +56,7 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "power_limit": limits.parse_power,
     "fair_server": values.choice("on", "off"),
     "migration_cost_ns": values.nanoseconds,
+    "cache_aware": values.choice("on", "off", "default"),
     "hugepages": hugepages.parse,
     "hugepage_size": hugepages.parse_size,
     "irq_keep": values.patterns,

@@ -11,7 +11,7 @@ from tuned_epyc.telecom import kubelet, yaml_text
 _POOL = "worker-cnf"
 _WITHOUT_FIELD = (
     *("boost", "fair_server", "migration_cost_ns", "irq_keep", "trim_services", "guests", "sev", "boot_args_drop"),
-    *("ccx_map", "boost_limit", "power_limit"),
+    *("ccx_map", "boost_limit", "power_limit", "cache_aware"),
 )
 
 

@@ -1,4 +1,4 @@
-"""The scheduler's knobs in debugfs: the fair server, and the cost of a migration."""
+"""The scheduler's knobs in debugfs: the fair server, the cost of a migration, and cache-aware scheduling."""
 
 from typing import List
 
@@ -7,6 +7,7 @@ from tuned_epyc.reconciler.knobs import Context, Statement, files_statement, why
 
 _DEBUGFS = "/sys/kernel/debug"
 FAIR_SERVER = _DEBUGFS + "/sched/fair_server"
+CACHE_AWARE = _DEBUGFS + "/sched/llc_balancing/enabled"
 # Linux 5.13 moved this knob from sysctl to debugfs.
 _MIGRATION_COST = ("/proc/sys/kernel/sched_migration_cost_ns", _DEBUGFS + "/sched/migration_cost_ns")
 
@@ -27,7 +28,17 @@ def state(context: Context) -> List[Statement]:
         found.append(
             files_statement(context, "sched.migration_cost", f"a migration cost of {cost} ns", paths, cost, absent)
         )
-    return found
+    return found + _cache_aware(context)
+
+
+def _cache_aware(context: Context) -> List[Statement]:
+    """Linux 7.2 brought this. On an earlier kernel there is nothing to report, unless it has a backport."""
+    host, wish = context.host, context.plan.settings.cache_aware
+    paths = list(filter(host.exists, [CACHE_AWARE]))
+    if wish == "default" or not (paths or host.kernel_release() >= [7, 2]):
+        return []
+    expected, absent = f"cache-aware scheduling {wish}", _why_absent(context, "the kernel does not offer it")
+    return [files_statement(context, "sched.cache_aware", expected, paths, "1" if wish == "on" else "0", absent)]
 
 
 def _why_absent(context: Context, otherwise: str) -> str:
