@@ -104,6 +104,7 @@ def test_a_real_time_guest(tmp_path):
     script = vm("--vcpus", 4, "--memory", "1G", "--realtime", "--format", "qemu").stdout
     assert ("-overcommit", "mem-lock=on") in qemu_options(script)
     assert 'chrt -f -p 1 "$thread"' in script
+    assert script.index("\nepyc-tune apply") > script.rindex("\npin ")
 
 
 def test_nodes_limit_where_a_guest_goes():

@@ -23,6 +23,7 @@ from tuned_epyc.reconciler.concerns import (
     scheduler,
     services,
     slices,
+    throttling,
     workloads,
     workqueues,
 )
@@ -66,6 +67,7 @@ REST = [
     PARTITIONS,  # No partition is valid until the system's slices have given up its CPUs.
     Concern(services, ["unit"]),
     Concern(drop_ins, ["drop-in"]),
+    Concern(throttling, ["file"]),  # With RT_GROUP_SCHED, a cgroup may refuse a real-time priority until this is done.
     NAMED_THREADS,  # A thread can have its CPU only once the cpusets allow it.
 ]
 

@@ -21,9 +21,13 @@ pin() {{
   thread=$(grep -l "^CPU $1/" /proc/"$pid"/task/*/comm | cut -d/ -f5)
   taskset -pc "$2" "$thread" >/dev/null{realtime}
 }}
-{pins}
+{pins}{unthrottle}
 echo "$pid"
 """
+
+_UNTHROTTLE = """
+# Under epyc-kvm-host this turns real-time throttling off, now that the host has a real-time guest.
+epyc-tune apply >&2 || true"""
 
 _Options = Iterator[Tuple[str, str]]
 
@@ -33,6 +37,7 @@ def script(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     return _SCRIPT.format(
         taskset=f"taskset -c {cpulist.to_text(guest.emulator)} " if guest.emulator else "",
         realtime='\n  chrt -f -p 1 "$thread"' if guest.wishes.realtime else "",
+        unthrottle=_UNTHROTTLE if guest.wishes.realtime else "",
         options="\n".join(f"  {option} {shlex.quote(value)} \\" for option, value in options),
         pins="\n".join(f"pin {vcpu} {cpulist.to_text(cpus)}" for vcpu, cpus in enumerate(guest.allowed)),
     )
