@@ -87,8 +87,13 @@ class FakeHost(Host):
         fields = ["S", str(parent), *["0"] * 48]
         fields[6], fields[19], fields[36:39] = str(flags), str(started), map(str, (cpu, priority, policy))
         self.put(folder + "/stat", f"{tid or pid} ({name}) {' '.join(fields)}")
-        self.put(folder + "/status", f"Name:\t{name}\nCpus_allowed_list:\t{mask or self.everywhere}\nMems_allowed:\t1")
+        allowed = f"Cpus_allowed_list:\t{mask or self.everywhere}\nMems_allowed:\t1"
+        self.put(folder + "/status", f"Name:\t{name}\nUid:\t0\t0\t0\t0\n{allowed}")
         self.put(folder + "/cgroup", "0::" + cgroup)
+
+    def set_user(self, pid, real, effective=None):
+        path, other = f"/proc/{pid}/task/{pid}/status", real if effective is None else effective
+        self.put(path, re.sub(r"Uid:.*", f"Uid:\t{real}\t{other}\t{other}\t{other}", self.read(path)))
 
     def add_spinner(self, pid, name, cpu, policy=os.SCHED_FIFO, priority=50, **options):
         """A task that runs and never sleeps."""

@@ -1,5 +1,6 @@
 """Choosing cores, claiming them, and the `run` command."""
 
+import errno
 import fcntl
 import fnmatch
 import functools
@@ -186,6 +187,17 @@ def test_a_job_that_started_without_the_packages_folder_counts_until_it_ends(hos
     earlier.wait()
     assert list(jobs(1)) == [0]
     assert (len(host.names("/dev/shm")), len(host.names(claims.FOLDER))) == (0, 2)
+
+
+def test_a_full_folder_costs_no_job_its_claim(host, monkeypatch):
+    def symlink(target, path, real=os.symlink):
+        if claims.FOLDER in path:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(target, path)
+
+    monkeypatch.setattr(os, "symlink", symlink)
+    assert start.claim(host, M32, M32.online, 1)[1] == []
+    assert len(host.names(claims.FALLBACK)) == 1
 
 
 @pytest.mark.parametrize("folder", ["/dev/shm", claims.FOLDER])

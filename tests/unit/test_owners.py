@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -16,11 +17,15 @@ from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import memory, start
 from tuned_epyc.machine.model import Device
-from tuned_epyc.owners import claims, members, table
+from tuned_epyc.owners import claims, loans, members, table
+from tuned_epyc.reconciler import lending
 from tuned_epyc.vm import hypervisor
 from tuned_epyc.workloads import file, record
 
 VCPU = "/machine.slice/machine-qemu\\x2d3\\x2dweb\\x2d1.scope/libvirt/vcpu0"
+ANN, BOB = 1000, 1001
+LOGIN = "/user.slice/user-1000.slice/session-3.scope"
+GUEST_OF_8 = "vm --vcpus 8 --memory 1G --format json"
 
 
 class Started(BaseException):
@@ -47,6 +52,13 @@ class Shell(FakeHost):
         monkeypatch.setattr(os, "environ", {"PATH": os.environ["PATH"]})
         monkeypatch.setattr(memory, "apply", lambda policy: setattr(self, "policy", policy))
         monkeypatch.setattr(start, "exec_job", self._exec)
+        self.makers, self._real_lstat = {}, os.lstat
+        monkeypatch.setattr(os, "lstat", self._lstat)
+
+    def _lstat(self, path, **options):
+        """Gives a claim the uid of its maker, whoever runs the tests."""
+        real = self._real_lstat(path, **options)
+        return os.stat_result([*real[:4], self.makers[path], *real[5:]]) if path in self.makers else real
 
     def _exec(self, _, variables):
         self.variables = variables
@@ -61,10 +73,19 @@ class Shell(FakeHost):
         self.put(file.PATH, text)
         assert self.apply(self.plan).failures == []
 
-    def claim(self, pid, target, prefix="epyc-tune-claim"):
+    def claim(self, pid, target, prefix="epyc-tune-claim", maker=0):
         self.put(f"/proc/{pid}/stat", self.read(f"/proc/{pid}/task/{pid}/stat"))
         namespace = os.stat(self.path("/proc/self/ns/pid")).st_ino
-        os.symlink(target, self.path(f"{claims.FOLDER}/{prefix}.{namespace}.{pid}.7"))
+        path = self.path(f"{claims.FOLDER}/{prefix}.{namespace}.{pid}.7")
+        os.symlink(target, path)
+        self.makers[path] = maker
+
+    def add_users_task(self, pid, name, mask, user=ANN, cgroup=LOGIN):
+        self.add_task(pid, name, mask=mask, cgroup=cgroup)
+        self.set_user(pid, user)
+
+    def owners(self):
+        return [(owner["kind"], owner["held"]) for owner in json.loads(self("status --format json"))["owners"]]
 
     def __call__(self, line):
         """The command's output, or for `run` the job's CPUs. A refusal gives None."""
@@ -240,15 +261,14 @@ def test_run_as_a_workload_refuses(shell, words, message):
     assert shell(f"run {words} -- true") is None and message in shell.said
 
 
-def test_a_program_run_as_a_workload_is_known_with_its_children(shell, monkeypatch):
+def test_a_program_run_as_a_workload_is_known_with_its_children(shell):
     shell.add_task(700, "main", mask="0-7")
     shell.add_task(650, "hot", mask="0-7", parent=700, started=8)
     shell.claim(700, "feed", "epyc-tune-workload")
     shell.enact("[feed]\nthreads = hot")
     assert shell.mask_of(650) == "8"
     assert shell("run --workload feed -- true") == "0-7" and "already running, as pid 650" in shell.said
-    real = os.lstat
-    monkeypatch.setattr(os, "lstat", lambda path: os.stat_result([*real(path)[:4], 4242, *real(path)[5:]]))
+    shell.makers = dict.fromkeys(shell.makers, ANN)
     assert members.processes(shell, record.read(shell), []) == {}, "a claim for another user's process is ignored"
 
 
@@ -258,6 +278,106 @@ def test_beside_the_running_service_a_users_program_gets_none_of_its_cores(shell
     shell.claim(700, "feed", "epyc-tune-workload")
     shell.enact("[feed]\nunits = feed\nthreads = hot:fifo50")
     assert (shell.mask_of(500), shell.mask_of(700)) == ("8", "0-7")
+
+
+@pytest.mark.parametrize(
+    ("maker", "real", "effective", "counts"),
+    [(ANN, 0, 0, False), (ANN, BOB, BOB, False), (ANN, ANN, ANN, True), (ANN, ANN, 0, True), (0, ANN, ANN, True)],
+    ids=["root's process", "another user's", "her own", "her setuid program", "root's job as her"],
+)
+def test_a_claim_counts_only_for_its_makers_own_process(shell, maker, real, effective, counts):
+    shell.add_task(700, "simv", mask="0-7", cgroup=LOGIN)
+    shell.set_user(700, real, effective)
+    shell.claim(700, "8-31", maker=maker)
+    shell.claim(700, "feed", "epyc-tune-workload", maker)
+    assert shell.owners() == ([("job", "8-31")] if counts else [])
+    assert claims.workloads(shell) == ({700: "feed"} if counts else {})
+
+
+@pytest.mark.parametrize(
+    ("maker", "is_ours", "counts"), [(ANN, True, True), (ANN, False, False), (BOB, True, False), (BOB, False, True)]
+)
+def test_with_hidepid_a_claim_is_judged_by_whether_the_process_is_ours(shell, monkeypatch, maker, is_ours, counts):
+    def kill(*_):
+        if not is_ours:
+            raise PermissionError
+
+    shell.add_task(700, "simv")
+    shell.claim(700, "8-9", maker=maker)
+    shutil.rmtree(shell.path("/proc/700"))
+    monkeypatch.setattr(os, "getuid", lambda: ANN)
+    monkeypatch.setattr(os, "kill", kill)
+    assert claims.held(shell) == ([{8, 9}] if counts else [])
+
+
+def occupy(shell, road, cpus):
+    """Each way in which an ordinary user can come to hold CPUs. Returns the kind of owner that she is."""
+    cgroup = {
+        "cron": "/system.slice/cron.service",
+        "a guest's scope": "/user.slice/user-1000.slice/user@1000.service/machine-qemu\\x2d1\\x2dweb.scope",
+    }.get(road, LOGIN)
+    shell.add_task(690, "cron", mask="0-7", cgroup="/system.slice/cron.service")
+    shell.add_users_task(700, "CPU 0/KVM" if road == "a vCPU's name" else "simv", cpus, cgroup=cgroup)
+    if road == "claim":
+        shell.claim(700, cpus, maker=ANN)
+    return {"claim": "job", "a guest's scope": "guest", "a vCPU's name": "guest"}.get(road, "task")
+
+
+ROADS = pytest.mark.parametrize("road", ["claim", "taskset", "cron", "a guest's scope", "a vCPU's name"])
+
+
+@ROADS
+def test_an_ordinary_user_on_every_cpu_blocks_nobody(shell, road):
+    kind = occupy(shell, road, "8-31")
+    assert shell.owners() == [(kind, "8-31")]
+    assert shell(GUEST_OF_8) and "shares its cores with an ordinary user's work" in shell.said
+    assert "(pid 700) on CPUs" in shell.said
+    assert shell("run -- true") == "8-15" and "shares CPUs 8-15" in shell.said
+    shell.enact("[feed]")
+    assert shell("cpus feed") == "8,10,12,14"
+
+
+@ROADS
+def test_an_ordinary_user_is_left_alone_while_there_is_room(shell, road):
+    occupy(shell, road, "8-23")
+    assert json.loads(shell(GUEST_OF_8))["guests"][0]["cpus"] == "24-31" and "ordinary" not in shell.said
+    assert (shell("run --dry-run").split()[-1], "shares" in shell.said) == ("24-31", False)
+    assert shell("run -- true") == "24-31"
+    shell.enact("[feed]")
+    assert shell("cpus feed") == "24,26,28,30"
+
+
+@ROADS
+def test_an_ordinary_user_blocks_no_loan(shell, road):
+    shell.put("/proc/cmdline", "ro")
+    shell.put(CPU_FOLDER + "/isolated", "")
+    shell.put("/sys/fs/cgroup/cgroup.controllers", "cpuset")
+    assert shell.apply(plan_for(M32, isolation="dynamic")).failures == []
+    occupy(shell, road, "8-31")
+    outcome = lending.lend(shell, [])
+    assert (outcome.failures, loans.read(shell)) == ([], set(range(8, 32)))
+    assert "(pid 700) on CPUs 8-31" in outcome.notes[-1]
+
+
+def test_an_ordinary_user_cannot_widen_a_workload_or_a_guest(shell):
+    shell.enact("[feed]")
+    shell.add_task(600, "qemu", mask="16-17", cgroup=VCPU)
+    shell.add_users_task(700, "main", "8-31")
+    shell.add_users_task(710, "qemu", "8-31", cgroup="/user.slice" + VCPU)
+    shell.claim(700, "feed", "epyc-tune-workload", ANN)
+    assert shell.owners() == [("workload", "8-15"), ("guest", "16-17"), ("task", "8-31"), ("guest", "8-31")]
+    assert json.loads(shell(GUEST_OF_8))["guests"][0]["cpus"] == "24-31"
+
+
+@pytest.mark.parametrize(
+    ("user", "cgroup"),
+    [(0, LOGIN), (BOB, "/system.slice/old.service"), (64055, VCPU), (BOB, "/kubepods.slice/pod.scope")],
+    ids=["root's task", "a service with User=", "libvirt's guest", "a pod"],
+)
+def test_what_root_has_pinned_never_gives_way_even_inside_a_users_claim(shell, user, cgroup):
+    shell.add_users_task(500, "hot", "8-31", user, cgroup)
+    occupy(shell, "claim", "8-31")
+    assert (shell(GUEST_OF_8), shell("run -- true")) == (None, None)
 
 
 def test_the_runuser_of_our_sudo_line_owns_nothing(shell):

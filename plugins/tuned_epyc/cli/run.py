@@ -107,7 +107,8 @@ def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[st
         host, plan, lambda found: _request(args, plan, found), shares_with_jobs=True, dry_run=args.dry_run
     )
     pool, count, notes = _request(args, plan, pool)
-    chosen, warnings = (start.preview if args.dry_run else start.claim)(host, plan.topology, pool.cpus, count)
+    choose = start.preview if args.dry_run else start.claim
+    chosen, warnings = choose(host, plan.topology, pool.cpus, count, pool.unclaimed)
     options.warn(notes + warnings + pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1))
     if not args.dry_run:
         options.warn(_set_memory(args.memory or "local", plan.topology, chosen))

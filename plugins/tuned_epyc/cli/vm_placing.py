@@ -1,10 +1,13 @@
 """Turns the options of `epyc-tune vm` into placed guests: new ones, or the one that is retuned."""
 
 import argparse
-from typing import Dict, List, Optional, Tuple
+import functools
+from typing import Callable, Dict, List, Optional, Tuple
 
 from tuned_epyc.cli.vm_output import Result
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.owners import table
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import (
     cautions,
@@ -19,6 +22,8 @@ from tuned_epyc.vm import (
     wishes,
 )
 from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.supply import Others
 
@@ -39,6 +44,23 @@ def _orders(args: argparse.Namespace, plan: Plan) -> List[Order]:
     return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
 
 
+def _fitted(
+    pool_beside: Callable[[Others], Pool], pack: Callable[[Pool], List[Claim]], others: Others, warnings: List[str]
+) -> Tuple[Pool, List[Guest]]:
+    """Keeps off the cores of ordinary users' work, unless the guests then do not fit."""
+    pool = pool_beside(others)
+    try:
+        claims = pack(pool)
+    except UserError:
+        if not any(owner.gives_way for owner in others.owners):
+            raise
+        pool = pool_beside(others._replace(owners=table.firm(others.owners)))
+        claims = pack(pool)
+        for claim in claims:
+            warnings += table.about_sharing(others.owners, claim.cpus, claim.request.name)
+    return pool, guest.from_claims(pool, claims)
+
+
 def place(
     args: argparse.Namespace,
     plan: Plan,
@@ -49,8 +71,8 @@ def place(
 ) -> Result:
     asked = request.expand(_orders(args, plan), plan.topology, (known.name for known in defined))
     requests = [intent.settled(plan.topology, each) for each in asked]
-    pool = supply.pool_for(plan, defined, live, None, others)
-    guests = guest.from_claims(pool, packing.pack(pool, requests))
+    pool_beside = functools.partial(supply.pool_for, plan, defined, live, None)
+    pool, guests = _fitted(pool_beside, lambda free: packing.pack(free, requests), others, warnings)
     warnings += cautions.about_guests(pool, requests, guests)
     return Result(plan, guests, defined, None, others.owners)
 
@@ -71,8 +93,8 @@ def retune(
     passed = devices.known(plan.topology, old.devices)
     asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old, args.format)))
     wanted = intent.settled(plan.topology, asked, old)
-    pool = supply.pool_for(plan, defined, live, old, others)
-    (placed,) = guest.from_claims(pool, [packing.repack(pool, wanted, old.cpus)])
+    pool_beside = functools.partial(supply.pool_for, plan, defined, live, old)
+    pool, (placed,) = _fitted(pool_beside, lambda free: [packing.repack(free, wanted, old.cpus)], others, warnings)
     warnings += cautions.grouped(
         (old.name, text) for text in cautions_intent.about_retune(plan, old, placed, bool(live))
     )

@@ -14,6 +14,7 @@ from tuned_epyc.host.system import Host
 _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000
 _ALLOWED = re.compile(r"\nCpus_allowed_list:\s*(\S+)")
+_UID = re.compile(r"\nUid:\s*([0-9]+)")
 
 _cpus = functools.lru_cache(maxsize=None)(cpulist.parse)
 
@@ -59,6 +60,12 @@ def parse(stat: str, pid: int, tid: int) -> Optional[Task]:
 def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:
     match = _ALLOWED.search(host.get(f"/proc/{pid}/task/{tid}/status") or "")
     return _cpus(match.group(1)) if match else None
+
+
+def user(host: Host, pid: int) -> Optional[int]:
+    """The process's real uid. The owner of /proc/PID would be root for a setuid program, or one that cannot dump."""
+    match = _UID.search(host.get(f"/proc/{pid}/task/{pid}/status") or "")
+    return int(match.group(1)) if match else None
 
 
 def cgroup(host: Host, pid: int, tid: int) -> str:

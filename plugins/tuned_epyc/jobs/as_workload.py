@@ -27,7 +27,7 @@ def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
     try:
         claims.join(host, name)
     except OSError as error:
-        problem = f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
+        problem = f"Cannot record the claim in {claims.FOLDER} or {claims.FALLBACK} ({error.strerror})"
         warnings.append(f"{problem}, so verify will not know it.")
     try:
         memory.apply(memory.Policy(memory.PREFERRED, frozenset([placed.node])))

@@ -21,6 +21,7 @@ class Pool(NamedTuple):
     unbalanced: CpuSet  # The CPUs over which the kernel does not spread threads.
     owners: Sequence[Owner] = ()  # The owners whose cores have been left out.
     notes: Sequence[str] = ()
+    unclaimed: Sequence[CpuSet] = ()  # The cores of ordinary users' pinned tasks, which `run` shares as a job's.
 
 
 def whole(plan: Plan) -> Pool:

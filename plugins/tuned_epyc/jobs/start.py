@@ -15,23 +15,31 @@ from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
 
 
-def claim(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:
-    """Returns the chosen cores and any warnings. Measures the load before locking, to hold the lock only briefly."""
-    busy, folder = load.busy(host, pool - union(claims.held(host))), claims.folder(host)
+def claim(
+    host: Host, topology: Topology, pool: CpuSet, count: Optional[int], unclaimed: Sequence[CpuSet] = ()
+) -> Tuple[Choice, List[str]]:
+    """Returns the chosen cores and any warnings. Measures the load before locking, to hold the lock only briefly.
+
+    `unclaimed` has the CPUs of other work that counts as a job does.
+    """
+    busy = load.busy(host, pool - union([*unclaimed, *claims.held(host)]))
     try:
         with claims.locked(host) as alone:
-            chosen = choice.choose(topology, pool, count, claims.held(host), busy)
+            chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
             claims.take(host, chosen.cpus)
         warnings = [] if alone else ["Another process keeps the claims locked, so jobs may share cores."]
     except OSError as error:
-        chosen = choice.choose(topology, pool, count, claims.held(host), busy)
-        warnings = [f"Cannot record the claim in {folder} ({error.strerror}), so jobs may share cores."]
+        chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
+        folders = f"{claims.FOLDER} or {claims.FALLBACK}"
+        warnings = [f"Cannot record the claim in {folders} ({error.strerror}), so jobs may share cores."]
     return chosen, warnings + _sharing(chosen)
 
 
-def preview(host: Host, topology: Topology, pool: CpuSet, count: Optional[int]) -> Tuple[Choice, List[str]]:
+def preview(
+    host: Host, topology: Topology, pool: CpuSet, count: Optional[int], unclaimed: Sequence[CpuSet] = ()
+) -> Tuple[Choice, List[str]]:
     """What `claim` would return now. It takes no lock and no claim."""
-    held = claims.held(host)
+    held = [*unclaimed, *claims.held(host)]
     chosen = choice.choose(topology, pool, count, held, load.busy(host, pool - union(held)))
     return chosen, _sharing(chosen)
 

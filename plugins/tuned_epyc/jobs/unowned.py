@@ -29,7 +29,10 @@ def enter(
     if not (dry_run and host.is_root()):  # Only root gets a scope. Anyone else gets the refusal of a real run.
         scope.enter(host, pool.cpus)
     owners = not_callers(table.live(host, plan, workloads))
-    return without(pool, [owner for owner in owners if not (shares_with_jobs and owner.kind == table.JOB)])
+    if not shares_with_jobs:
+        return without(pool, owners)
+    others = [owner for owner in owners if owner.kind != table.JOB]
+    return without(pool, table.firm(others))._replace(unclaimed=[owner.held for owner in others if owner.gives_way])
 
 
 def for_now(host: Host, pool: Pool, plan: Plan) -> Pool:

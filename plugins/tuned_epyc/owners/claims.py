@@ -1,8 +1,8 @@
 """Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon.
 
 A claim is a symbolic link, which anyone can read whatever the umask is. Its name identifies a process, and its target
-is a CPU list, or the name of a workload. The claim counts while the process lives. A file lock could not serve, since
-csh closes every descriptor.
+is a CPU list, or the name of a workload. The claim counts while the process lives, and only if root or the process's
+own user made it. A file lock could not serve, since csh closes every descriptor.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import time
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -18,10 +18,11 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 
-# The package's tmpfiles.d file makes this folder. A claim in it outlasts a logout, and a change of profile.
+# The package mounts a small tmpfs here, so that nobody can fill /run. A claim in it outlasts a logout, and a change of
+# profile. Unlike /tmp and /var/tmp, it is the same folder for a service with PrivateTmp= and for a job of Slurm's.
 FOLDER = "/run/tuned-epyc-claims"
-# This folder serves where the package is not installed, and release 1.3.0 knows no other. With RemoveIPC=yes, logind
-# deletes a user's files in it when that user logs out.
+# This folder serves where the package is not installed or its folder is full, and release 1.3.0 knows no other. With
+# RemoveIPC=yes, logind deletes a user's files in it when that user logs out.
 FALLBACK = "/dev/shm"
 LOCK_SECONDS = 20
 
@@ -30,9 +31,9 @@ _JOB, _WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
 _NAME = re.compile(r"([a-z-]+)\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
 
 
-def folder(host: Host) -> str:
-    """Where this process puts its claim."""
-    return FOLDER if os.access(host.path(FOLDER), os.W_OK) else FALLBACK
+class Job(NamedTuple):
+    user: int  # The uid that made the claim.
+    cpus: CpuSet
 
 
 @contextlib.contextmanager
@@ -61,32 +62,46 @@ def _lock(descriptor: int) -> bool:
 
 
 def held(host: Host) -> List[CpuSet]:
-    return list(jobs(host).values())
+    return [job.cpus for job in jobs(host).values()]
 
 
-def jobs(host: Host) -> Dict[int, CpuSet]:
-    """The CPUs of each other process's job, by pid."""
+def jobs(host: Host) -> Dict[int, Job]:
+    """Each other process's job, by pid."""
     found = {}
-    for pid, path in _of_others(host, _JOB).items():
-        with contextlib.suppress(OSError, UserError):
-            found[pid] = cpulist.parse(os.readlink(path))
+    for pid, maker, target in _of_others(host, _JOB):
+        with contextlib.suppress(UserError):
+            found[pid] = Job(maker, cpulist.parse(target))
     return found
 
 
 def workloads(host: Host) -> Dict[int, str]:
-    """The workload that each process was started as. Root moves such threads, so nobody may claim for another user."""
-    found = {}
-    for pid, path in _of_others(host, _WORKLOAD).items():
+    """The workload that each process was started as."""
+    return {pid: target for pid, _, target in _of_others(host, _WORKLOAD)}
+
+
+def _of_others(host: Host, prefix: str) -> Iterator[Tuple[int, int, str]]:
+    """The pid, maker and target of each claim that counts.
+
+    A claim with our own pid is from an outer `run` that became this process, so it does not count.
+    """
+    for path, pid, started in _claims(host, prefix):
         with contextlib.suppress(OSError):
-            if os.lstat(path).st_uid in (0, os.stat(host.path(f"/proc/{pid}")).st_uid):
-                found[pid] = os.readlink(path)
-    return found
+            maker = os.lstat(path).st_uid
+            if pid != os.getpid() and _lives(host, pid, started) and _may_claim(host, maker, pid):
+                yield pid, maker, os.readlink(path)
 
 
-def _of_others(host: Host, prefix: str) -> Dict[int, str]:
-    """A claim with our own pid is from an outer `run` that became this process, so it does not count."""
-    claims = _claims(host, prefix)
-    return {pid: path for path, pid, started in claims if pid != os.getpid() and _lives(host, pid, started)}
+def _may_claim(host: Host, maker: int, pid: int) -> bool:
+    """Root may claim for any process, since its job may go on as another user."""
+    user = tasks.user(host, pid)
+    if maker == 0 or user is not None:
+        return maker in (0, user)
+    # With hidepid, the kernel tells only whether the process is our own. Root is never in that position.
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return maker != os.getuid()
+    return maker == os.getuid()
 
 
 def _claims(host: Host, prefix: str) -> List[Tuple[str, int, str]]:
@@ -115,7 +130,10 @@ def _link(host: Host, prefix: str, target: str) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(path)
     name = f"{prefix}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'), os.getpid())}"
-    os.symlink(target, host.path(f"{folder(host)}/{name}"))
+    try:
+        os.symlink(target, host.path(f"{FOLDER}/{name}"))
+    except OSError:
+        os.symlink(target, host.path(f"{FALLBACK}/{name}"))
 
 
 def _namespace(host: Host) -> str:

@@ -1,10 +1,10 @@
 """Finds the user threads that may run on isolated CPUs, and the guest or unit that each belongs to."""
 
 import re
-from typing import List, NamedTuple, Optional
+from typing import Dict, List, NamedTuple, Optional, Set
 
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.host import tasks
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 
@@ -52,6 +52,25 @@ def describe(host: Host, masks: List[tasks.Mask]) -> List[Thread]:
     cgroups = {pid: tasks.cgroup(host, pid, tid) for pid, tid in {pid: tid for pid, tid, _ in masks}.items()}
     found = ((tasks.read(host, pid, tid), mask) for pid, tid, mask in masks)
     return [Thread(task, mask, cgroups[task.pid]) for task, mask in found if task and _counts(task)]
+
+
+def ordinary_users(host: Host, threads: List[Thread], leaders: List[Task]) -> Dict[int, int]:
+    """From pid to uid, for the threads' processes that an ordinary user may have started and pinned.
+
+    They run in user.slice, or beside root in a system service, as under cron or a batch system. Only root can set up a
+    service with User=, a guest's scope or a pod, so those do not count, whatever their uid is.
+    """
+    groups = {thread.task.pid: thread.cgroup for thread in threads}
+    users = {pid: uid for pid, uid in ((pid, tasks.user(host, pid)) for pid in groups) if uid}
+    units = {pid: unit_of(groups[pid]) for pid in users if cgroups.top_of(groups[pid]) == "system.slice"}
+    shared = _units_of_root(host, leaders) if units else set()
+    logins = {pid for pid in users if cgroups.top_of(groups[pid]) == "user.slice"}
+    return {pid: uid for pid, uid in users.items() if pid in logins or units.get(pid) in shared}
+
+
+def _units_of_root(host: Host, leaders: List[Task]) -> Set[str]:
+    pids = (task.pid for task in leaders if not task.is_kernel and tasks.user(host, task.pid) == 0)
+    return {unit_of(tasks.cgroup(host, pid, pid)) for pid in pids}
 
 
 def _counts(task: Task) -> bool:

@@ -1,7 +1,8 @@
 """The owners of cores: workloads, guests, a loan, the jobs of `run`, and any other task pinned to isolated CPUs."""
 
+import functools
 import re
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
@@ -18,8 +19,6 @@ WORKLOAD, GUEST, LOAN, JOB, TASK = "workload", "guest", "loan", "job", "task"
 _MOST_NAMED = 5
 _VCPU = re.compile(r"CPU [0-9]+/(KVM|TCG)")  # This marks a QEMU that no hypervisor has started.
 
-Key = Tuple[str, str]  # An owner's name and kind.
-
 
 class Owner(NamedTuple):
     name: str
@@ -28,6 +27,12 @@ class Owner(NamedTuple):
     held: CpuSet = NO_CPUS  # What nobody else is given: its whole cores and, for a workload, the rest of its CCXs.
     threads: Tuple[Thread, ...] = ()  # Its live threads that are pinned to isolated CPUs alone.
     is_defined: bool = False  # A guest that the hypervisor's configuration has shown, and not only /proc.
+    user: int = 0  # The uid of the ordinary user whose job or pinned process this is, or else 0.
+
+    @property
+    def gives_way(self) -> bool:
+        """Any user can claim or pin on any CPUs, so that never stops a workload, a guest, a loan or another job."""
+        return self.user != 0
 
     def __str__(self) -> str:
         return f"the loan to {self.name}" if self.kind == LOAN else f"the {self.kind} {self.name}"
@@ -53,34 +58,52 @@ def live(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner]:
     leaders = tasks.processes(host) if plan.isolated else []
     masks = [found for found in pinned.reaching(host, leaders, plan.isolated) if found[2].isdisjoint(plan.housekeeping)]
     # A job claims its CPUs before it moves to them. So with the claims read second, every job that was seen has one.
-    claimed = {pid: cpus for pid, cpus in claims.jobs(host).items() if not _is_batch(tasks.cgroup(host, pid, pid))}
-    jobs = {pid: on_cpus(plan, _job_name(host, pid), JOB, cpus) for pid, cpus in claimed.items()}
-    owners = {(owner.name, owner.kind): owner for owner in [*with_loan(host, plan, workloads), *jobs.values()]}
-    workload_of = members.processes(host, workloads, leaders) if masks else {}
-    groups: Dict[Key, List[Thread]] = {key: [] for key in owners}
-    for key, thread in _by_owner(pinned.describe(host, masks), leaders, workload_of, jobs):
-        groups.setdefault(key, []).append(thread)
-    return [_with_threads(plan, owners.get(key) or Owner(*key), group) for key, group in groups.items()]
+    claimed = {pid: job for pid, job in claims.jobs(host).items() if not _is_batch(tasks.cgroup(host, pid, pid))}
+    jobs = {
+        pid: on_cpus(plan, _job_name(host, pid), JOB, job.cpus)._replace(user=job.user) for pid, job in claimed.items()
+    }
+    known = with_loan(host, plan, workloads)
+    groups: Dict[Owner, List[Thread]] = {owner: [] for owner in [*known, *jobs.values()]}
+    for owner, thread in _by_owner(host, pinned.describe(host, masks), leaders, workloads, known, jobs):
+        groups.setdefault(owner, []).append(thread)
+    return [_with_threads(plan, owner, group) for owner, group in groups.items()]
 
 
 def _by_owner(
-    threads: List[Thread], leaders: List[Task], workload_of: Dict[int, str], jobs: Dict[int, Owner]
-) -> Iterator[Tuple[Key, Thread]]:
-    """A thread that is pinned within a job's CPUs counts as that job's, as its children and OpenMP threads are."""
-    masks = {thread.mask for thread in threads}
-    job_of = {mask: next((job for job in jobs.values() if mask <= job.cpus), None) for mask in masks}
+    host: Host,
+    threads: List[Thread],
+    leaders: List[Task],
+    workloads: Sequence[Placed],
+    known: List[Owner],
+    jobs: Dict[int, Owner],
+) -> Iterator[Tuple[Owner, Thread]]:
+    """An ordinary user chooses a thread's mask, its name and the name of its scope. So such a thread never joins a
+    guest that root has started, and joins a workload only within that workload's CPUs."""
+    by_name = {owner.name: owner for owner in known if owner.kind == WORKLOAD}
+    loan = next((owner for owner in known if owner.kind == LOAN), Owner(cgroups.BATCH, LOAN))
+    workload_of = members.processes(host, workloads, leaders) if threads else {}
+    ordinary = pinned.ordinary_users(host, threads, leaders)
+    job_of = functools.lru_cache(maxsize=None)(functools.partial(_job_around, list(jobs.values())))
+    user_of = functools.lru_cache(maxsize=None)(functools.partial(tasks.user, host))
     names = {task.pid: f"{task.name} (pid {task.pid})" for task in leaders}
     emulators = {thread.task.pid for thread in threads if _VCPU.fullmatch(thread.task.name)}
     for thread in threads:
-        pid, job = thread.task.pid, job_of[thread.mask]
-        if pid in workload_of:
-            yield (workload_of[pid], WORKLOAD), thread
+        pid = thread.task.pid
+        user, job = ordinary.get(pid, 0), job_of(thread.mask, user_of(pid)) if jobs else None
+        if pid in workload_of and (not user or thread.mask <= by_name[workload_of[pid]].held):
+            yield by_name[workload_of[pid]], thread
         elif _is_batch(thread.cgroup):
-            yield (cgroups.BATCH, LOAN), thread
+            yield loan, thread
         elif thread.guest or pid in emulators:
-            yield (thread.guest or names[pid], GUEST), thread
+            yield Owner(thread.guest if thread.guest and not user else names[pid], GUEST, user=user), thread
         else:
-            yield (jobs.get(pid, job).name, JOB) if job else (names[pid], TASK), thread
+            yield jobs.get(pid, job) if job else Owner(names[pid], TASK, user=user), thread
+
+
+def _job_around(jobs: List[Owner], mask: CpuSet, user: Optional[int]) -> Optional[Owner]:
+    """A thread that is pinned within a job's CPUs counts as that job's, as its children and OpenMP threads are.
+    An ordinary user's job has only that user's threads, or else a claim could make any pinned task give way."""
+    return next((job for job in jobs if mask <= job.cpus and job.user in (0, user)), None)
 
 
 def _is_batch(cgroup: str) -> bool:
@@ -97,6 +120,16 @@ def _with_threads(plan: Plan, owner: Owner, threads: List[Thread]) -> Owner:
     """A workload that has been moved also holds the cores that its threads are still on."""
     seen = on_cpus(plan, owner.name, owner.kind, union({thread.mask for thread in threads}) & plan.isolated)
     return owner._replace(cpus=owner.cpus or seen.cpus, held=owner.held | seen.held, threads=tuple(threads))
+
+
+def firm(owners: Iterable[Owner]) -> List[Owner]:
+    return [owner for owner in owners if not owner.gives_way]
+
+
+def about_sharing(owners: Iterable[Owner], cpus: CpuSet, newcomer: str) -> List[str]:
+    """Warns if the newcomer has been given cores of owners that give way."""
+    met = holding((owner for owner in owners if owner.gives_way), cpus)
+    return [f"{newcomer} shares its cores with an ordinary user's work, which is not moved: {met}."] if met else []
 
 
 def held(owners: Iterable[Owner]) -> CpuSet:

@@ -63,7 +63,7 @@ def _around_others(
     # A workload that was moved earlier runs on its old cores until its service is restarted.
     settled = [owner for owner in live if owner.kind == table.WORKLOAD and owner.name in staying]
     others += [owner._replace(held=owner.held - staying[owner.name]) for owner in settled]
-    guests = table.held(owner for owner in others if owner.kind == table.GUEST)
+    guests = table.held(owner for owner in table.firm(others) if owner.kind == table.GUEST)
     found = place(earlier, Obstacles(guests, table.held(others), unready))
     crowded = [placed for placed in found.workloads if (placed.occupied | placed.partition) & table.held(others)]
     return found._replace(warnings=found.warnings + [_about_crowd(placed, others) for placed in crowded])

@@ -20,13 +20,16 @@ def lend(host: Host, names: Sequence[str]) -> Outcome:
     """Lends the CCXs of the named workloads or, with no names, the free CCXs."""
     waiting.for_jobs(host)  # `tuned-adm profile` returns before the unit has placed the workloads.
 
+    notes: List[str] = []
+
     def more(plan: Plan, workloads: List[Placed]) -> CpuSet:
-        added = _of_stopped(host, _named(workloads, names), workloads) if names else _free(host, plan, workloads)
+        added = _of_stopped(host, _named(workloads, names), workloads) if names else _free(host, plan, workloads, notes)
         if added & host.cpus("isolated"):
             raise UserError("the host booted with isolcpus=domain, so batch work would pile up on one CPU", "Reboot.")
         return loans.in_force(host, plan, workloads) | added
 
-    return _change(host, more)
+    outcome = _change(host, more)
+    return outcome._replace(notes=outcome.notes + notes)
 
 
 def reclaim(host: Host, names: Sequence[str]) -> Outcome:
@@ -65,14 +68,15 @@ def _named(workloads: List[Placed], names: Sequence[str]) -> List[Placed]:
     return [known[name] for name in names]
 
 
-def _free(host: Host, plan: Plan, workloads: List[Placed]) -> CpuSet:
+def _free(host: Host, plan: Plan, workloads: List[Placed], notes: List[str]) -> CpuSet:
     others = [owner for owner in table.live(host, plan, workloads) if owner.kind not in (table.WORKLOAD, table.LOAN)]
-    owners = table.of_workloads(workloads) + others
+    owners = table.of_workloads(workloads) + table.firm(others)
     taken = table.held(owners)
     free = union(ccx for ccx in plan.topology.ccxs_in(plan.isolated) if ccx.isdisjoint(taken))
     if not free:
         problem = f"no CCX is free, beside {table.holding(owners, taken)}"
         raise UserError(problem, "Stop a workload and run `epyc-tune lend NAME`, or stop one of the others.")
+    notes += table.about_sharing(others, free, "The loan")
     return free
 
 
