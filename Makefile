@@ -47,6 +47,8 @@ LINK_HOOKS ?= /usr/lib/NetworkManager/dispatcher.d/90-tuned-epyc /etc/network/if
 DOC_DIR ?= /usr/share/doc/$(NAME)
 ZSH_DIR ?= /usr/share/zsh/vendor-completions
 UNIT_DIR := /usr/lib/systemd/system
+# systemd requires a mount unit to be named after its folder.
+CLAIMS_UNIT := run-tuned\x2depyc\x2dclaims.mount
 
 # $(call put,MODE,FILES,FOLDER)
 put = $(if $(wildcard $(2)),install -D -p -m $(1) -t "$(DESTDIR)$(3)" $(wildcard $(2)))
@@ -71,7 +73,9 @@ install-main: manual
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
 	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)
-	install -D -p -m 644 systemd/tmpfiles.conf "$(DESTDIR)/usr/lib/tmpfiles.d/tuned-epyc.conf"
+	install -D -p -m 644 systemd/claims.mount "$(DESTDIR)$(UNIT_DIR)/$(CLAIMS_UNIT)"
+	install -d "$(DESTDIR)$(UNIT_DIR)/local-fs.target.wants"
+	ln -sf "../$(CLAIMS_UNIT)" "$(DESTDIR)$(UNIT_DIR)/local-fs.target.wants/"
 	for hook in $(LINK_HOOKS); do install -D -p -m 755 systemd/link-up "$(DESTDIR)$$hook" || exit; done
 	$(call put-tree,contrib,/usr/share/$(NAME))
 	$(call put,644,README.md,$(DOC_DIR))

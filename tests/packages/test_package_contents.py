@@ -57,7 +57,7 @@ def test_deb_holds_the_source_tree(built, tmp_path):
     assert {path.name for path in tmp_path.glob("usr/lib/systemd/system/epyc-*")} == units
     assert installed[MANAGER_HOOK[1:]]
     assert {
-        "usr/lib/tmpfiles.d/tuned-epyc.conf",
+        "usr/lib/systemd/system/run-tuned\\x2depyc\\x2dclaims.mount",
         "usr/lib/udev/rules.d/90-tuned-epyc.rules",
         "usr/share/man/man5/epyc-variables.conf.5.gz",
         f"usr/share/man/man7/{NAME}-lowlatency.7.gz",

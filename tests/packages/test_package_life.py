@@ -13,6 +13,7 @@ BOOT = "/etc/tuned/bootcmdline"
 SITE = "/usr/lib/python3/dist-packages"
 SAMPLER = f"/usr/libexec/{NAME}/epyc-sampler"
 RELOADS = ["systemctl daemon-reload", "udevadm control --reload"]
+CLAIMS = "/run/tuned-epyc-claims"
 
 
 @pytest.fixture(params=["apt", "dnf"])
@@ -44,7 +45,8 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert root.exists("/usr/lib/systemd/system/tuned.service.wants/epyc-tune.service")
     assert root.exists("/usr/lib/systemd/system/irqbalance.service.d/zz-tuned-epyc.conf")
     assert root.run("find /etc/systemd /usr/lib/systemd -path '*.wants/epyc*.timer'") == ""
-    assert root.run("stat -c '%a %U' /run/tuned-epyc-claims") == "1777 root\n"
+    assert f"Where={CLAIMS}\n" in root.run("cat /usr/lib/systemd/system/local-fs.target.wants/run-tuned*.mount")
+    assert not root.exists(CLAIMS), "only the mount may open a folder in /run to every user"
     assert "nohz_full=4-7,12-15" in root.run("epyc-tune plan --format cmdline")
     assert root.run("epyc-verify --help").startswith("usage:")
     assert_profiles_load(root)
@@ -65,20 +67,20 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
     assert leftovers(root) == ([f"{SETTINGS}.rpmsave"] if isinstance(manager, Dnf) else [])
 
 
-def test_scripts_only_reload_and_a_failed_reset_does_not_stop_removal(root, manager):
+def test_scripts_only_reload_and_mount_and_a_failed_reset_does_not_stop_removal(root, manager):
     root.record_system_calls()
     manager.install()
-    assert root.system_calls() == RELOADS
+    assert root.system_calls() == [*RELOADS, f"systemctl start {CLAIMS}"]
     activate(root)
     manager.serve(2)
     manager.upgrade()
-    assert root.system_calls() == RELOADS
+    assert root.system_calls() == [*RELOADS, f"systemctl start {CLAIMS}"]
 
     root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
     manager.remove()
     assert not root.exists("/usr/bin/epyc-tune")
-    *triggers, daemon_reload, rules_reload = root.system_calls()
-    assert [daemon_reload, rules_reload] == RELOADS
+    *triggers, unmount, daemon_reload, rules_reload = root.system_calls()
+    assert [unmount, daemon_reload, rules_reload] == [f"systemctl --quiet stop {CLAIMS}", *RELOADS]
     assert all(re.fullmatch(r"systemctl --quiet --now disable epyc-\S+\.(timer|path)", call) for call in triggers)
     shipped = {unit.name for unit in host.REPOSITORY.glob("systemd/*") if unit.suffix in (".timer", ".path")}
     assert shipped <= {call.split()[-1] for call in triggers}
