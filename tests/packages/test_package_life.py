@@ -86,6 +86,24 @@ def test_scripts_only_reload_and_mount_and_a_failed_reset_does_not_stop_removal(
     assert shipped <= {call.split()[-1] for call in triggers}
 
 
+def test_a_purge_after_a_failed_reset_keeps_the_record_of_our_boot_arguments(root, manager):
+    def update(words):
+        call = f"a.update(Host(), {{a.SOURCE: a.ALL_LINES}}, {words})"
+        imports = "from tuned_epyc.bootloader import additions as a; from tuned_epyc.host.system import Host"
+        root.run(f'python3 -c "{imports}; {call}"')
+        return root.run("cat /etc/kernel/cmdline")
+
+    manager.install()
+    activate(root)
+    root.write("/etc/kernel/cmdline", "ro quiet\n")
+    assert update(["skew_tick=1"]) == "ro quiet skew_tick=1\n"
+    root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
+    manager.purge()
+    assert root.run("ls /var/lib/tuned-epyc") == "additions.json\n"
+    manager.install()
+    assert update([]) == "ro quiet\n"
+
+
 def test_removal_leaves_another_profile_alone(root, manager):
     manager.install()
     assert "usage" in root.attempt(SAMPLER).stderr.lower(), "the sampler is recommended, so it comes along"
