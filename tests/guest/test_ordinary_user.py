@@ -10,7 +10,7 @@ from steps import ISOLATED, out
 
 RELEASE_1_5 = "b891e75"
 FOLDER = "/run/tuned-epyc-claims"
-GUEST = "epyc-tune vm --vcpus 4 --memory 256M --format json"
+GUEST = "epyc-tune vm --profile lowlatency --vcpus 4 --memory 256M --format json"
 # For `python3 -`: makes files until the folder takes no more, after one file that takes all the bytes.
 FILL = f"""
 import itertools
@@ -130,7 +130,9 @@ def test_after_a_boot_her_pinned_process_blocks_no_guest_and_no_job(guest, old_j
     assert out(guest, f"stat -c '%m %a' {FOLDER}") == f"{FOLDER} 1777"
     start(guest, "ann", f"taskset -c {ISOLATED}")
     assert owners(guest) == [("task", ISOLATED)]
-    assert json.loads(out(guest, GUEST))["guests"][0]["cpus"] in ISOLATED.split(",")
+    done = guest.run(GUEST)
+    assert json.loads(done.stdout)["guests"][0]["cpus"] in ISOLATED.split(",")
+    assert "an ordinary user's work" in done.stderr
     assert "shares CPUs" in as_user(guest, "bob", "epyc-tune run -- true").stderr
 
 
