@@ -1,5 +1,6 @@
 """Services to make workloads of, and where their threads are."""
 
+import contextlib
 import json
 
 import steps
@@ -64,3 +65,17 @@ def boot_with_workload(guest, settings=""):
     offenders = steps.offenders(guest)
     assert {line.split()[1] for line in offenders} == {"hot"}, offenders
     return checks
+
+
+@contextlib.contextmanager
+def round_trip(guest):
+    """The body runs after boot_with_workload, and gets its checks. Then we leave, and boot as before the install."""
+    before = steps.running_arguments(guest)
+    checks = boot_with_workload(guest)
+    assert checks["boot.entry"]["status"] == "passed"
+    assert out(guest, "cat /sys/devices/system/cpu/nohz_full") == steps.ISOLATED
+    yield checks
+    guest.run("epyc-tune reset", timeout=300)
+    guest.reboot()
+    assert steps.running_arguments(guest) == before
+    assert threads(guest, "feed")["hot"] == ("0-15", 0)
