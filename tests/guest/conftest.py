@@ -5,10 +5,10 @@ import harness
 
 @pytest.fixture(scope="module")
 def guest(request):
-    """A booted guest, shared by a module's tests. The module's RELEASE, EXTRA_PACKAGES and UEFI choose its image."""
-    uefi = getattr(request.module, "UEFI", False)
-    release = harness.UEFI_RELEASE if uefi else getattr(request.module, "RELEASE", harness.DEFAULT_RELEASE)
-    with harness.boot(release, getattr(request.module, "EXTRA_PACKAGES", ()), uefi) as booted:
+    """A booted guest, shared by a module's tests. The module's RELEASE, EXTRA_PACKAGES and LOADER choose its image."""
+    loader = getattr(request.module, "LOADER", harness.loaders.GRUB)
+    release = loader.release or getattr(request.module, "RELEASE", harness.DEFAULT_RELEASE)
+    with harness.boot(release, getattr(request.module, "EXTRA_PACKAGES", ()), loader) as booted:
         yield booted
 
 

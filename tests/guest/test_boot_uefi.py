@@ -5,9 +5,10 @@ The tests are steps, and run in order."""
 import pytest
 
 import steps
+from harness import loaders
 from steps import ISOLATED, activate, out, verify
 
-UEFI = True
+LOADER = loaders.SYSTEMD_BOOT
 PROFILE = "epyc-lowlatency"
 NOHZ = f"nohz_full={ISOLATED}"
 BY_HAND = "skew_tick=1"

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from . import host
 
-CODENAMES = {"11": "bullseye", "12": "bookworm", "13": "trixie"}
+CODENAMES = {"11": "bullseye", "12": "bookworm", "13": "trixie", "14": "forky"}
+TESTING = "14"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 INDEX_LIFETIME = 24 * 3600
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from . import apt, host, qemu
 
 ROOTFS_SCRIPT = Path(__file__).with_name("rootfs.sh")
-UEFI_SCRIPT = Path(__file__).with_name("rootfs-uefi.sh")
 KERNEL = "linux-image-amd64"
 PACKAGES = (
     *(KERNEL, "initramfs-tools", "lz4", "grub-pc", "kmod", "udev", "e2fsprogs"),
@@ -15,26 +14,27 @@ PACKAGES = (
     *("tuned", "linux-perf", "python3-linux-procfs", "hwloc-nox", "cpio", "hdparm"),
     *("procps", "iproute2", "ethtool", "pciutils", "dmidecode", "util-linux"),
 )
-UEFI_PACKAGES = (
-    *(package for package in PACKAGES if package != "grub-pc"),
-    # Left to itself apt takes only the signed loader, without the stubs that ukify needs from systemd-boot-efi.
-    *("systemd-boot", "systemd-boot-efi", "systemd-ukify", "sbsigntool", "dosfstools"),
-)
 SIZE = 12 << 30
 ESP_SIZE = 512 << 20
 PARTITION_START = 1 << 20
 
 
-def recipe(extra_packages, uefi):
+def recipe(extra_packages, loader):
     """All that decides the disk's content."""
-    for_uefi = [UEFI_SCRIPT.read_text(), *UEFI_PACKAGES, str(ESP_SIZE)] if uefi else []
-    return [ROOTFS_SCRIPT.read_text(), *PACKAGES, *sorted(set(extra_packages)), str(SIZE), *for_uefi]
+    for_loader = [loader.script.read_text(), *_base_packages(loader), *loader.from_testing] if loader.script else []
+    for_uefi = [str(ESP_SIZE)] if loader.variables else []
+    return [ROOTFS_SCRIPT.read_text(), *PACKAGES, *sorted(set(extra_packages)), str(SIZE), *for_loader, *for_uefi]
 
 
-def build(folder, release, extra_packages, uefi):
+def _base_packages(loader):
+    has_own = loader.packages or loader.from_testing
+    return [package for package in PACKAGES if not (has_own and package == "grub-pc")] + list(loader.packages)
+
+
+def build(folder, release, extra_packages, loader):
     """Leave disk.raw, and the ssh key that opens it, in an empty folder."""
     root, disk = folder / "root", folder / "disk.raw"
-    packages = [*(UEFI_PACKAGES if uefi else PACKAGES), *extra_packages]
+    packages = [*_base_packages(loader), *extra_packages]
     # A module that names a kernel of its own gets that one alone.
     if any(package.startswith("linux-image-") for package in extra_packages):
         packages.remove(KERNEL)
@@ -44,13 +44,22 @@ def build(folder, release, extra_packages, uefi):
         arguments = [root, apt.codename(release), sources, ",".join(packages), folder / "key.pub"]
         # In its own mount namespace, so that an interrupted build leaves nothing mounted.
         host.run("unshare", "--mount", ROOTFS_SCRIPT, *arguments, root=True)
-        if uefi:
-            host.run(UEFI_SCRIPT, root, root=True)
-        _partition(disk, uefi)
+        if loader.from_testing:
+            _install_from_testing(root, loader.from_testing)
+        if loader.script:
+            host.run(loader.script, root, root=True)
+        _partition(disk, uefi=bool(loader.variables))
         _format(disk, root)
-        _install_loader(folder, root, "systemd-boot" if uefi else "grub")
+        _install_loader(folder, root, loader.name)
     finally:
         host.run("rm", "-rf", "--one-file-system", root, root=True)
+
+
+def _install_from_testing(root, packages):
+    """Takes only what these packages need. Given that suite as a source, mmdebstrap would take everything from it."""
+    debs = apt.download_missing(apt.TESTING, packages, (root / "var/lib/dpkg/status").read_text())
+    host.run("cp", *debs, root / "tmp", root=True)
+    host.run("chroot", root, "sh", "-c", "dpkg -i /tmp/*.deb && rm /tmp/*.deb", root=True)
 
 
 def _partition(disk, uefi):

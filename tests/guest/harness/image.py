@@ -6,35 +6,34 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from . import apt, disk, host, qemu
+from . import apt, disk, host, loaders, qemu
 from .guest import Guest
 
 BOOTED = "booted"
-# Older releases have no ukify.
-UEFI_RELEASE = "13"
 
 
 @contextlib.contextmanager
-def boot(release=host.DEFAULT_RELEASE, extra_packages=(), uefi=False):
+def boot(release=host.DEFAULT_RELEASE, extra_packages=(), loader=loaders.GRUB):
     """A freshly booted guest, on a copy of the image that is thrown away afterwards."""
-    with _guest_on_copy(ensure(release, extra_packages, uefi), release, uefi) as (guest, _):
+    with _guest_on_copy(ensure(release, extra_packages, loader), release, bool(loader.variables)) as (guest, _):
         guest.rollback(BOOTED)
         yield guest
 
 
-def ensure(release=host.DEFAULT_RELEASE, extra_packages=(), uefi=False):
+def ensure(release=host.DEFAULT_RELEASE, extra_packages=(), loader=loaders.GRUB):
     """The path of an image, which is built if the cache has none from the same recipe."""
-    if uefi and str(release) != UEFI_RELEASE:
-        raise host.GuestError(f"no UEFI guest for Debian release {release!r}: choose {UEFI_RELEASE}")
-    folder = host.CACHE / f"{apt.codename(release)}-{_digest(disk.recipe(extra_packages, uefi))}"
+    if loader.release not in (None, str(release)):
+        raise host.GuestError(f"this boot loader is not for Debian release {release!r}: choose {loader.release}")
+    uefi = bool(loader.variables)
+    folder = host.CACHE / f"{apt.codename(release)}-{_digest(disk.recipe(extra_packages, loader))}"
     image = folder / f"booted-{_digest(qemu.recipe(uefi))}.qcow2"
     with host.locked(folder.with_suffix(".lock"), "another build of this image"):
         if not folder.exists():
             host.say(f"building {folder}")
-            _build_disk(folder, release, extra_packages, uefi)
+            _build_disk(folder, release, extra_packages, loader)
         if not image.exists():
             host.say(f"booting {folder} to save its state")
-            _save_booted(image, release, uefi)
+            _save_booted(image, release, loader.variables)
     return image
 
 
@@ -52,19 +51,20 @@ def _digest(recipe):
     return hashlib.sha256("\0".join(recipe).encode()).hexdigest()[:12]
 
 
-def _build_disk(folder, release, extra_packages, uefi):
+def _build_disk(folder, release, extra_packages, loader):
     partial = folder.with_suffix(".partial")
     host.run("rm", "-rf", "--one-file-system", partial, root=True)
     partial.mkdir()
-    disk.build(partial, release, extra_packages, uefi)
+    disk.build(partial, release, extra_packages, loader)
     partial.rename(folder)
 
 
-def _save_booted(image, release, uefi):
+def _save_booted(image, release, variables):
+    uefi = bool(variables)
     partial = image.with_suffix(".partial")
     host.run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image.with_name("disk.raw"), partial)
     if uefi:
-        host.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", qemu.OVMF_VARIABLES, qemu.variables_of(partial))
+        host.run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", variables, qemu.variables_of(partial))
     with _guest_on_copy(partial, release, uefi) as (guest, overlay):
         guest.power_on()
         guest.checkpoint(BOOTED)

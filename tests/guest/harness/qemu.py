@@ -9,14 +9,13 @@ import threading
 import time
 from pathlib import Path
 
-from . import emulator_faults, host
+from . import emulator_faults, host, loaders
 
 QEMU = "qemu-system-x86_64"
 LOCK = Path("/run/lock/tuned-profiles-epyc-guest.lock")
 PANIC_END = "end Kernel panic"
 BEFORE_BOOT = "before-boot"
-OVMF_CODE = Path("/usr/share/OVMF/OVMF_CODE_4M.fd")
-OVMF_VARIABLES = Path("/usr/share/OVMF/OVMF_VARS_4M.fd")
+OVMF_CODE = loaders.OVMF / "OVMF_CODE_4M.fd"
 
 # x-force-features lets topoext through, without which the kernel sees no L3 topology. It also lets through these,
 # which the emulator cannot run. Without invtsc the TSC counts as unstable and the tick never stops.
