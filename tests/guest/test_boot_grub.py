@@ -80,11 +80,13 @@ def test_activation_on_a_cut_configuration_promises_no_reboot(guest):
     verify(guest, 0)
 
 
-def test_an_entry_in_a_submenu_gets_the_arguments_once_the_fix_is_followed(guest):
+def test_an_entry_in_a_submenu_fails_without_the_export_and_a_restart_mends_it(guest):
     guest.checkpoint("healthy")
-    guest.run(f'sed -i \'s/set default="0"/set default="1>0"/; /^export tuned_params/d\' {GRUB}')
-    assert "export tuned_params" in verify(guest, 1)["boot.entry"]["fix"]
-    guest.run(f"echo export tuned_params >>{GRUB}")
+    guest.run(f'sed -i \'s/set default="0"/set default="1>0"/\' {GRUB}')
+    verify(guest, 0)
+    guest.run(f"sed -i '/^export tuned_params/d' {GRUB}")
+    assert "systemctl restart tuned" in verify(guest, 1)["boot.entry"]["fix"]
+    guest.run("systemctl restart tuned")
     verify(guest, 0)
 
 

@@ -77,7 +77,9 @@ def test_at_shutdown_the_tuning_outlasts_a_workload(guest):
     unit = f"[Unit]\nWants=epyc-tune.service\nAfter=epyc-tune.service\n[Service]\nRemainAfterExit=yes\n{drain}\n"
     guest.write("/run/systemd/system/draining.service", unit + "Type=oneshot\n")
     guest.run("systemctl start draining")
-    guest.write(SETTINGS, "isolated_cores = 4-99\n")  # For the next test, which so needs no boot of its own.
+    # For the next test, which so needs no boot of its own. The last good settings do not fit the machine either.
+    for path in (SETTINGS, f"/var/lib/tuned-epyc/{PROFILE}-last-good.conf"):
+        guest.write(path, "isolated_cores = 4-99\n")
     guest.reboot()
     assert out(guest, "cat /root/at-stop") == "3600"
 

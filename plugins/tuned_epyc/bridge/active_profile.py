@@ -101,19 +101,31 @@ def variables_of(host: Host, chosen: List[str], expand: Callable[[str], str] = s
     return found
 
 
-def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
-    """For the plugin, which cannot see other sections: the merged [bootloader] options, a child profile's included.
-    It uses the variables that the daemon has, so that no second plan is made."""
+def _in_daemon(host: Host, plugin: str, expand: Callable[[str], str]) -> Tuple[List[Any], Options]:
+    """For our plugin, which cannot see other sections: another plugin's sections and their merged options, a child
+    profile's included. It uses the variables that the daemon has, so that no second plan is made."""
     variables, active = SimpleNamespace(expand=expand, add_from_cfg=lambda _: None), names(host)
     units = _units(host, active, _config(host), variables) if active else []
     if not any(unit.type == "epyc" for unit in units):
         problem = f"TuneD could not write {ACTIVE}, so the boot entry stays as it is"
         raise UserError(problem, "Make room on that file system, and choose the profile again with tuned-adm")
-    units = [unit for unit in units if unit.type == "bootloader"]
-    options = Active(active, sections=_sections(units, variables)).options("bootloader")
+    units = [unit for unit in units if unit.type == plugin]
+    return units, Active(active, sections=_sections(units, variables)).options(plugin)
+
+
+def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
+    units, options = _in_daemon(host, "bootloader", expand)
     if units:
         options["uname_regex"] = getattr(units[-1], "uname_regex", None) or ""
     return options
+
+
+def sysctl_options(host: Host, expand: Callable[[str], str]) -> Options:
+    return _in_daemon(host, "sysctl", expand)[1]
+
+
+def replays_sysctls(host: Host) -> bool:
+    return bool(_config(host).get_bool("reapply_sysctl", True))
 
 
 def boot_arguments(options: Options, planned: Sequence[str], instead: Sequence[str]) -> List[str]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from types import SimpleNamespace
 from typing import Callable, Dict, Iterable, List, NamedTuple, Sequence
 
 from tuned_epyc.bridge import active_profile
@@ -64,9 +63,10 @@ def undo_vendor_replay(host: Host, expand: Callable[[str], str]) -> List[str]:
     """Gives the profile's sysctls the values that a later TuneD would leave, and returns any failures. `expand` puts
     the daemon's variables in a text."""
     vendor = of_vendor(host)
-    if not vendor or not active_profile._config(host).get_bool("reapply_sysctl", True):
+    if not vendor or not active_profile.replays_sysctls(host):
         return []
-    hit = [line for line in of_profile(_options(host, expand)) if any(each.changes(line.name) for each in vendor)]
+    wanted = of_profile(active_profile.sysctl_options(host, expand))
+    hit = [line for line in wanted if any(each.changes(line.name) for each in vendor)]
     site = [line for line in of_site(host) if any(line.changes(each.name) for each in hit)]
     failures = []
     for line in in_force(hit + site):
@@ -82,14 +82,6 @@ def _replays_all() -> bool:
     from tuned import version
 
     return bool((version.TUNED_VERSION_MAJOR, version.TUNED_VERSION_MINOR) < (2, 11))
-
-
-def _options(host: Host, expand: Callable[[str], str]) -> Dict[str, str]:
-    """The merged [sysctl] options. With the daemon's own variables, no second plan is made."""
-    variables = SimpleNamespace(expand=expand, add_from_cfg=lambda _: None)
-    units = active_profile._units(host, active_profile.names(host), active_profile._config(host), variables)
-    sections = active_profile._sections((unit for unit in units if unit.type == "sysctl"), variables)
-    return active_profile.Active([], sections=sections).options("sysctl")
 
 
 def _set(host: Host, line: Line) -> None:
