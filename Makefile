@@ -78,7 +78,7 @@ install-main: manual
 	ln -sf "../$(CLAIMS_UNIT)" "$(DESTDIR)$(UNIT_DIR)/local-fs.target.wants/"
 	for hook in $(LINK_HOOKS); do install -D -p -m 755 systemd/link-up "$(DESTDIR)$$hook" || exit; done
 	$(call put-tree,contrib,/usr/share/$(NAME))
-	$(call put,644,README.md,$(DOC_DIR))
+	$(call put,644,README.md CHANGELOG.md,$(DOC_DIR))
 	$(call put-tree,docs,$(DOC_DIR)/docs)
 	$(call put-tree,$(MANUAL)/man,/usr/share/man)
 	$(call put-tree,$(MANUAL)/bash,/usr/share/bash-completion/completions)

@@ -64,6 +64,7 @@ def test_deb_holds_the_source_tree(built, tmp_path):
         "usr/share/bash-completion/completions/epyc-tune",
         "usr/share/zsh/vendor-completions/_epyc-tune",
         f"usr/share/doc/{NAME}/README.md",
+        f"usr/share/doc/{NAME}/CHANGELOG.md",
     } - set(installed) == set()
     assert host.run("ar", "t", deb).split()[1:] == ["control.tar.xz", "data.tar.xz"], "Debian 11 reads no zstd"
 

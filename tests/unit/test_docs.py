@@ -39,7 +39,7 @@ def test_each_example_parses_and_runs_where_it_needs_no_special_machine(words, t
         assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, Path(ROOT, "CHANGELOG.md")], ids=lambda page: page.name)
 def test_each_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path if path else page).read_text()
