@@ -71,7 +71,9 @@ install-main: manual
 	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
-	install -D -p -m 644 systemd/irqbalance.conf "$(DESTDIR)$(UNIT_DIR)/irqbalance.service.d/zz-tuned-epyc.conf"
+	for unit in irqbalance tuned-ppd; do \
+		install -D -p -m 644 systemd/$$unit.conf "$(DESTDIR)$(UNIT_DIR)/$$unit.service.d/zz-tuned-epyc.conf" || exit; \
+	done
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)
 	install -D -p -m 644 systemd/claims.mount "$(DESTDIR)$(UNIT_DIR)/$(CLAIMS_UNIT)"
 	install -d "$(DESTDIR)$(UNIT_DIR)/local-fs.target.wants"

@@ -109,16 +109,18 @@ def test_an_example_of_lowlatency_verifies(tuned, nic, name):
         activate(tuned, PROFILE)
 
 
-def test_tuned_ppd_is_named_until_it_is_masked(tuned):
-    # Debian 12 has no tuned-ppd. systemctl could not mask a stand-in that lay in /etc.
+def test_tuned_ppd_cannot_start_under_our_profile_and_is_named_if_it_ran_before(tuned):
+    # Debian 12 has no tuned-ppd.
     tuned.write("/usr/lib/systemd/system/tuned-ppd.service", PPD)
     try:
         tuned.run("systemctl daemon-reload && systemctl start tuned-ppd")
-        assert "systemctl mask --now tuned-ppd" in verify(tuned, 1)["profile.active"]["fix"]
+        assert "services.ppd" not in verify(tuned, 0)
+        tuned.run("tuned-adm off && systemctl start tuned-ppd")
+        assert "systemctl stop tuned-ppd" in verify(tuned, 1)["profile.active"]["fix"]
         assert "tuned-ppd" in activate(tuned, PROFILE)
         assert verify(tuned, 0)["services.ppd"]["status"] == "advice"
     finally:
-        tuned.run("systemctl mask --now tuned-ppd")
+        tuned.run("systemctl stop tuned-ppd")
         activate(tuned, PROFILE)
     assert "services.ppd" not in verify(tuned, 0)
 

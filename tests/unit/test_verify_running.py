@@ -318,23 +318,23 @@ def test_a_pending_reboot_takes_a_few_lines_and_verbose_shows_all(booted):
     ("state", "warns"),
     [
         ({}, True),
-        ({"ActiveState": "inactive", "UnitFileState": "disabled"}, True),
+        ({"ActiveState": "inactive", "UnitFileState": "disabled"}, False),
         ({"LoadState": "masked"}, True),
         ({"LoadState": "masked", "ActiveState": "inactive"}, False),
         ({"LoadState": "not-found", "ActiveState": "inactive"}, False),
     ],
 )
-def test_tuned_ppd_is_advice_until_it_is_masked_and_stopped(booted, state, warns):
+def test_tuned_ppd_is_advice_until_it_is_stopped(booted, state, warns):
     host = booted()
     host.systemd.add(PPD, **state)
     status, checks = verdict(host)
     assert (status, "services.ppd" in checks, bool(ppd.warning(host))) == (0, warns, warns)
     if warns:
         assert checks["services.ppd"].status == "advice"
-        assert "systemctl mask --now tuned-ppd" in checks["services.ppd"].fix
+        assert "systemctl stop tuned-ppd" in checks["services.ppd"].fix
     host.put(f"{SITE_PROFILES}/other/tuned.conf", "[main]")
     load(host, "other")
-    assert ("mask --now tuned-ppd" in check(host, "profile.active").fix) == warns
+    assert ("stop tuned-ppd" in check(host, "profile.active").fix) == warns
 
 
 def test_without_systemd_there_is_no_warning_about_tuned_ppd(tmp_path):

@@ -1,4 +1,5 @@
-"""tuned-ppd serves a desktop's power menu. Whenever it starts, it switches TuneD to a profile of its own."""
+"""tuned-ppd serves a desktop's power menu, by switching TuneD to profiles of its own. The package's drop-in keeps it
+from starting under a profile of ours, but it may be running from before."""
 
 from typing import List
 
@@ -7,17 +8,17 @@ from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 
 UNIT = "tuned-ppd.service"
-PROBLEM = "tuned-ppd switches TuneD to its own profile each time it starts, as at a boot"
-FIX = "Run `systemctl mask --now tuned-ppd`; if it is only disabled, D-Bus still starts it."
+PROBLEM = "tuned-ppd is running, and switches TuneD to its own profile when the desktop's power mode changes"
+FIX = "Run `systemctl stop tuned-ppd`; it does not start again while an epyc profile is active."
 
 
 def can_switch(host: Host) -> bool:
     """False also if systemd cannot be asked."""
     try:
-        unit = systemd.show(host, [UNIT], "LoadState", "ActiveState", "Job")[0]
+        unit = systemd.show(host, [UNIT], "ActiveState", "Job")[0]
     except FAULTS:
         return False
-    return unit["LoadState"] == "loaded" or systemd.is_running(unit)
+    return systemd.is_running(unit)
 
 
 def warning(host: Host) -> List[str]:
