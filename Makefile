@@ -71,7 +71,7 @@ install-main: manual
 	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
-	for unit in irqbalance tuned-ppd; do \
+	for unit in irqbalance tuned tuned-ppd; do \
 		install -D -p -m 644 systemd/$$unit.conf "$(DESTDIR)$(UNIT_DIR)/$$unit.service.d/zz-tuned-epyc.conf" || exit; \
 	done
 	$(call put,644,systemd/*.rules,/usr/lib/udev/rules.d)

@@ -53,7 +53,7 @@ def test_a_cloud_drop_in_and_a_default_in_a_submenu_boot_tuned(guest):
     running = steps.running_arguments(guest)
     assert [running.count(word) for word in ("site.first=1", "site.last=1", "cloud.opt=1", NOHZ)] == [1] * 4
     checks = verify(guest, 0)
-    assert [checks[name]["status"] for name in ("boot.entry", "boot.grub_defaults")] == ["passed"] * 2
+    assert checks["boot.entry"]["status"] == "passed" and "boot.grub_defaults" not in checks
 
 
 def test_a_start_that_times_out_leaves_the_next_boot_tuned(guest):
@@ -67,6 +67,13 @@ def test_a_start_that_times_out_leaves_the_next_boot_tuned(guest):
     steps.wait_for_jobs(guest)
     assert out(guest, f"cksum {GRUB} /etc/tuned/bootcmdline") == before
     guest.run(f"test -e {COPY}")
+
+
+def test_another_profile_that_is_chosen_while_tuned_is_down_takes_the_arguments_out(guest):
+    guest.run("rm /run/systemd/system/tuned.service.d/slow.conf && systemctl daemon-reload")
+    steps.activate(guest, "balanced")
+    guest.run(f"test ! -e {COPY}")
+    assert NOHZ not in out(guest, f"cat {GRUB} /etc/tuned/bootcmdline")
 
 
 def assert_last_good_settings_are_in_force(guest):

@@ -76,6 +76,15 @@ def test_on_debian_an_assignment_that_comes_later_drops_and_doubles_nothing(host
     assert (next_boot(host), status, "boot.grub_defaults" in checks) == (["console=ttyS0", *HPC], 0, False)
 
 
+@pytest.mark.parametrize("value", ["quiet\n", "quiet ds=nocloud;s=x", "quiet #old", "quiet -- for-init"])
+def test_on_debian_the_arguments_go_before_whatever_ends_the_kernels_line(host, value):
+    fake_loaders.reads_drop_ins(host)
+    activate(host, "epyc-hpc")
+    host.put(CLOUD, f"GRUB_CMDLINE_LINUX_DEFAULT='{value}'")
+    regenerate(host)
+    assert next_boot(host)[:3] == [*HPC, "quiet"]
+
+
 def test_a_file_that_sorts_after_ours_is_named(host):
     fake_loaders.reads_drop_ins(host)
     activate(host, "epyc-hpc")
@@ -168,6 +177,9 @@ def rhel(bls):
 
 
 def install_kernel(host):
+    """Fedora's 20-grub.install first runs grub2-mkconfig if the defaults are the newer file."""
+    if 0 < host.changed_at(SOURCE) < host.changed_at(DEFAULTS):
+        grub2_mkconfig(host)
     kernel_install(host, "/boot", "5.14.0-500")
     editenv(host, "/boot/grub2/grubenv", "set", f"saved_entry={NEW_ENTRY}")
 
@@ -194,6 +206,27 @@ def test_an_edit_of_the_defaults_that_was_waiting_still_reaches_new_kernels(rhel
     grub2_mkconfig(rhel)
     install_kernel(rhel)
     assert next_boot(rhel) == ["ro", "audit=1", *HPC]
+
+
+def test_a_new_kernel_keeps_the_words_that_only_the_entries_have(rhel):
+    rhel.put(f"{ENTRIES}/id-5.14.0-70.conf", "linux /vmlinuz\noptions ro new rd.luks.uuid=1")
+    activate(rhel, "epyc-hpc")
+    install_kernel(rhel)
+    assert next_boot(rhel) == ["ro", "new", "rd.luks.uuid=1", *HPC]
+
+
+def test_the_file_that_we_created_follows_the_entry_and_goes_after_leaving(rhel):
+    entry = f"{ENTRIES}/id-5.14.0-70.conf"
+    activate(rhel, "epyc-hpc")
+    rhel.put(entry, rhel.read(entry).replace("ro new", "ro new nomodeset"))
+    activate(rhel, "epyc-hpc")
+    assert rhel.read(SOURCE) == "ro new nomodeset $tuned_params"
+    reboot(rhel, " ".join(["ro new nomodeset", *HPC]))
+    leave(rhel)
+    assert rhel.read(SOURCE) == "ro new nomodeset"
+    rhel.put("/proc/cmdline", "ro new nomodeset typed.at.the.menu")
+    life_cycle.apply(rhel)
+    assert not rhel.exists(SOURCE)
 
 
 def test_with_kernelopts_grub2_mkconfig_doubles_nothing_even_after_a_repair(rhel):
@@ -246,7 +279,7 @@ def test_if_one_entry_would_not_read_back_none_is_written(rhel, options):
     rhel.put(f"{ENTRIES}/odd.conf", f"linux /vmlinuz\noptions {options}")
     before = boot_files(rhel)
     assert f"{ENTRIES}/odd.conf would not read back" in activate(rhel, "epyc-hpc")[0]
-    assert boot_files(rhel) == before
+    assert (boot_files(rhel), rhel.exists(SOURCE)) == (before, False)
 
 
 def test_only_the_default_entrys_syntax_error_stops_a_boot(rhel):

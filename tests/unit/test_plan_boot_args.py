@@ -63,8 +63,7 @@ def test_past_700_bytes_rcu_nocbs_goes_first():
         return plan_for(M32, boot_args_add="x" * (size - len(LOWLATENCY) - 1))
 
     assert padded(700).boot_cpus("rcu_nocbs")
-    assert (padded(701).boot_cpus("rcu_nocbs"), padded(715).warnings) == (frozenset(), ())
-    assert warned(padded(716).warnings, "701 bytes", "grubenv")
+    assert (padded(701).boot_cpus("rcu_nocbs"), padded(1715).warnings) == (frozenset(), ())
     assert padded(1715).boot_cpus("nohz_full") == padded(1715).isolated
     assert "1,701 bytes" in refusal(M32, boot_args_add="x" * (1715 - len(LOWLATENCY)))
 

@@ -11,7 +11,7 @@ from fake_host import DEFAULT_IRQ, UNBOUND
 from machines import M32_TEXT, epyc_tune
 from planner import lstopo
 from tuned_epyc import process
-from tuned_epyc.bridge import published
+from tuned_epyc.bridge import last_good, published
 from tuned_epyc.cli import report
 from tuned_epyc.planning import profiles, settings
 from tuned_epyc.process import Result
@@ -113,8 +113,12 @@ def test_a_child_profiles_values(host, members, has_drifted):
         "trim_services = +user@hunter2.service",
     ],
 )
-def test_a_refused_setting_with_the_refusal_and_the_log(host, members, line):
+def test_a_refused_setting_with_the_refusal_and_the_log(host, members, line, tmp_path):
     host.put(SETTINGS, "# hunter2\n" + line)
+    found = members()  # The last good settings stand in.
+    assert (leaks(found, "hunter2", "aHVudGVyMg"), "line 2" in found["verify.json"]) == ([], True)
+    (tmp_path / "report.tar.gz").unlink()
+    last_good.forget(host)
     published.withdraw(host)
     give_log(host, *life_cycle.apply(host).failures)
     assert "line 2" in host.read(published.REFUSED)
@@ -124,6 +128,7 @@ def test_a_refused_setting_with_the_refusal_and_the_log(host, members, line):
 
 
 def test_a_refusal_that_outlasts_its_line(host, members):
+    last_good.forget(host)
     load(host, LOWLATENCY, f"idle = hunter2 {PHRASE}")
     published.withdraw(host)
     life_cycle.apply(host)

@@ -144,7 +144,7 @@ def node(tmp_path, monkeypatch):
 
     def check(words, files, uid=0, age=200):
         host.add_task(800, "kubelet", mask="0-7", cgroup="/system.slice/kubelet.service")
-        host.put("/proc/800/task/800/status", host.read("/proc/800/task/800/status") + f"\nUid:\t{uid}\t{uid}")
+        host.set_user(800, uid)
         host.put("/proc/800/cmdline", "\0".join(["kubelet", *words.split(), ""]))
         for path, text in files.items():
             host.put(path, text)

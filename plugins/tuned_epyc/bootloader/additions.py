@@ -10,6 +10,7 @@ import re
 from typing import Any, Callable, Dict, List, Match, NamedTuple, Pattern, Sequence
 
 from tuned_epyc import cmdline, stored_json
+from tuned_epyc.bootloader import boot_record
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 
@@ -83,10 +84,26 @@ def running_arguments(host: Host) -> List[str]:
 def provide_source(host: Host, arguments: Sequence[str]) -> None:
     """Creates SOURCE if it is absent. Otherwise a new kernel would get our arguments for good, from the running one."""
     if not host.exists(SOURCE):
-        vendors = arguments_in(host.read_if_present("/usr/lib/kernel/cmdline") or "", ALL_LINES)
-        line = " ".join(f'"{word}"' if " " in word else word for word in vendors or arguments)
-        _save(host, {**read(host), SOURCE: Addition(SOURCE, [], line)})
-        host.save(SOURCE, line + "\n")
+        _write_source(host, arguments, [])
+
+
+def refresh_source(host: Host, arguments: Sequence[str]) -> None:
+    """A SOURCE that we created stands in for the running kernel's command line, so until someone edits it, it follows
+    the default entry as that would."""
+    ours = read(host).get(SOURCE)
+    if ours and ours.created and host.read_if_present(SOURCE) == _source_line(ours):
+        _write_source(host, arguments, ours.words)
+
+
+def _write_source(host: Host, arguments: Sequence[str], words: List[str]) -> None:
+    vendors = arguments_in(host.read_if_present("/usr/lib/kernel/cmdline") or "", ALL_LINES)
+    ours = Addition(SOURCE, words, " ".join(f'"{word}"' if " " in word else word for word in vendors or arguments))
+    _save(host, {**read(host), SOURCE: ours})
+    host.provide(SOURCE, _source_line(ours) + "\n")
+
+
+def _source_line(ours: Addition) -> str:
+    return _replaced(ALL_LINES.lines, [], ours.words, ours.created)
 
 
 def update(host: Host, files: Dict[str, Syntax], arguments: Sequence[str], then: Callable[[], bool] = bool) -> bool:
@@ -156,7 +173,7 @@ def remove_source_if_spare(host: Host) -> None:
         return
     line = record[SOURCE].created
     if host.read_if_present(SOURCE) == line:
-        if not set(running_arguments(host)) <= set(cmdline.split(line)):
+        if boot_record.still_running(host) - set(cmdline.split(line)):
             return
         host.remove(SOURCE)
     _save(host, {})

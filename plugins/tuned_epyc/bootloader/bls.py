@@ -55,13 +55,16 @@ def in_order(host: Host) -> Tuple[List[str], bool]:
     return (ordered, True) if sorted(ordered) == paths else (paths, len(paths) < 2)
 
 
-def add_variable(host: Host, for_new_kernels: Optional[Sequence[str]] = None) -> bool:
-    """Returns whether an entry, or the command line for new kernels, lacked the variable. If there is no file for that
-    command line, one is made from `for_new_kernels`."""
+def add_variable(host: Host, for_new_kernels: Optional[Sequence[str]]) -> bool:
+    """Returns whether an entry lacked the variable. If there is no file with the command line for new kernels, one is
+    made from `for_new_kernels`."""
     with _source_keeping_its_age(host):
+        changed = additions.update(host, _files(host), [grub_config.VARIABLE])
         if for_new_kernels is not None:
+            additions.refresh_source(host, for_new_kernels)
             additions.provide_source(host, for_new_kernels)
-        return additions.update(host, _files(host), [grub_config.VARIABLE])
+            additions.update(host, _files(host), [grub_config.VARIABLE])
+        return changed
 
 
 def remove_variable(host: Host, is_in_use: bool) -> None:
@@ -80,8 +83,9 @@ def _files(host: Host) -> Dict[str, additions.Syntax]:
 @contextlib.contextmanager
 def _source_keeping_its_age(host: Host) -> Iterator[None]:
     """grub2-mkconfig copies the defaults into /etc/kernel/cmdline only if that file is missing or is the older one.
-    If our edit made it the newer one, later kernels would lack an argument that the administrator has just added."""
+    If our edit made it the newer one, later kernels would lack an argument that the administrator has just added.
+    A file that we create keeps today's date: beside an older one, Fedora's next kernel would rewrite every entry."""
     before = host.changed_at(additions.SOURCE)
     yield
-    if host.changed_at(additions.SOURCE) != before:
+    if before and host.changed_at(additions.SOURCE) != before:
         host.backdate(additions.SOURCE, before)

@@ -138,6 +138,13 @@ class Grub(Loader):
         if self.uses_grub_defaults():
             grub_mkconfig.use_in_new_entries(self.host)
 
+    def mend_bls_entries(self) -> bool:
+        """Runs inside grub2-mkconfig, which is often repairing grub.cfg, so it must work without that file."""
+        for_new_kernels = None
+        with contextlib.suppress(Damaged):
+            for_new_kernels = self._for_new_kernels()
+        return bls.add_variable(self.host, for_new_kernels)
+
     def _for_new_kernels(self) -> List[str]:
         """The command line that a new kernel would get if we had never been here."""
         with contextlib.suppress(Unknown):

@@ -32,10 +32,17 @@ printf 'set {NAME}="%s"\\nexport {NAME}\\n' "$TUNED_BOOT_CMDLINE"
 {_NOTICE}# 10_linux may have just replaced the options of every entry. A failure here must not stop grub-mkconfig.
 epyc-tune apply --bls-entries >&2 || true
 """,
-    _DROP_IN: f"""{_NOTICE}# It comes last, since an earlier file may assign the command line anew.
+    _DROP_IN: rf"""{_NOTICE}# It comes last, since an earlier file may assign the command line anew.
 case "$GRUB_CMDLINE_LINUX $GRUB_CMDLINE_LINUX_DEFAULT" in
 *{NAME}*) ;;
-*) {_LINE} ;;
+*)
+    # Our arguments go last, so that they win, unless something outside quotes would end the kernel's part of the line.
+    case " ${{GRUB_CMDLINE_LINUX_DEFAULT%%[\"\']*}} " in
+    *' -- '* | *' #'* | *[!\\]';'* | *[!\\]'
+'*) GRUB_CMDLINE_LINUX_DEFAULT="\{VARIABLE} $GRUB_CMDLINE_LINUX_DEFAULT" ;;
+    *) {_LINE} ;;
+    esac
+    ;;
 esac
 """,
 }

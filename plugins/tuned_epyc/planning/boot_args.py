@@ -11,7 +11,7 @@ from tuned_epyc.planning.hugepages import Reservation
 from tuned_epyc.planning.kernel_args import name
 from tuned_epyc.planning.settings import Settings
 
-# In bytes. RHEL keeps the arguments in grubenv, which holds 1 KiB in all. x86 limits the command line to 2 KiB.
+# In bytes. x86 limits the whole command line to 2 KiB, so past the first limit we leave out what is only implied.
 SOFT_LIMIT = 700
 HARD_LIMIT = 1700
 
@@ -60,11 +60,7 @@ def build(
     ]
     kept = [argument for argument in own if not any(_drops(word, argument) for word in settings.boot_args_drop)]
     _check_additions(settings, kept)
-    arguments = _fitted(kept + list(settings.boot_args_add))
-    if _size(arguments) > SOFT_LIMIT:
-        size = f"The boot arguments take {_size(arguments)} bytes; over {SOFT_LIMIT} may not fit RHEL's grubenv."
-        warnings.append(f"{size} {_SHORTEN}")
-    return tuple(arguments), warnings
+    return tuple(_fitted(kept + list(settings.boot_args_add))), warnings
 
 
 def breaks_snp(settings: Settings, argument: str) -> bool:

@@ -1,6 +1,6 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
-from tuned_epyc.bootloader import additions, bls, boot_record, grub_mkconfig, loaders
+from tuned_epyc.bootloader import additions, boot_record, grub, grub_mkconfig, loaders
 from tuned_epyc.bridge import active_profile, last_good, limits_driver, previous_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import UserError, one_line
@@ -111,10 +111,10 @@ def _is_ours(host: Host, active: Active) -> bool:
 
 
 def mend_bls_entries(host: Host) -> Outcome:
-    """Runs inside grub2-mkconfig, which is often repairing grub.cfg, so it does not read that file."""
     outcome = Outcome([], [], [])
     with outcome.attempt("put the arguments back in the BLS entries"):
-        if host.exists(grub_mkconfig.BLS_SCRIPT) and bls.add_variable(host):
+        loader = loaders.find(host)
+        if isinstance(loader, grub.Grub) and host.exists(grub_mkconfig.BLS_SCRIPT) and loader.mend_bls_entries():
             outcome.changes.append("put $tuned_params back in the BLS entries")
     return outcome
 

@@ -7,7 +7,7 @@ from typing import Iterator, List
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import FAULTS, one_line
-from tuned_epyc.host import cgroups
+from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.reconciler.knobs import Context
@@ -27,7 +27,8 @@ def checks(context: Context) -> List[Check]:
     if not context.plan.is_dynamic:
         return []
     host, expected = context.host, f"the kubelet reserves CPUs {cpulist.to_text(context.plan.housekeeping)}"
-    kubelet = next((task for task in context.processes if task.name == "kubelet" and _is_roots(host, task)), None)
+    named = (task for task in context.processes if task.name == "kubelet")
+    kubelet = next((task for task in named if tasks.user(host, task.pid) == 0), None)  # Any user can take that name.
     if kubelet is None:
         has_pods = any(cgroups.is_populated(host, name) for name in ("kubepods.slice", "kubepods"))
         return [unavailable(_ID, expected, "there are pods, but no process is named kubelet")] if has_pods else []
@@ -38,11 +39,6 @@ def checks(context: Context) -> List[Check]:
         return [none_of(_ID, expected, _faults(context, kubelet), _FIX)]
     except FAULTS as error:
         return [unavailable(_ID, expected, f"cannot read the kubelet's settings: {one_line(error)}")]
-
-
-def _is_roots(host: Host, task: Task) -> bool:
-    """Any user can give a program that name."""
-    return bool(re.search(r"\nUid:\s+0\s", host.get(f"/proc/{task.pid}/task/{task.pid}/status") or ""))
 
 
 def _faults(context: Context, kubelet: Task) -> List[str]:

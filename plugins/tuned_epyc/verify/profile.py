@@ -89,5 +89,5 @@ def unit_checks(host: Host, active: Active) -> List[Check]:
     return [
         judged("services.tuned", good, "TuneD runs, and starts at boot", actual, "Run `systemctl enable --now tuned`."),
         judged("services.unit", ran, f"{systemd.UNIT} ran", f"{unit['LoadState']}, {unit['ActiveState']}", fix, ADVICE),
-        *([Check("services.ppd", ADVICE, "tuned-ppd is stopped", ppd.PROBLEM, ppd.FIX)] if ppd.can_switch(host) else []),
+        *([Check("services.ppd", ADVICE, "tuned-ppd is off", ppd.PROBLEM, ppd.FIX)] if ppd.can_switch(host) else []),
     ]
