@@ -178,7 +178,7 @@ def rhel(bls):
 
 def install_kernel(host):
     """Fedora's 20-grub.install first runs grub2-mkconfig if the defaults are the newer file."""
-    if 0 < host.changed_at(SOURCE) < host.changed_at(DEFAULTS):
+    if host.exists(SOURCE) and host.changed_at(SOURCE) < host.changed_at(DEFAULTS):
         grub2_mkconfig(host)
     kernel_install(host, "/boot", "5.14.0-500")
     editenv(host, "/boot/grub2/grubenv", "set", f"saved_entry={NEW_ENTRY}")
