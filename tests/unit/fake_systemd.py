@@ -29,7 +29,7 @@ class FakeSystemd:
         if verb == "show":
             return Result(0, "\n\n".join(map(self._show, names)) + "\n", "")
         if verb == "is-active":
-            return Result(0, self.units[names[0]]["ActiveState"], "")
+            return Result(0, self.units.get(names[0], {}).get("ActiveState", "inactive"), "")
         for each in [[name] for name in names] if verb in ("mask", "unmask", "stop") else [names]:
             getattr(self, "_" + verb.replace("-", "_"))(*each)
         if verb == "daemon-reload" or (verb in ("mask", "unmask") and "--no-reload" not in arguments):

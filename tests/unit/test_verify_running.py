@@ -319,6 +319,7 @@ def test_a_pending_reboot_takes_a_few_lines_and_verbose_shows_all(booted):
     [
         ({}, True),
         ({"ActiveState": "inactive", "UnitFileState": "disabled"}, False),
+        ({"ActiveState": "inactive", "Job": "42"}, False),
         ({"LoadState": "masked"}, True),
         ({"LoadState": "masked", "ActiveState": "inactive"}, False),
         ({"LoadState": "not-found", "ActiveState": "inactive"}, False),

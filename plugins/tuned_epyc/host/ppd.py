@@ -3,7 +3,6 @@ from starting under a profile of ours, but it may be running from before."""
 
 from typing import List
 
-from tuned_epyc.errors import FAULTS
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 
@@ -13,12 +12,8 @@ FIX = "Run `systemctl stop tuned-ppd`; it does not start again while an epyc pro
 
 
 def can_switch(host: Host) -> bool:
-    """False also if systemd cannot be asked."""
-    try:
-        unit = systemd.show(host, [UNIT], "ActiveState", "Job")[0]
-    except FAULTS:
-        return False
-    return systemd.is_running(unit)
+    """A start that is only queued, as during a boot, does not count, since the drop-in will stop it."""
+    return systemd.is_active(host, UNIT)
 
 
 def warning(host: Host) -> List[str]:
