@@ -1,6 +1,6 @@
-"""The one error type for anything that a user can mend, and the exit statuses."""
+"""The one type for an error that a user can mend, the one type for warnings, and the exit statuses."""
 
-from typing import Iterable
+from typing import Iterable, Tuple, Union
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -19,6 +19,20 @@ class UserError(Exception):
     def at(self, place: str) -> "UserError":
         return UserError(f"{place}: {self.problem}", self.fix)
 
+
+class Warnings(Tuple[str, ...]):
+    """What a user should know about a result that is still given. Each sentence appears once, in order.
+
+    A function returns its warnings, and its caller joins them to its own: `Warnings(earlier, "A sentence.")`. A part
+    that is None adds nothing, so a sentence can depend on a condition.
+    """
+
+    def __new__(cls, *parts: Union[str, Iterable[str], None]) -> "Warnings":
+        sentences = (text for part in parts if part for text in ([part] if isinstance(part, str) else part))
+        return tuple.__new__(cls, dict.fromkeys(sentences))
+
+
+NO_WARNINGS = Warnings()
 
 # What a failed read or write raises, and what a file with unexpected content does.
 FAULTS = (OSError, ValueError, LookupError, UserError)

@@ -1,9 +1,10 @@
 """Reads the JSON files that we store. A damaged file is refused here, before any command acts on part of it."""
 
+import enum
 import json
-from typing import Any, Callable, TypeVar, Union
+from typing import Any, Callable, List, TypeVar, Union
 
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 
 # A NamedTuple cannot have a field named count, so the code calls that JSON field times.
 JSON_NAMES = {"times": "count"}
@@ -35,10 +36,14 @@ def field(data: Any, name: str, kind: Any, defaults: bool = False) -> Any:
 
 
 def typed(value: Any, name: str, kind: Any, defaults: bool = False) -> Any:
-    """Checks the value against a plain type, Optional, List or NamedTuple. `name` is for the message.
+    """Checks the value against a plain type, an enum, Optional, List or NamedTuple. `name` is for the message.
 
     With `defaults`, a field that has a default may be missing, as it is from a file that is older than the field.
     """
+    if kind is Warnings:
+        return Warnings(typed(value, name, List[str]))
+    if isinstance(kind, enum.EnumMeta):
+        return kind(typed(value, name, str))
     if getattr(kind, "__origin__", None) is Union:
         return None if value is None else typed(value, name, kind.__args__[0], defaults)
     if hasattr(kind, "__args__"):
