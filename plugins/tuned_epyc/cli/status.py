@@ -12,7 +12,7 @@ from tuned_epyc.cli import defined_guests, described, options, ownership
 from tuned_epyc.errors import EXIT_OK
 from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
@@ -62,11 +62,11 @@ def _about_host(host: Host, plan: Plan) -> List[str]:
     if not host.exists(published.PLAN):
         refusal = (host.get(published.REFUSED) or "").partition("\n")[0]
         return [f"The profile did not load: {refusal}." if refusal else "No epyc profile is active."]
-    decision, unready = this_host.decide(host, plan), this_host.not_isolated_yet(host, plan)
+    decision, unready = this_host.decide(host, plan), isolation.not_yet(host, plan)
     found = [this_host.about_refusal(decision.refusal)] if decision.refusal else []
     if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):
         found.append("The workloads file has changes that are not applied. Run `epyc-tune apply`.")
     found += [f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."] if unready else []
     broken = {unit: each.fault for unit, each in cgroups.partitions(host).items() if each.fault}
     found += [f"The partition of {unit} is {fault}. Run `epyc-tune apply`." for unit, fault in broken.items()]
-    return [*found, *this_host.first_boot_warning(host, plan)]
+    return [*found, *isolation.first_boot_warning(host, plan)]

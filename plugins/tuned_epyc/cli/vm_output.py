@@ -10,6 +10,7 @@ from tuned_epyc import files
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.machine import generations
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -42,7 +43,7 @@ def show(args: argparse.Namespace, result: Result, warnings: List[str]) -> None:
     elif args.format == "svg":
         print(report.as_svg(plan, guests, result.others, warnings, result.owners))
     elif args.format == "nova":
-        kept = table.held(owner for owner in result.owners if owner.kind == table.WORKLOAD)
+        kept = table.held(owner for owner in result.owners if owner.kind == Kind.WORKLOAD)
         print(nova.document(plan, guests, kept), end="")
     else:
         _deliver(args, result, _documents(args, result, warnings), warnings)

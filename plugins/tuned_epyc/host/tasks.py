@@ -18,8 +18,6 @@ _UID = re.compile(r"\nUid:\s*([0-9]+)")
 
 _cpus = functools.lru_cache(maxsize=None)(cpulist.parse)
 
-Mask = Tuple[int, int, CpuSet]  # A thread's pid and tid, and the CPUs on which it may run.
-
 
 class Task(NamedTuple):
     pid: int
@@ -83,15 +81,10 @@ def processes(host: Host) -> List[Task]:
     return [task for task in (read(host, pid, pid) for pid in pids) if task]
 
 
+def thread_ids(host: Host, pid: int) -> Iterator[int]:
+    return map(int, host.names(f"/proc/{pid}/task"))
+
+
 def user_threads(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int]]:
     """The pid and tid of each thread of the user processes among the leaders."""
-    pids = (leader.pid for leader in leaders if not leader.is_kernel)
-    return ((pid, int(tid)) for pid in pids for tid in host.names(f"/proc/{pid}/task"))
-
-
-def user_masks(host: Host, leaders: List[Task]) -> Iterator[Mask]:
-    """Like `user_threads`, with the CPUs on which each thread may run."""
-    for pid, tid in user_threads(host, leaders):
-        mask = allowed(host, pid, tid)
-        if mask:
-            yield pid, tid, mask
+    return ((task.pid, tid) for task in leaders if not task.is_kernel for tid in thread_ids(host, task.pid))

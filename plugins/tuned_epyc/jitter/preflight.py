@@ -6,12 +6,13 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
-from tuned_epyc.errors import UserError
-from tuned_epyc.host import cgroups, scope, tasks
+from tuned_epyc.errors import UserError, Warnings
+from tuned_epyc.host import cgroups, scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.summary import cpu_names
-from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Owner
+from tuned_epyc.owners import isolation, snapshot, table
+from tuned_epyc.owners.table import Kind, Owner
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.render import terminal
 from tuned_epyc.workloads import record
 
@@ -62,7 +63,8 @@ def place_watch(host: Host, asked: Optional[CpuSet], may_be_empty: bool) -> Plac
 
 
 def isolated(host: Host) -> CpuSet:
-    return _planned(host) | _isolated_by_kernel(host)
+    """The kernel's word matters under a profile that is not ours, and while a changed plan waits for its reboot."""
+    return _planned(host) | isolation.now(host)
 
 
 def _planned(host: Host) -> CpuSet:
@@ -70,14 +72,9 @@ def _planned(host: Host) -> CpuSet:
     return plan.isolated if plan else NO_CPUS
 
 
-def _isolated_by_kernel(host: Host) -> CpuSet:
-    """The kernel's lists matter under a profile that is not ours, and while a changed plan waits for its reboot."""
-    return (host.cpus("isolated") | host.cpus("nohz_full")) & host.cpus("online")
-
-
 def _wanted(host: Host, asked: Optional[CpuSet]) -> CpuSet:
     online = host.cpus("online")
-    return _default(_planned(host) or _isolated_by_kernel(host), online) if asked is None else _checked(asked, online)
+    return _default(_planned(host) or isolation.now(host), online) if asked is None else _checked(asked, online)
 
 
 def _around(host: Host, wanted: CpuSet, allowed: CpuSet) -> Places:
@@ -125,13 +122,15 @@ def _controller(allowed: CpuSet, reserved: CpuSet, measured: CpuSet, cores: CpuS
     return system - cores or system - measured or system or allowed & measured or allowed
 
 
-def check(host: Host, places: Places, force: bool) -> List[str]:
-    """Returns warnings. Refuses to measure beside a workload, unless `force` is set."""
+def check(host: Host, places: Places, force: bool) -> Warnings:
+    """Refuses to measure beside a workload, unless `force` is set."""
     plan = published.read_plan(host)
-    owners = table.live(host, plan, record.read(host)) if plan else []
-    workload = _workload(host, places, owners)
+    workloads = record.read(host) if plan else []
+    seen = snapshot.take(host, workloads, places.isolated | places.cores)
+    owners = table.live(host, plan, workloads, seen) if plan else []
+    workload = _occupants(places, owners, seen.on(places.cores), host.cpus("online") - places.isolated)
     stopped = [
-        owner for owner in owners if owner.kind == table.WORKLOAD and owner.held & places.cores and not owner.threads
+        owner for owner in owners if owner.kind == Kind.WORKLOAD and owner.held & places.cores and not owner.threads
     ]
     if workload and not force:
         raise UserError(
@@ -152,38 +151,33 @@ def check(host: Host, places: Places, force: bool) -> List[str]:
         (load > _IDLE_LOAD, f"The machine is not idle: its load average is {load:.2f}."),
         (places.controller & places.cores, "No core is left for epyc-tune itself, so it adds to the interruptions."),
     ]
-    return [message for found, message in findings if found]
+    return Warnings(message for found, message in findings if found)
 
 
-def check_watch(places: Places) -> List[str]:
+def check_watch(places: Places) -> Warnings:
     if not places.measured | places.offline:
-        return ["No CPU of this machine is isolated, so there is nothing to watch."]
+        return Warnings("No CPU of this machine is isolated, so there is nothing to watch.")
     shared = places.controller & places.measured
-    return [f"epyc-tune itself has to run on {cpu_names(shared)}, so it adds to the counts there."] if shared else []
+    warning = f"epyc-tune itself has to run on {cpu_names(shared)}, so it adds to the counts there."
+    return Warnings(warning if shared else None)
 
 
-def _workload(host: Host, places: Places, owners: List[Owner]) -> str:
+def _occupants(places: Places, owners: List[Owner], threads: List[Thread], system: CpuSet) -> str:
     """Names the user processes that occupy the measured cores. Returns an empty string if there are none."""
-    system = host.cpus("online") - places.isolated
     found = {}
     for owner in owners:
-        if owner.kind in (table.WORKLOAD, table.GUEST) and owner.held & places.cores:
-            found.update({t.task.pid: terminal.printable(f"{owner} (pid {t.task.pid})") for t in owner.threads})
-    others = [leader for leader in tasks.processes(host) if leader.pid != os.getpid()]
-    for pid, tid, mask in tasks.user_masks(host, others):
-        task = tasks.read(host, pid, tid) if mask & places.cores and pid not in found else None
-        if task and _occupies_cores(task, mask, places, system):
-            found[pid] = (
-                f"{terminal.printable(task.name)} (pid {pid}, CPU {task.cpu if task.cpu in mask else min(mask)})"
-            )
+        if owner.kind in (Kind.WORKLOAD, Kind.GUEST) and owner.held & places.cores:
+            found.update({thread.task.pid: f"{owner} (pid {thread.task.pid})" for thread in owner.threads})
+    for thread in threads:
+        if thread.task.pid != os.getpid() and _occupies_cores(thread, places, system):
+            found.setdefault(thread.task.pid, f"{thread.task.name} (pid {thread.task.pid}, CPU {thread.cpu})")
     more = f" and {units.count(len(found) - _MOST_NAMED, 'other')}" if len(found) > _MOST_NAMED else ""
-    return ", ".join(list(found.values())[:_MOST_NAMED]) + more
+    return terminal.printable(", ".join(list(found.values())[:_MOST_NAMED])) + more
 
 
-def _occupies_cores(task: tasks.Task, mask: CpuSet, places: Places, system: CpuSet) -> bool:
-    """Whether the task is pinned to the cores, even if asleep, or sits on an isolated CPU that it may never leave."""
-    if task.state in ("Z", "X"):
-        return False
-    if mask <= places.cores and not (system and mask >= system):
+def _occupies_cores(thread: Thread, places: Places, system: CpuSet) -> bool:
+    """Whether the thread is pinned to the cores, even if asleep, or sits on an isolated CPU that it may never leave."""
+    if thread.mask <= places.cores and not (system and thread.mask >= system):
         return True
-    return task.cpu in places.cores & places.isolated and (task.state == "R" or mask <= places.isolated)
+    is_stuck = thread.task.state == "R" or thread.mask <= places.isolated
+    return is_stuck and thread.task.cpu in places.cores & places.isolated

@@ -9,8 +9,9 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
-from tuned_epyc.owners import pinned, table
-from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.table import Kind
+from tuned_epyc.owners import snapshot, table
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.workloads import record
 
 _PREEMPTIONS = re.compile(r"\nnonvoluntary_ctxt_switches:\s*(\d+)")
@@ -42,8 +43,7 @@ class Residents:
 
     def search(self, is_first: bool = False) -> None:
         """Goes through every thread of the machine. A thread's preemptions count from when it is found."""
-        masks = pinned.reaching(self._host, tasks.processes(self._host), self._cpus)
-        threads = pinned.describe(self._host, [each for each in masks if each[2] <= self._reserved])
+        threads = snapshot.take(self._host, [], self._cpus, but_not=self._host.cpus("online") - self._reserved).threads
         settled = [thread for thread in threads if is_first or thread.task.tid in self._threads]
         self._threads = {thread.task.tid: thread for thread in threads}
         self._settled = {thread.task.tid for thread in settled}
@@ -72,5 +72,5 @@ def workloads(host: Host, cpus: CpuSet) -> Dict[int, Optional[str]]:
     """The workload of each CPU. A CPU that is lent has none."""
     plan = published.read_plan(host)
     owners = table.with_loan(host, plan, record.read(host)) if plan else []
-    names = {cpu: owner.name for owner in owners if owner.kind == table.WORKLOAD for cpu in owner.cpus & owner.held}
+    names = {cpu: owner.name for owner in owners if owner.kind == Kind.WORKLOAD for cpu in owner.cpus & owner.held}
     return {cpu: names.get(cpu) for cpu in cpus}

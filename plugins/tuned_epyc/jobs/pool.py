@@ -9,7 +9,7 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import cgroups, scope
 from tuned_epyc.host.scope import Cpuset
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
@@ -33,7 +33,7 @@ def whole(plan: Plan) -> Pool:
 def of_caller(host: Host, plan: Plan) -> Pool:
     cpuset = scope.cpuset(host)
     mask = frozenset(os.sched_getaffinity(0))
-    if plan.profile == profiles.LOWLATENCY and mask == cpuset.cpus - this_host.isolated_now(host) != cpuset.cpus:
+    if plan.profile == profiles.LOWLATENCY and mask == cpuset.cpus - isolation.now(host) != cpuset.cpus:
         mask = plan.housekeeping  # Until a reboot, systemd hands down the housekeeping CPUs of the earlier plan.
     cpus = usable(plan, cpuset, mask)
     if not cpus:

@@ -8,7 +8,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, load
+from tuned_epyc.jobs import choice, claiming, load
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.machine.model import Topology
@@ -24,14 +24,13 @@ def claim(
     """
     busy = load.busy(host, pool - union([*unclaimed, *claims.held(host)]))
     try:
-        with claims.locked(host) as alone:
+        with claiming.locked(host) as alone:
             chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
-            claims.take(host, chosen.cpus)
+            claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
         warnings = [] if alone else ["Another process keeps the claims locked, so jobs may share cores."]
     except OSError as error:
         chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
-        folders = f"{claims.FOLDER} or {claims.FALLBACK}"
-        warnings = [f"Cannot record the claim in {folders} ({error.strerror}), so jobs may share cores."]
+        warnings = [f"Cannot record the claim in {claims.folder(host)} ({error.strerror}), so jobs may share cores."]
     return chosen, warnings + _sharing(chosen)
 
 

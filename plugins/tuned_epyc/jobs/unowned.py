@@ -8,7 +8,8 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs.pool import Pool, of_caller
-from tuned_epyc.owners import table, this_host
+from tuned_epyc.owners.table import Kind
+from tuned_epyc.owners import guests, isolation, table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import record
@@ -28,20 +29,20 @@ def enter(
     check(pool)
     if not (dry_run and host.is_root()):  # Only root gets a scope. Anyone else gets the refusal of a real run.
         scope.enter(host, pool.cpus)
-    owners = not_callers(table.live(host, plan, workloads))
+    owners = not_callers(guests.and_others(host, plan, workloads))
     if not shares_with_jobs:
         return without(pool, owners)
-    others = [owner for owner in owners if owner.kind != table.JOB]
+    others = [owner for owner in owners if owner.kind != Kind.JOB]
     return without(pool, table.firm(others))._replace(unclaimed=[owner.held for owner in others if owner.gives_way])
 
 
 def for_now(host: Host, pool: Pool, plan: Plan) -> Pool:
     """Leaves out the CPUs that the plan isolates, but on which the system runs until the reboot."""
-    unready = this_host.not_isolated_yet(host, plan) & pool.cpus
+    unready = isolation.not_yet(host, plan) & pool.cpus
     waiting = f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot"
     if unready == pool.cpus:
         raise UserError(f"{waiting}, and there are no others", "Reboot.")
-    notes = [f"{waiting}, so they are left out."] if unready else this_host.first_boot_warning(host, plan)
+    notes = [f"{waiting}, so they are left out."] if unready else isolation.first_boot_warning(host, plan)
     return pool._replace(cpus=pool.cpus - unready, notes=[*pool.notes, *notes])
 
 
@@ -61,11 +62,11 @@ def not_callers(owners: Sequence[Owner]) -> List[Owner]:
     mask, workload = frozenset(os.sched_getaffinity(0)), os.environ.get(NAME_VARIABLE)
 
     def is_callers(owner: Owner) -> bool:
-        if owner.kind == table.WORKLOAD:
+        if owner.kind == Kind.WORKLOAD:
             return owner.name == workload and mask <= owner.held
-        if owner.kind == table.TASK:
+        if owner.kind == Kind.TASK:
             return all(mask <= thread.mask for thread in owner.threads)
-        return owner.kind in (table.JOB, table.LOAN) and mask <= owner.cpus
+        return owner.kind in (Kind.JOB, Kind.LOAN) and mask <= owner.cpus
 
     return [owner for owner in owners if not is_callers(owner)]
 

@@ -1,1 +1,1 @@
-"""Who holds which cores. Every command that picks or judges CPUs asks this layer, which only reads."""
+"""Who is where. Every command that picks or judges CPUs asks this layer, which only reads."""

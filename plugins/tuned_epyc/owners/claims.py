@@ -6,10 +6,8 @@ own user made it. A file lock could not serve, since csh closes every descriptor
 """
 
 import contextlib
-import fcntl
 import os
 import re
-import time
 from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
@@ -21,14 +19,18 @@ from tuned_epyc.host.system import Host
 # The package mounts a small tmpfs here, so that nobody can fill /run. A claim in it outlasts a logout, and a change of
 # profile. Unlike /tmp and /var/tmp, it is the same folder for a service with PrivateTmp= and for a job of Slurm's.
 FOLDER = "/run/tuned-epyc-claims"
-# This folder serves where the package is not installed or its folder is full, and release 1.3.0 knows no other. With
-# RemoveIPC=yes, logind deletes a user's files in it when that user logs out.
-FALLBACK = "/dev/shm"
-LOCK_SECONDS = 20
+# Without the package, as in a checkout, this folder serves. With RemoveIPC=yes, logind empties it at a user's logout.
+WITHOUT_PACKAGE = "/dev/shm"
 
-_JOB, _WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
+JOB, WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
 # After the prefix, a claim's name holds the pid namespace, the pid, and the process's start time.
 _NAME = re.compile(r"([a-z-]+)\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
+
+
+class Link(NamedTuple):
+    path: str
+    pid: int
+    started: str
 
 
 class Job(NamedTuple):
@@ -36,29 +38,14 @@ class Job(NamedTuple):
     cpus: CpuSet
 
 
-@contextlib.contextmanager
-def locked(host: Host) -> Iterator[bool]:
-    """Lets one job choose at a time. Yields False if the wait ran out, as when the job with the lock is stopped.
-
-    It locks both folders, since another job may see only one of them: Slurm can give each job a /dev/shm of its own.
-    """
-    with contextlib.ExitStack() as stack:
-        descriptors = []
-        for path in filter(host.exists, (FALLBACK, FOLDER)):
-            descriptors.append(os.open(host.path(path), os.O_RDONLY | os.O_DIRECTORY))
-            stack.callback(os.close, descriptors[-1])
-        yield all(map(_lock, descriptors))
+def folder(host: Host) -> str:
+    return FOLDER if host.exists(FOLDER) else WITHOUT_PACKAGE
 
 
-def _lock(descriptor: int) -> bool:
-    deadline = time.monotonic() + LOCK_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            time.sleep(0.01)
-    return False
+def own_path(host: Host, prefix: str) -> str:
+    """Where this process's claim goes. It outlasts exec, since that keeps the pid and the start time."""
+    started = _start_time(host.read("/proc/self/stat"), os.getpid())
+    return host.path(f"{folder(host)}/{prefix}.{_namespace(host)}.{os.getpid()}.{started}")
 
 
 def held(host: Host) -> List[CpuSet]:
@@ -68,7 +55,7 @@ def held(host: Host) -> List[CpuSet]:
 def jobs(host: Host) -> Dict[int, Job]:
     """Each other process's job, by pid."""
     found = {}
-    for pid, maker, target in _of_others(host, _JOB):
+    for pid, maker, target in _of_others(host, JOB):
         with contextlib.suppress(UserError):
             found[pid] = Job(maker, cpulist.parse(target))
     return found
@@ -76,19 +63,26 @@ def jobs(host: Host) -> Dict[int, Job]:
 
 def workloads(host: Host) -> Dict[int, str]:
     """The workload that each process was started as."""
-    return {pid: target for pid, _, target in _of_others(host, _WORKLOAD)}
+    return {pid: target for pid, _, target in _of_others(host, WORKLOAD)}
 
 
 def _of_others(host: Host, prefix: str) -> Iterator[Tuple[int, int, str]]:
-    """The pid, maker and target of each claim that counts.
-
-    A claim with our own pid is from an outer `run` that became this process, so it does not count.
-    """
-    for path, pid, started in _claims(host, prefix):
+    """The pid, maker and target of each claim that counts."""
+    for link in _links(host, prefix):
         with contextlib.suppress(OSError):
-            maker = os.lstat(path).st_uid
-            if pid != os.getpid() and _lives(host, pid, started) and _may_claim(host, maker, pid):
-                yield pid, maker, os.readlink(path)
+            maker = os.lstat(link.path).st_uid
+            if not _is_over(host, link) and _may_claim(host, maker, link.pid):
+                yield link.pid, maker, os.readlink(link.path)
+
+
+def ended(host: Host) -> List[str]:
+    """The paths of the claims that will never count again."""
+    return [link.path for link in _links(host, JOB, WORKLOAD) if _is_over(host, link)]
+
+
+def _is_over(host: Host, link: Link) -> bool:
+    """A claim with our own pid is from an outer `run` that became this process."""
+    return link.pid == os.getpid() or not _lives(host, link.pid, link.started)
 
 
 def _may_claim(host: Host, maker: int, pid: int) -> bool:
@@ -104,36 +98,14 @@ def _may_claim(host: Host, maker: int, pid: int) -> bool:
     return maker == os.getuid()
 
 
-def _claims(host: Host, prefix: str) -> List[Tuple[str, int, str]]:
-    """The path, pid and start time of each claim from this pid namespace."""
+def _links(host: Host, *prefixes: str) -> List[Link]:
+    """The claims from this pid namespace."""
+    place = folder(host)
     return [
-        (host.path(f"{path}/{match.group(0)}"), int(match.group(3)), match.group(4))
-        for path in (FALLBACK, FOLDER)
-        for match in map(_NAME.fullmatch, host.names(path))
-        if match and match.group(1) == prefix and match.group(2) == _namespace(host)
+        Link(host.path(f"{place}/{match.group(0)}"), int(match.group(3)), match.group(4))
+        for match in map(_NAME.fullmatch, host.names(place))
+        if match and match.group(1) in prefixes and match.group(2) == _namespace(host)
     ]
-
-
-def take(host: Host, cpus: CpuSet) -> None:
-    _link(host, _JOB, cpulist.to_text(cpus))
-
-
-def join(host: Host, workload: str) -> None:
-    _link(host, _WORKLOAD, workload)
-
-
-def _link(host: Host, prefix: str, target: str) -> None:
-    """Makes this process's one claim, which outlasts exec, since that keeps the pid and the start time. It first
-    deletes those claims of dead processes that this user may delete."""
-    for path, pid, started in _claims(host, _JOB) + _claims(host, _WORKLOAD):
-        if pid == os.getpid() or not _lives(host, pid, started):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-    name = f"{prefix}.{_namespace(host)}.{os.getpid()}.{_start_time(host.read('/proc/self/stat'), os.getpid())}"
-    try:
-        os.symlink(target, host.path(f"{FOLDER}/{name}"))
-    except OSError:
-        os.symlink(target, host.path(f"{FALLBACK}/{name}"))
 
 
 def _namespace(host: Host) -> str:

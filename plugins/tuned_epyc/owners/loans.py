@@ -20,10 +20,6 @@ def read(host: Host) -> CpuSet:
         raise UserError(f"{PATH} is damaged: {error.problem}", "Run `epyc-tune reclaim`.") from None
 
 
-def save(host: Host, cpus: CpuSet) -> None:
-    host.save(PATH, cpulist.to_text(cpus) + "\n")
-
-
 def in_force(host: Host, plan: Plan, workloads: Sequence[Placed]) -> CpuSet:
     """Whatever the file says, the CCX of a workload that is running is never lent."""
     lent = read(host) & plan.isolated if plan.is_dynamic else NO_CPUS

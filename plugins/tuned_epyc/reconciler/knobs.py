@@ -8,9 +8,9 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
-from tuned_epyc.host.tasks import Task
-from tuned_epyc.owners.this_host import Decision
+from tuned_epyc.owners.snapshot import Snapshot
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.decision import Decision
 from tuned_epyc.workloads.model import Placed
 
 Key = Tuple[str, ...]
@@ -116,7 +116,7 @@ class Context(NamedTuple):
     plan: Plan
     online: CpuSet
     targets: CpuSet  # Work moves only to these CPUs: the housekeeping CPUs that the running kernel does not isolate.
-    processes: List[Task]
+    seen: Snapshot  # The processes, and the threads that are a workload's or may run on an isolated CPU.
     irqs: List[Irq]
     entries: Dict[Key, Entry]
     kernel_managed: FrozenSet[Key]

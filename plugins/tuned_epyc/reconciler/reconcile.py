@@ -7,9 +7,8 @@ from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set
 from tuned_epyc import units
 from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import this_host
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.reconciler import concerns, knobs, stalls
+from tuned_epyc.reconciler import concerns, decision, knobs, stalls
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Want
 from tuned_epyc.reconciler.outcome import Outcome
@@ -21,8 +20,7 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outco
     if plan:
         context = concerns.context(host, plan, journal)
         outcome.notes.extend(context.workloads.placement.warnings)
-        if context.workloads.refusal:
-            outcome.failures.append(this_host.about_refusal(context.workloads.refusal))
+        outcome.failures.extend(context.workloads.about_refusal)
         earlier = len(outcome.changes)
         run.settle(context, concerns.QUEUES)
         if outcome.changes[earlier:]:
@@ -38,7 +36,7 @@ def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outco
 def reconcile_part(host: Host, plan: Plan, journal: Journal, outcome: Outcome, concern: concerns.Concern) -> None:
     """Does only one concern's part of `reconcile`. It goes by the recorded placement, so that no edit of the file takes
     effect just because a service has started."""
-    context = concerns.context(host, plan, journal, this_host.recorded(host, plan))
+    context = concerns.context(host, plan, journal, decision.recorded(host, plan))
     _Run(host, journal, outcome, dry_run=False).settle(context, concern)
 
 

@@ -5,9 +5,8 @@ from typing import FrozenSet, List, Tuple
 
 from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import members
+from tuned_epyc.owners import snapshot, threads
 from tuned_epyc.reconciler import concerns, journal, reconcile
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.workloads import record
@@ -40,8 +39,8 @@ def pin(host: Host, unit: str) -> Outcome:
 
 def _look(host: Host, placed: Placed) -> Tuple[FrozenSet[int], List[str]]:
     """The ids of the named threads, and the patterns that have no thread yet."""
-    own = members.threads(host, [placed], tasks.processes(host))[placed.name]
-    return frozenset(thread.task.tid for thread in own if members.role(placed, thread)), members.missing(placed, own)
+    own = snapshot.take(host, [placed]).threads
+    return frozenset(thread.task.tid for thread in own if thread.role(placed)), threads.missing(placed, own)
 
 
 def _pin_now(host: Host, outcome: Outcome) -> None:

@@ -5,8 +5,9 @@ from typing import Any, Dict, List, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.interrupts import Irq
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
-from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.render import layout, svg, text
 from tuned_epyc.render.layout import Group
@@ -21,18 +22,18 @@ _MOST_LISTED = 8
 
 def _groups(survey: Survey) -> List[Group]:
     """The host, then each owner with its whole cores, then the rest of the workloads' CCXs."""
-    used = [o.held & (survey.workloads[o.name].occupied if o.kind == table.WORKLOAD else o.held) for o in survey.owners]
+    used = [o.held & (survey.workloads[o.name].occupied if o.kind == Kind.WORKLOAD else o.held) for o in survey.owners]
     groups = layout.lettered((owner.name, cpus) for owner, cpus in zip(survey.owners, used))
     empty = table.held(survey.owners) - union(used)
     return [Group("housekeeping", "H", survey.plan.reserved), *groups, *layout.kept_empty(empty)]
 
 
 def _description(survey: Survey, owner: Owner) -> str:
-    if owner.kind == table.WORKLOAD:
+    if owner.kind == Kind.WORKLOAD:
         state = "" if survey.cpus is None or owner.threads else "; no thread is there now"
         state = state if owner.held else "; lent"
         return f"workload on {workload_report.describe(survey.workloads[owner.name])}{state}"
-    guest = survey.guests.get(owner.name) if owner.kind == table.GUEST else None
+    guest = survey.guests.get(owner.name) if owner.kind == Kind.GUEST else None
     size = f" of {units.count(len(guest.allowed), 'vCPU')} and {units.human_size(guest.memory)}" if guest else ""
     return f"{owner.kind}{size} on CPUs {cpulist.to_text(owner.cpus)}"
 
@@ -104,7 +105,7 @@ def as_json(survey: Survey) -> Dict[str, Any]:
 
 
 def _owner_json(survey: Survey, owner: Owner) -> Dict[str, Any]:
-    guest = survey.guests.get(owner.name) if owner.kind == table.GUEST else None
+    guest = survey.guests.get(owner.name) if owner.kind == Kind.GUEST else None
     return {
         "name": owner.name,
         "kind": owner.kind,

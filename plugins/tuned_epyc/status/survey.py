@@ -9,8 +9,9 @@ from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Node
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
-from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
@@ -67,7 +68,7 @@ def take(
 
 
 def _overlaps(workloads: Sequence[Placed], owners: List[Owner]) -> Iterator[str]:
-    others = [owner for owner in owners if owner.kind not in (table.WORKLOAD, table.LOAN)]
+    others = [owner for owner in owners if owner.kind not in (Kind.WORKLOAD, Kind.LOAN)]
     taken = table.held(others)
     for placed in workloads:
         if placed.occupied & taken:

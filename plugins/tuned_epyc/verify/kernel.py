@@ -91,7 +91,7 @@ def _domains(context: Context, late: str) -> Check:
 def _rcu(context: Context, late: str) -> Check:
     """No kernel file lists the offloaded CPUs, but each offloaded CPU must have an rcuo thread."""
     expected = context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs")
-    names = [task.name for task in context.processes if task.is_kernel]
+    names = [task.name for task in context.seen.processes if task.is_kernel]
     wanted = f"RCU offloaded: {cpulist.to_text(expected)}"
     if not names:
         return unavailable("kernel.rcu_nocbs", wanted, HIDDEN)

@@ -27,7 +27,7 @@ def checks(context: Context) -> List[Check]:
     if not context.plan.is_dynamic:
         return []
     host, expected = context.host, f"the kubelet reserves CPUs {cpulist.to_text(context.plan.housekeeping)}"
-    named = (task for task in context.processes if task.name == "kubelet")
+    named = (task for task in context.seen.processes if task.name == "kubelet")
     kubelet = next((task for task in named if tasks.user(host, task.pid) == 0), None)  # Any user can take that name.
     if kubelet is None:
         has_pods = any(cgroups.is_populated(host, name) for name in ("kubepods.slice", "kubepods"))

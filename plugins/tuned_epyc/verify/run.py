@@ -8,14 +8,12 @@ from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import pinned
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.verify import (
     boot,
-    crowding,
     firmware,
     irqs,
     kernel,
@@ -24,6 +22,7 @@ from tuned_epyc.verify import (
     power,
     profile,
     run_time,
+    sharing,
     strays,
     sysctls,
     waivers,
@@ -74,15 +73,14 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
     waiting.for_jobs(host, [systemd.THREADS.format(unit) for unit in drop_ins.installed(host)])
     # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
     context = concerns.context(host, published_plan, Journal(host))
-    reaching = pinned.reaching(host, context.processes, plan.isolated)
     return [
         *checks,
         *kernel.checks(context._replace(plan=plan), pending),
         *run_time.checks(context),
         *irqs.checks(context),
-        *strays.checks(context, reaching, pending),
-        *crowding.checks(context, reaching),
-        *workloads.checks(context, reaching, pending),
+        *strays.checks(context, pending),
+        *sharing.crowding(context),
+        *workloads.checks(context, pending),
         *kubelet.checks(context),
         *sysctls.checks(host, active, pending),
         *power.checks(host, active),

@@ -5,12 +5,11 @@ from typing import Dict, Iterator, List, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import FAULTS, UserError, one_line
-from tuned_epyc.host import tasks
-from tuned_epyc.owners import loans, members
-from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners import loans
+from tuned_epyc.owners.threads import Thread, missing
 from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify import intruders
+from tuned_epyc.verify import sharing
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, none_of, summary, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
@@ -18,40 +17,38 @@ from tuned_epyc.workloads.model import Placed
 Members = Dict[str, List[Thread]]
 
 
-def checks(context: Context, reaching: List[tasks.Mask], pending: bool) -> List[Check]:
-    """`reaching` holds the user threads that may run on an isolated CPU."""
+def checks(context: Context, pending: bool) -> List[Check]:
     placed, found = context.workloads.placement.workloads, _file(context)
     if not placed:
         return found
     late = PENDING if pending else FAILED
-    if not any(task.pid == 1 for task in context.processes):
+    if context.seen.is_partial:
         return [
             *found,
             unavailable("workloads.placement", "each workload on its CPUs", "/proc hides other users' tasks"),
         ]
-    own = members.threads(context.host, placed, context.processes)
+    own = {each.name: context.seen.of(each) for each in placed}
     guarded = _without_lent(context)
-    others = intruders.find(guarded, reaching, own)
+    others = sharing.outsiders(context, guarded)
     restart, stale = _restart(context, late)
     return [
         *found,
         *restart,
         _placement(context, own, stale, late),
         *_missing(placed, own),
-        intruders.check(guarded, others, late),
-        _advice(guarded, own, others),
+        sharing.intruders(context, guarded, others, late),
+        _advice(context, guarded, own, others),
     ]
 
 
-def _without_lent(context: Context) -> Context:
+def _without_lent(context: Context) -> List[Placed]:
     """Other tasks may use the cores of a workload that is lent."""
-    decision, placed = context.workloads, context.workloads.placement.workloads
+    placed = context.workloads.placement.workloads
     try:
         lent = loans.in_force(context.host, context.plan, placed)
     except UserError:
-        return context  # The check unit.partitions reports the damaged file.
-    kept = decision.placement._replace(workloads=[each for each in placed if each.held.isdisjoint(lent)])
-    return context._replace(workloads=decision._replace(placement=kept))
+        return placed  # The check unit.partitions reports the damaged file.
+    return [each for each in placed if each.held.isdisjoint(lent)]
 
 
 def _file(context: Context) -> List[Check]:
@@ -89,7 +86,7 @@ def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator
     for thread in threads:
         mask = thread.mask & context.online
         is_home = mask <= placed.spare or (on_housekeeping and mask <= context.plan.housekeeping)
-        if not is_home and not members.role(placed, thread):
+        if not is_home and not thread.role(placed):
             home = cpulist.to_text(placed.start_cpus(context.plan.housekeeping))
             yield f"{placed.name}: {thread} may use CPUs {cpulist.to_text(mask)}, and belongs on {home}"
 
@@ -97,7 +94,7 @@ def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator
 def _missing(placed: List[Placed], own: Members) -> List[Check]:
     running = [each for each in placed if each.threads and own[each.name]]
     faults = [
-        f"{each.name} has no thread named {name}" for each in running for name in members.missing(each, own[each.name])
+        f"{each.name} has no thread named {name}" for each in running for name in missing(each, own[each.name])
     ]
     fix = "Compare `threads` with the names that `ps -eLo pid,comm` shows. Run `epyc-tune apply` for a late thread."
     return [none_of("workloads.missing", "each named thread exists", faults, fix)] if running else []
@@ -115,8 +112,8 @@ def _restart(context: Context, late: str) -> Tuple[List[Check], List[str]]:
     return [none_of("workloads.restart", expected, faults, fix, late)] if names else [], stale
 
 
-def _advice(context: Context, own: Members, others: List[Thread]) -> Check:
-    placement = context.workloads.placement
+def _advice(context: Context, guarded: List[Placed], own: Members, others: List[Thread]) -> Check:
+    placement = context.workloads.placement._replace(workloads=guarded)
     lines = list(workloads.irq_advice(context))
     try:
         lines += unit_facts.doubts(context.host, placement.units).values()
@@ -124,8 +121,9 @@ def _advice(context: Context, own: Members, others: List[Thread]) -> Check:
         lines.append(one_line(error))
     for placed in placement.workloads:
         for named in placed.workload.threads:
-            count = sum(members.role(placed, thread) == named for thread in own[placed.name])
-            lines += [f"{count} threads of {placed.name} match {named.pattern}, and share one core"] * (count > 1)
+            count = sum(thread.role(placed) == named for thread in own[placed.name])
+            if count > 1:
+                lines.append(f"{count} threads of {placed.name} match {named.pattern}, and share one core")
     empty = placement.held - union(placed.occupied for placed in placement.workloads)
     beside = {t.task.pid: t for t in others if t.mask & empty and t.mask.isdisjoint(context.plan.housekeeping)}
     lines += [f"{thread} is pinned to the empty rest of a workload's CCX" for thread in beside.values()]

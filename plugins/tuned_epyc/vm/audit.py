@@ -9,6 +9,7 @@ from tuned_epyc.errors import quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -110,7 +111,7 @@ def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]
 def _against_workloads(domain: Domain, owners: Sequence[Owner]) -> _Faults:
     for owner in owners:
         shared = (domain.cpus | domain.emulator) & owner.held
-        if owner.kind == table.WORKLOAD and shared:
+        if owner.kind == Kind.WORKLOAD and shared:
             yield "overlap", f"the guest is pinned to {_cpus(shared)} of {owner}"
 
 
@@ -136,7 +137,7 @@ def _realtime(topology: Topology, domain: Domain) -> _Faults:
 def _exclusive(plan: Plan, domain: Domain, others: Sequence[Domain], owners: Sequence[Owner]) -> _Faults:
     ccxs = plan.topology.whole_ccxs(domain.cpus)
     users = [("the host", plan.reserved), *((quoted(other.name), other.cpus) for other in others)]
-    users += [(str(owner), owner.held) for owner in owners if owner.kind == table.WORKLOAD]
+    users += [(str(owner), owner.held) for owner in owners if owner.kind == Kind.WORKLOAD]
     for name, cpus in users if domain.wishes.exclusive_l3 else ():
         if cpus & ccxs:
             yield "overlap", f"the guest should have its L3 to itself, but {name} has {_cpus(cpus & ccxs)}"

@@ -6,6 +6,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -143,7 +144,7 @@ def about_active(active: Optional[Plan], guests: Sequence[Guest]) -> Iterator[st
 
 
 def about_emulators(guests: Sequence[Guest], owners: Sequence[Owner]) -> Iterator[str]:
-    workloads = [owner for owner in owners if owner.kind == table.WORKLOAD]
+    workloads = [owner for owner in owners if owner.kind == Kind.WORKLOAD]
     met = table.holding(workloads, union(guest.emulator for guest in guests))
     if met:
         yield f"The guests' emulator threads would run beside {met}. Plan them with the active profile's housekeeping."

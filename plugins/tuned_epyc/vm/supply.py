@@ -5,6 +5,7 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -57,7 +58,7 @@ def with_defined(plan: Plan, owners: Sequence[Owner], defined: Sequence[Domain])
         seen = [owner for owner in found if _is_guest(plan.topology, owner, versions)]
         claimed = union(_claimed_cpus(plan.topology, domain) for domain in versions) | table.held(seen)
         vcpus = union(cpus for domain in versions for cpus in domain.allowed if not cpus >= plan.topology.online)
-        guest = table.on_cpus(plan, name, table.GUEST, claimed - plan.reserved)
+        guest = table.on_cpus(plan, name, Kind.GUEST, claimed - plan.reserved)
         threads = tuple(thread for owner in seen for thread in owner.threads)
         found = [owner for owner in found if owner not in seen]
         found += [guest._replace(cpus=vcpus or guest.cpus, threads=threads, is_defined=True)] if claimed else []
@@ -67,10 +68,10 @@ def with_defined(plan: Plan, owners: Sequence[Owner], defined: Sequence[Domain])
 def _is_guest(topology: Topology, owner: Owner, versions: Sequence[Domain]) -> bool:
     """Whether /proc has shown this guest's threads as that owner. libvirt alters a name for its scope, and makes no
     scope without machined, so a running guest is also known by its CPUs."""
-    if owner.is_defined or owner.kind not in (table.GUEST, table.TASK):
+    if owner.is_defined or owner.kind not in (Kind.GUEST, Kind.TASK):
         return False
     running = union(_claimed_cpus(topology, domain) | domain.emulator for domain in versions if domain.running)
-    return (owner.kind == table.GUEST and owner.name == versions[0].name) or owner.cpus <= running
+    return (owner.kind == Kind.GUEST and owner.name == versions[0].name) or owner.cpus <= running
 
 
 def is_pinned(topology: Topology, domain: Domain) -> bool:

@@ -8,7 +8,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.blame.recent import Recent
 from tuned_epyc.jitter.blame.records import Record
 from tuned_epyc.jitter.switches import STARTING
-from tuned_epyc.owners.pinned import unit_of
+from tuned_epyc.owners.threads import unit_of
 
 _INIT, _KTHREADD, _CLONE_THREAD = 1, 2, 0x10000
 _TGID = re.compile(r"\nTgid:\s*(\d+)")

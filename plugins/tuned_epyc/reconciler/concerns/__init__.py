@@ -4,9 +4,9 @@ from types import ModuleType
 from typing import List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.host import interrupts, tasks
+from tuned_epyc.host import interrupts
 from tuned_epyc.host.system import CPU_FOLDER, Host
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation, snapshot
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import (
     boost,
@@ -27,6 +27,7 @@ from tuned_epyc.reconciler.concerns import (
     workloads,
     workqueues,
 )
+from tuned_epyc.reconciler.decision import Decision, decide
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Statement
 
@@ -72,12 +73,12 @@ REST = [
 ]
 
 
-def context(host: Host, plan: Plan, journal: Journal, decision: Optional[this_host.Decision] = None) -> Context:
+def context(host: Host, plan: Plan, journal: Journal, decision: Optional[Decision] = None) -> Context:
     online = cpulist.parse(host.read(CPU_FOLDER + "/online"))  # Unlike host.cpus, this names the file if it fails.
-    usable = online - host.cpus("isolated") - host.cpus("nohz_full")
+    usable = online - isolation.now(host) or online
     targets = plan.housekeeping & usable or frozenset([min(usable)])
-    processes = tasks.processes(host) if plan.isolated else []
     active = interrupts.active(host) if plan.isolated else []
     managed = frozenset(journal.kernel_managed)
-    decision = decision or this_host.decide(host, plan)
-    return Context(host, plan, online, targets, processes, active, dict(journal.entries), managed, decision, [])
+    decision = decision or decide(host, plan)
+    seen = snapshot.take(host, decision.placement.workloads, plan.isolated)
+    return Context(host, plan, online, targets, seen, active, dict(journal.entries), managed, decision, [])

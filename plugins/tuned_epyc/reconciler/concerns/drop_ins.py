@@ -10,7 +10,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import unit_facts
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
@@ -123,7 +123,7 @@ def _text(context: Context, placed: Placed, is_ordered: bool) -> str:
     lines = [f"# epyc-tune writes this file from {file.PATH}. Make changes there.", "[Unit]"]
     lines += [f"After={systemd.UNIT}"] if is_ordered else []
     lines += [f"Wants={systemd.THREADS.format('%n')}"] if placed.threads else []
-    in_partition = this_host.has_partitions(context.host, context.plan)
+    in_partition = isolation.has_partitions(context.host, context.plan)
     lines += systemd.reclaim_first(placed.name) if in_partition else []
     lines += ["[Service]", "LimitMEMLOCK=infinity", "LimitRTPRIO=99"]
     if placed in context.workloads.ready:

@@ -58,7 +58,7 @@ class AffinityKnob(ThreadKnob):
 def state(context: Context) -> List[Statement]:
     if not context.plan.isolated:
         return []
-    threads = [task for task in context.processes if task.is_kernel]
+    threads = [task for task in context.seen.processes if task.is_kernel]
     left_alone = _irqs_left_alone(context, threads)
     movable = [task for task in threads if task.is_movable and _irq_of(task) not in left_alone]
     expected = f"movable kernel threads {context.on_housekeeping}"

@@ -7,8 +7,7 @@ from typing import Iterator, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import members
-from tuned_epyc.owners.pinned import Thread
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.reconciler.concerns.kthreads import AffinityKnob
 from tuned_epyc.reconciler.concerns.priorities import PriorityKnob
 from tuned_epyc.reconciler.knobs import Context, Statement, Want
@@ -41,13 +40,12 @@ def state(context: Context) -> List[Statement]:
     workloads = [placed for placed in context.workloads.ready if placed.threads]
     if not workloads:
         return []
-    found = members.threads(context.host, workloads, context.processes)
-    wants = [want for placed in workloads for thread in found[placed.name] for want in _wants(placed, thread)]
+    wants = [want for placed in workloads for thread in context.seen.of(placed) for want in _wants(placed, thread)]
     return [Statement("workloads.threads", "each named thread on its CPU, at its priority", wants)]
 
 
 def _wants(placed: Placed, thread: Thread) -> Iterator[Want]:
-    named, task = members.role(placed, thread), thread.task
+    named, task = thread.role(placed), thread.task
     if named is None:
         return
     cpu, identity = placed.threads[named.pattern], (str(task.tid), task.started)

@@ -9,7 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import FAULTS, UserError
 from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import loans, this_host
+from tuned_epyc.owners import loans, isolation
 from tuned_epyc.reconciler.concerns import pins, slices
 from tuned_epyc.reconciler.concerns.slices import SliceKnob
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
@@ -107,7 +107,7 @@ def _fault(host: Host, unit: str, wanted: CpuSet = NO_CPUS) -> str:
 
 def state(context: Context) -> List[Statement]:
     host, plan = context.host, context.plan
-    if not this_host.has_partitions(host, plan):
+    if not isolation.has_partitions(host, plan):
         return []
     if not slices.is_unified(host):
         raise UserError("isolation = dynamic needs cgroup v2 with the cpuset controller", "Set isolation = boot.")

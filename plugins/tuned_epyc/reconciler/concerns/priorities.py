@@ -38,7 +38,7 @@ def state(context: Context) -> List[Statement]:
     if context.plan.profile != profiles.LOWLATENCY or not context.plan.isolated:
         return []
     softirq = {f"ksoftirqd/{cpu}" for cpu in context.plan.isolated}
-    threads = [task for task in context.processes if task.is_kernel]
+    threads = [task for task in context.seen.processes if task.is_kernel]
     wants = [_want(task, 2) for task in threads if task.name in softirq]
     wants += [_want(task, 4) for task in threads if task.name.startswith("rcub/")]
     expected = "ksoftirqd at FIFO 2 on isolated CPUs, rcub at FIFO 4"

@@ -7,7 +7,7 @@ from tuned_epyc.bootloader import boot_record
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import pins
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
@@ -62,7 +62,7 @@ def state(context: Context) -> List[Statement]:
     expected = f"host services {context.on_housekeeping}"
     if not is_unified(context.host):
         return [Statement("services.confined", expected, [], "it needs cgroup v2 with the cpuset controller")]
-    if plan.is_dynamic and not this_host.has_partitions(context.host, plan):
+    if plan.is_dynamic and not isolation.has_partitions(context.host, plan):
         reason = "the host booted with isolation = boot, and keeps to that until the next boot"
         return [Statement("services.confined", expected, [], reason)]
     if _has_old_affinity(context) and not any(key[0] == SliceKnob.kind for key in context.entries):
@@ -90,7 +90,7 @@ def _want(context: Context, unit: str) -> Want:
 
 
 def _losers(context: Context, unit: str, target: CpuSet) -> List[str]:
-    inside = (pin for pin in pins.find(context.host, context.processes) if cgroups.top_of(pin.cgroup) == unit)
+    inside = (pin for pin in pins.find(context.host, context.seen.processes) if cgroups.top_of(pin.cgroup) == unit)
     # A mask that includes the boot CPU is no pin: the task inherited it from the boot arguments of another profile.
     lost = (pin for pin in inside if not pin.cpus <= target and context.plan.topology.boot_cpu not in pin.cpus)
     return [f"{pin.task.name} (pid {pin.task.tid}, CPUs {cpulist.to_text(pin.cpus)})" for pin in lost]

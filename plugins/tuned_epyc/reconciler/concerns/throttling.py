@@ -9,7 +9,6 @@ from typing import List
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import members
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
@@ -42,14 +41,13 @@ def _has_named_thread(context: Context) -> bool:
     workloads = [placed for placed in context.workloads.ready if placed.threads]
     if any(named.priority for placed in workloads for named in placed.workload.threads):
         return True
-    found = members.threads(context.host, workloads, context.processes)
-    return any(each.task.priority and members.role(placed, each) for placed in workloads for each in found[placed.name])
+    return any(each.task.priority and each.role(placed) for placed in workloads for each in context.seen.of(placed))
 
 
 def _runs_guest(context: Context) -> bool:
     """Finds a real-time thread in any QEMU, whoever started it. Proxmox names that program kvm."""
     host = context.host
-    guests = [task for task in context.processes or tasks.processes(host) if re.match(r"qemu|kvm$", task.name)]
+    guests = [task for task in context.seen.processes or tasks.processes(host) if re.match(r"qemu|kvm$", task.name)]
     threads = (tasks.read(host, pid, tid) for pid, tid in tasks.user_threads(host, guests))
     return any(thread and thread.priority for thread in threads)
 

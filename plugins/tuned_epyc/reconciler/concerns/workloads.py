@@ -5,7 +5,7 @@ from typing import Iterator, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import this_host
+from tuned_epyc.owners import isolation
 from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 from tuned_epyc.workloads import file, record
@@ -45,7 +45,7 @@ def state(context: Context) -> List[Statement]:
     actual = knob.read(host) or ""
     want = Want(knob, actual, bool(text) and actual == text, [text])
     waiting = [placed.name for placed in placement.workloads if placed not in ready]
-    notes = [*this_host.first_boot_warning(host, context.plan), *irq_advice(context)]
+    notes = [*isolation.first_boot_warning(host, context.plan), *irq_advice(context)]
     notes += [f"{name} waits for the reboot: its CPUs are not isolated yet" for name in waiting]
     return [Statement("workloads.applied", f"the placement follows {file.PATH}", [want], notes=notes)]
 
