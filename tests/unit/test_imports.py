@@ -13,7 +13,7 @@ LAYERS = [
     {"planning", "host"},
     {"render", "bootloader"},
     {"bridge"},
-    {"workloads"},
+    {"workloads", "hypervisors"},
     {"owners"},
     {"reconciler"},
     {"verify", "vm", "jobs", "jitter", "telecom"},

@@ -14,12 +14,12 @@ from tuned_epyc.cli import main, options, ownership, pin, run, status, sweep, vm
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import CPU_FOLDER
+from tuned_epyc.hypervisors import libvirt_daemon
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import memory, start
 from tuned_epyc.machine.model import Device
 from tuned_epyc.owners import claims, loans, members, table
 from tuned_epyc.reconciler import lending
-from tuned_epyc.vm import hypervisor
 from tuned_epyc.workloads import file, record
 
 VCPU = "/machine.slice/machine-qemu\\x2d3\\x2dweb\\x2d1.scope/libvirt/vcpu0"
@@ -411,7 +411,7 @@ def test_jitter_names_a_running_workload_and_warns_of_a_stopped_one(shell):
 def test_vm_takes_the_workloads_from_the_active_plan_and_not_from_its_own(tmp_path, monkeypatch, capsys):
     topology = machine(sockets=2, numbering="adjacent")
     shell = Shell(tmp_path, monkeypatch, capsys, topology)
-    monkeypatch.setattr(hypervisor, "domains", lambda _: [])
+    monkeypatch.setattr(libvirt_daemon, "domains", lambda _: [])
     shell.plan = plan_for(topology, housekeeping="0-7")
     shell.put(CPU_FOLDER + "/isolated", "8-63")
     shell.enact("[a]\nnode = 1")

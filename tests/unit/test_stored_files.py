@@ -16,6 +16,7 @@ from planner import lstopo
 from tuned_epyc.bridge import published
 from tuned_epyc.cli.main import build_parser
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_daemon
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jitter import result as found
 from tuned_epyc.jitter import stored as stored_run
@@ -25,7 +26,6 @@ from tuned_epyc.machine.model import Device
 from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.verify import run
 from tuned_epyc.verify.report import archive
-from tuned_epyc.vm import hypervisor
 from tuned_host import activate, install, reboot
 
 MISSING = object()
@@ -160,7 +160,7 @@ def plan(tmp_path, monkeypatch):
     for module in ("bridge.hooks", "cli.options", "cli.pin", "cli.vm"):
         monkeypatch.setattr(f"tuned_epyc.{module}.Host", lambda: host)
     monkeypatch.setattr(hwloc, "load", lambda source: MACHINE)
-    monkeypatch.setattr(hypervisor, "domains", lambda uri: [])
+    monkeypatch.setattr(libvirt_daemon, "domains", lambda uri: [])
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: MACHINE.online)
     activate(host, "epyc-lowlatency", "hugepages = 8\nnic = eth0\nhousekeeping = core-per-node")
     reboot(host)

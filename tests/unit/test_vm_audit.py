@@ -5,9 +5,10 @@ import pytest
 from machines import EPYC_7702, plan_for
 from test_vm_placement import place
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB
-from tuned_epyc.vm import audit, domain, memory, supply, wishes
+from tuned_epyc.vm import audit, memory, supply
 from tuned_epyc.vm.formats import libvirt
 
 PLAN = plan_for(EPYC_7702, "kvm-host")
@@ -21,7 +22,7 @@ def edited(xml, *changes):
     for old, new in zip(changes[::2], changes[1::2]):
         assert old in xml
         xml = xml.replace(old, new)
-    return domain.parse(xml, "test")
+    return libvirt_xml.parse(xml, "test")
 
 
 # SMALL is on cores 4-5, and WHOLE on cores 8-11.

@@ -10,8 +10,9 @@ import pytest
 from machines import EPYC_7702, EPYC_7702_TEXT, GENOA, M32_TEXT, ROME, epyc_tune, machine
 from test_vm_placement import NPS4, place
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.machine.model import Device, Processor
-from tuned_epyc.vm import domain, sev
+from tuned_epyc.vm import sev
 from tuned_epyc.vm.formats import libvirt as domains
 
 OLD = """<?xml version="1.0" encoding="UTF-8"?>
@@ -105,7 +106,7 @@ def test_eight_vcpus_see_their_siblings():
 def test_libvirt_reads_back_what_was_planned(vcpus, pages, floating):
     (g,) = place(NPS4, f"vcpus={vcpus},memory=16G", floating=floating, hugepages=pages, hugepage_size="1G")
     xml = accepted(domains.new(g, True, None))
-    seen = domain.parse(xml, "libvirt")
+    seen = libvirt_xml.parse(xml, "libvirt")
     assert (seen.allowed, seen.shape, seen.memory, seen.page_bytes) == (g.allowed, g.shape, g.memory, g.page_bytes)
     assert [(bank.vcpus, bank.nodes) for bank in seen.banks] == [(set(c.vcpus), {c.node}) for c in g.cells]
     assert seen.cache_passthrough == (not floating and vcpus in (16, 56, 120, 240) and g.shape.cores == 4)
@@ -129,7 +130,7 @@ def test_a_huge_guest_with_a_device():
     xml = accepted(domains.new(place(host, "vcpus=352,memory=64G,device=c1:00.1")[0], True, None))
     driver = ElementTree.fromstring(xml).find("devices/iommu/driver")
     assert driver.attrib == {"intremap": "on", "caching_mode": "on", "eim": "on"}
-    assert domain.parse(xml, "libvirt").devices == ("0000:c1:00.1",)
+    assert libvirt_xml.parse(xml, "libvirt").devices == ("0000:c1:00.1",)
 
 
 def test_markup_in_a_name_stays_text():

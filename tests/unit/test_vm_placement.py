@@ -5,11 +5,11 @@ import pytest
 from machines import EPYC_7702, GENOA, M32, machine, plan_for, without
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import Device, Node, Processor, in_order
 from tuned_epyc.units import GIB, MIB
 from tuned_epyc.vm import cautions, guest, intent, packing, request, supply
-from tuned_epyc.vm.guest import Shape
 
 NAPLES = Processor("AMD EPYC 7601 32-Core Processor", 0x17, 0x01)
 NPS4 = machine(sockets=2, nodes=4, ccxs=4, memory=32 * GIB)

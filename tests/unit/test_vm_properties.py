@@ -10,10 +10,11 @@ import pytest
 from machines import GENOA, ROME, machine, plan_for
 from test_vm_placement import asked, place
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import within
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import audit, domain, guest, packing, supply, wishes
+from tuned_epyc.vm import audit, guest, packing, supply
 from tuned_epyc.vm.formats import libvirt
 
 
@@ -59,7 +60,7 @@ def test_the_rules_hold(seed):
     pages = plan.hugepages
     limits = {n: count * pages.page_bytes for n, count in pages.pages} if pages else dict.fromkeys(used, 31 * GIB)
     assert all(used[node] <= limits[node] for node in used)
-    assert audit.faults(plan, [domain.parse(libvirt.new(g, True, None), "new") for g in guests]) == []
+    assert audit.faults(plan, [libvirt_xml.parse(libvirt.new(g, True, None), "new") for g in guests]) == []
 
 
 def check_topology(host, g):
@@ -145,7 +146,7 @@ def check_every_size(host):
             own, placed = frozenset(g.pins), placed + 1
             assert g.shape.sockets <= len(within(host.sockets, own)), vcpus
             assert g.shape.sockets * g.shape.dies <= len(host.ccxs_in(own)), vcpus
-            written = domain.parse(libvirt.new(g, True, None), "new")
+            written = libvirt_xml.parse(libvirt.new(g, True, None), "new")
             assert audit.faults(plan, [written]) == [], vcpus
             assert packing.repack(pool, requests[0], written.cpus).cpus == g.cpus, vcpus
     return placed
@@ -180,7 +181,7 @@ def test_guests_that_come_one_by_one_pass_the_audit_and_stay_where_they_are(seed
             assert "does not fit" in refusal.problem
             continue
         xml = libvirt.new(g, True, None)
-        defined.append(domain.parse(xml, "new"))
+        defined.append(libvirt_xml.parse(xml, "new"))
         assert wishes.marks(defined[-1].wishes) == wishes.marks(wanted.wishes)
         again = supply.pool_for(plan, defined, None, defined[-1])
         assert guest.from_claims(again, [packing.repack(again, wanted, defined[-1].cpus)]) == [g]

@@ -11,6 +11,7 @@ from test_vm_placement import place
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import proxmox_guests, stored
 from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB, MIB
 from tuned_epyc.vm.formats import proxmox
@@ -53,7 +54,7 @@ def settings(text):
 
 
 def parse(text):
-    return proxmox.parse(text, "/copy/200.conf", CARDS)
+    return proxmox_guests.parse(text, "/copy/200.conf", CARDS)
 
 
 @pytest.fixture
@@ -183,10 +184,11 @@ def test_bad_input_names_the_file_and_line(line):
 
 
 def test_the_guests_of_a_node(tmp_path):
-    host, warnings = Host(str(tmp_path)), []
-    assert (proxmox.is_host(host), proxmox.found(host, M32, warnings), warnings) == (False, [], [])
+    host = Host(str(tmp_path))
+    assert (stored.is_proxmox_node(host), stored.proxmox_guests(host, M32)) == (False, ([], ()))
     host.save("/usr/sbin/qm", "")
-    assert (proxmox.found(host, M32, warnings), "pve-cluster" in warnings.pop()) == ([], True)
+    domains, (warning,) = stored.proxmox_guests(host, M32)
+    assert (domains, "pve-cluster" in warning) == ([], True)
     moving = "name: db\naffinity: 8-9\n[PENDING]\naffinity: 10-11\n"
     files = {"100.conf": moving, "101.conf": moving, "102.conf": "template: 1\n", "103.conf": "cores: x\n"}
     for name, text in {**files, "100.conf.tmp.7": moving}.items():
@@ -194,7 +196,8 @@ def test_the_guests_of_a_node(tmp_path):
     for vmid in (100, 101):
         host.save(f"/run/qemu-server/{vmid}.pid", "77\n")
     host.save("/proc/77/cmdline", "/usr/bin/kvm\0-pidfile\0/var/run/qemu-server/100.pid\0")
-    guests = [(guest.name, cpulist.to_text(guest.cpus), guest.running) for guest in proxmox.found(host, M32, warnings)]
+    domains, warnings = stored.proxmox_guests(host, M32)
+    guests = [(guest.name, cpulist.to_text(guest.cpus), guest.running) for guest in domains]
     assert guests == [("100", "8-9", True), ("100", "10-11", True), ("101", "10-11", False)]
     assert len(warnings) == 1
     assert "103.conf, line 1" in warnings[0]

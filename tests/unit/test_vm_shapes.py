@@ -12,10 +12,11 @@ from test_vm_formats import qemu_options
 from test_vm_libvirt import accepted, vm
 from test_vm_placement import NPS4, place, warnings
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_xml
+from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.machine.model import Device
-from tuned_epyc.vm import audit, domain
+from tuned_epyc.vm import audit
 from tuned_epyc.vm.formats import libvirt, libvirt_changes, qemu
-from tuned_epyc.vm.guest import Shape
 
 EPYC_9654 = machine(sockets=2, ccxs=12, cores=8, processor=GENOA)
 
@@ -65,7 +66,9 @@ def test_an_l3_that_spans_nodes_and_sockets_is_one_die():
 
 @pytest.mark.parametrize("taken", [2, 16])
 def test_the_largest_guest_that_is_offered_has_true_sockets_and_dies(taken):
-    defined = [domain.parse(libvirt.new(g, True, None), "new") for g in place(EPYC_9654, f"vcpus={taken},memory=1G")]
+    defined = [
+        libvirt_xml.parse(libvirt.new(g, True, None), "new") for g in place(EPYC_9654, f"vcpus={taken},memory=1G")
+    ]
     with pytest.raises(UserError) as refusal:
         place(EPYC_9654, "vcpus=400,memory=1G", defined=defined)
     assert "The largest guest that would fit is --vcpus 320 " in refusal.value.fix
@@ -75,7 +78,7 @@ def test_the_largest_guest_that_is_offered_has_true_sockets_and_dies(taken):
 @pytest.mark.parametrize("vcpus", [100, 182])
 def test_the_audit_accepts_what_release_1_3_0_wrote(vcpus):
     """That release filled CCXs in steps of the largest common divisor, and made each step a die or a socket."""
-    old = domain.parse(Path(ROOT, f"tests/unit/data/guest-of-{vcpus}-1.3.0.xml").read_text(), "1.3.0")
+    old = libvirt_xml.parse(Path(ROOT, f"tests/unit/data/guest-of-{vcpus}-1.3.0.xml").read_text(), "1.3.0")
     assert old.shape.sockets * old.shape.dies > len(EPYC_9654.ccxs_in(old.cpus))
     assert audit.faults(plan_for(EPYC_9654, "kvm-host"), [old]) == []
 
@@ -93,7 +96,7 @@ CELLS = (("0000:21:00.0", 0), ("0000:c1:00.0", 1), ("0000:c1:00.1", 1))
 def test_devices_on_two_nodes_get_a_cell_and_an_expander_bus_each():
     (g,) = place(CARDS, BOTH)
     xml = accepted(libvirt.new(g, True, None))
-    assert domain.parse(xml, "libvirt").device_cells == CELLS
+    assert libvirt_xml.parse(xml, "libvirt").device_cells == CELLS
     assert [bus.get("busNr") for bus in ElementTree.fromstring(xml).findall(".//target[@busNr]")] == ["254", "252"]
     assert re.findall(r"function='0x(\d)'( multi)?.*\n *</hostdev>", xml) == [("0", ""), ("0", " multi"), ("1", "")]
     assert libvirt.retune(xml, g, True, None) == xml
@@ -108,7 +111,7 @@ def test_devices_on_two_nodes_get_a_cell_and_an_expander_bus_each():
 
 def test_a_guest_that_moves_to_one_node_keeps_its_buses_but_not_their_cells():
     old, (g,) = libvirt.new(place(CARDS, BOTH)[0], True, None), place(CARDS, BOTH + ",node=1")
-    new = domain.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt")
+    new = libvirt_xml.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt")
     assert (new.device_cells, audit.faults(plan_for(CARDS, "kvm-host"), [new])) == ((), [])
     assert re.findall(r"index (\d) loses its <node>", " ".join(libvirt_changes.cautions(g, old))) == ["1", "3"]
 
@@ -134,5 +137,5 @@ def test_a_retune_moves_devices_behind_expander_buses_and_says_so(kind, cells, w
     (g,) = place(CARDS, BOTH)
     plain = libvirt.new(place(CARDS, BOTH + ",node=0")[0], True, None).replace("q35", kind)
     old = plain.replace("</source>", "</source><address type='pci' bus='0x05' slot='0x01'/>", 1)
-    assert domain.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt").device_cells == cells
+    assert libvirt_xml.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt").device_cells == cells
     assert words in " ".join(libvirt_changes.cautions(g, old))

@@ -16,18 +16,18 @@ from test_vm_shapes import EPYC_9654
 from tuned_epyc import cpulist
 from tuned_epyc.cli import main
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_xml
+from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.machine import hwloc
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import domain
 from tuned_epyc.vm.formats import libvirt
-from tuned_epyc.vm.guest import Shape
 
 SIZE = ("--vcpus", 12, "--memory", "4G")
 ASKED = ["threads=1", "realtime=on", "node=1", "sev=sev", "page-size=1G", "dies=off", "exclusive-l3=on", "mode=shared"]
 
 
 def defined(guests):
-    return [domain.parse(libvirt.new(g, True, None), "new") for g in guests]
+    return [libvirt_xml.parse(libvirt.new(g, True, None), "new") for g in guests]
 
 
 @pytest.mark.parametrize("wish", [*ASKED, "packing=dense"])

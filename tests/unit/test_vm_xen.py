@@ -12,9 +12,10 @@ from machines import EPYC_7702_TEXT, GUEST, machine, plan_for
 from test_vm_libvirt import vm
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import xen_domain
+from tuned_epyc.hypervisors.domain import Bank
 from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm.domain import Bank
 from tuned_epyc.vm.formats import xen
 
 # The host keeps CPUs 0-7 and 32-39. Guests get 8-31 on node 0, and 40-63 on node 1.
@@ -96,7 +97,7 @@ def retune(save):
 
 
 def parse(text, topology=GUEST):
-    return xen.parse(text, "db.cfg", topology)
+    return xen_domain.parse(text, "db.cfg", topology)
 
 
 def test_the_published_host():

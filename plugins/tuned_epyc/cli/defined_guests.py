@@ -5,10 +5,9 @@ from typing import List, Sequence
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import guest_files, libvirt_daemon, stored
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.vm import guest_files, hypervisor
-from tuned_epyc.vm.domain import Domain
-from tuned_epyc.vm.formats import proxmox
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="files of further guests: libvirt, Proxmox or Xen",
     )
-    add("--connect", metavar="URI", help=f"libvirt's address (default: {hypervisor.DEFAULT_URI}; none with --topology)")
+    add(
+        "--connect",
+        metavar="URI",
+        help=f"libvirt's address (default: {libvirt_daemon.DEFAULT_URI}; none with --topology)",
+    )
 
 
 def saved(args: argparse.Namespace, topology: Topology, more: Sequence[str] = ()) -> List[Domain]:
@@ -29,7 +32,9 @@ def saved(args: argparse.Namespace, topology: Topology, more: Sequence[str] = ()
 
 
 def with_proxmox(known: List[Domain], topology: Topology, live: Host, warnings: List[str]) -> List[Domain]:
-    return _merged(known, proxmox.found(live, topology, warnings))
+    listed, unread = stored.proxmox_guests(live, topology)
+    warnings += unread
+    return _merged(known, listed)
 
 
 def _merged(known: List[Domain], listed: List[Domain]) -> List[Domain]:
@@ -39,7 +44,7 @@ def _merged(known: List[Domain], listed: List[Domain]) -> List[Domain]:
 
 def with_libvirts(args: argparse.Namespace, known: List[Domain], is_needed: bool, warnings: List[str]) -> List[Domain]:
     try:
-        listed = hypervisor.domains(args.connect or hypervisor.DEFAULT_URI)
+        listed = libvirt_daemon.domains(args.connect or libvirt_daemon.DEFAULT_URI)
     except UserError as error:
         if args.connect is not None or is_needed:
             raise

@@ -10,19 +10,12 @@ from tuned_epyc.cli import defined_guests, described, options, ownership, vm_out
 from tuned_epyc.cli.vm_output import Result
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import guest_files, stored, wishes
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import (
-    audit,
-    cautions,
-    cautions_intent,
-    guest_files,
-    report,
-    wishes,
-)
-from tuned_epyc.vm.domain import Domain
-from tuned_epyc.vm.formats import proxmox
+from tuned_epyc.vm import audit, cautions, cautions_intent, report
 from tuned_epyc.vm.supply import Others
 from tuned_epyc.workloads.room import pages_by_node
 
@@ -125,7 +118,7 @@ def _defined(
     if live:
         known = defined_guests.with_proxmox(known, plan.topology, live, warnings)
     formats = {args.format, *(domain.hypervisor for domain in known)}
-    if args.connect is not None or (live and not proxmox.is_host(live) and formats.isdisjoint(_WITHOUT_LIBVIRT)):
+    if args.connect is not None or (live and not stored.is_proxmox_node(live) and formats.isdisjoint(_WITHOUT_LIBVIRT)):
         return defined_guests.with_libvirts(args, known, args.audit and not known, warnings)
     if args.audit and not known and not live:
         raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")

@@ -9,15 +9,16 @@ from typing import Dict, List, NamedTuple, Optional, Sequence
 from tuned_epyc import files
 from tuned_epyc.cli import options
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.hypervisors import libvirt_daemon, libvirt_xml
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import generations
 from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import domain, hypervisor, report, sev
+from tuned_epyc.vm import report, sev
 from tuned_epyc.vm.cautions_intent import about_cache
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.formats import libvirt, libvirt_changes, nova, proxmox, qemu, xen
 from tuned_epyc.vm.guest import Guest
 
@@ -80,10 +81,10 @@ def _documents(args: argparse.Namespace, result: Result, warnings: List[str]) ->
 def _launch(args: argparse.Namespace, plan: Plan, mode: str, warnings: List[str]) -> sev.Launch:
     path = args.domcapabilities
     if path is not None:
-        return sev.from_capabilities(mode, domain.read_text(path, "capabilities file"), path)
+        return sev.from_capabilities(mode, libvirt_xml.read_text(path, "capabilities file"), path)
     if args.connect is not None or (args.topology is None and args.format == "libvirt"):
-        uri = args.connect or hypervisor.DEFAULT_URI
-        return sev.from_capabilities(mode, hypervisor.capabilities(uri), f"libvirt at {uri}")
+        uri = args.connect or libvirt_daemon.DEFAULT_URI
+        return sev.from_capabilities(mode, libvirt_daemon.capabilities(uri), f"libvirt at {uri}")
     warnings.append("cbitpos and reducedPhysBits are guessed from the CPU generation. Give --domcapabilities FILE.")
     return sev.usual(mode, plan.topology.processor)
 
@@ -108,7 +109,7 @@ def _save(folder: str, documents: Dict[str, str], mode: int) -> None:
         path = os.path.join(folder, name)
         if "/" in name or len(name.encode("utf-8", "replace")) > 250:
             raise UserError(f"{quoted(name)} cannot name a file", "Give the guest a shorter name, without /.")
-        if os.path.lexists(path) and domain.read_text(path, "file") != text:
+        if os.path.lexists(path) and libvirt_xml.read_text(path, "file") != text:
             raise UserError(f"{path} exists with different content", "Move it away, or give another --output.")
     for name, text in documents.items():
         # A retuned domain can contain a VNC or SPICE password, which only the owner may read.

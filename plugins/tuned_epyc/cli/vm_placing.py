@@ -7,21 +7,11 @@ from typing import Callable, Dict, List, Optional, Tuple
 from tuned_epyc.cli.vm_output import Result
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import devices, wishes
+from tuned_epyc.hypervisors.domain import Domain, number
 from tuned_epyc.owners import table
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import (
-    cautions,
-    cautions_intent,
-    devices,
-    guest,
-    intent,
-    memory,
-    packing,
-    request,
-    supply,
-    wishes,
-)
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm import cautions, cautions_intent, guest, intent, memory, packing, request, supply
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Order, Request
@@ -39,8 +29,8 @@ def _orders(args: argparse.Namespace, plan: Plan) -> List[Order]:
     usual = wishes.parse(_wished(args), intent.defaults(plan))
     if args.vcpus is None:
         return [request.parse_order(text, usual) for text in args.guest or []]
-    vcpus = request.number(args.vcpus, "--vcpus")
-    copies = 1 if args.count is None else request.number(args.count, "--count")
+    vcpus = number(args.vcpus, "--vcpus")
+    copies = 1 if args.count is None else number(args.count, "--count")
     return [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
 
 
@@ -88,7 +78,7 @@ def retune(
 ) -> Result:
     old = memory.with_page_size(plan, live, source[1])
     request.check_name(old.name)
-    vcpus = len(old.allowed) if args.vcpus is None else request.number(args.vcpus, "--vcpus")
+    vcpus = len(old.allowed) if args.vcpus is None else number(args.vcpus, "--vcpus")
     size = old.memory if args.memory is None else request.memory(args.memory)
     passed = devices.known(plan.topology, old.devices)
     asked = Request(old.name, vcpus, size, passed, wishes.parse(_wished(args), intent.defaults(plan, old, args.format)))

@@ -8,6 +8,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Node
 from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
@@ -18,7 +19,6 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
 from tuned_epyc.vm import cautions, supply
 from tuned_epyc.vm import memory as guest_memory
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.workloads.model import Placed
 from tuned_epyc.workloads.room import pages_by_node
 

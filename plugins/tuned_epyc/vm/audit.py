@@ -7,14 +7,15 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import devices
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import audit_resources, audit_topology, choices, devices, equal_shares, supply
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm import audit_resources, audit_topology, choices, equal_shares, supply
 from tuned_epyc.vm.request import Request
 
 _Faults = Iterator[Tuple[str, str]]

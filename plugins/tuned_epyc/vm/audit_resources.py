@@ -6,11 +6,12 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import quoted
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import devices
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import devices, memory, supply
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.vm import memory, supply
 
 
 def overdrawn(

@@ -5,10 +5,10 @@ from typing import Iterator, Optional
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import CpuSets, Topology, within
 from tuned_epyc.machine.zones import zones_of
-from tuned_epyc.vm.domain import Domain
 
 
 def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:

@@ -4,11 +4,11 @@ from typing import Iterator
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import union
+from tuned_epyc.hypervisors import devices
+from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import SEV_MODES
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import devices
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
-from tuned_epyc.vm.wishes import SEV_MODES
 
 
 def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[str]:

@@ -4,28 +4,10 @@ from collections import Counter
 from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.hypervisors.domain import Shape
+from tuned_epyc.hypervisors.wishes import Wishes
 from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.vm.pool import Claim, Pool, Slot
-from tuned_epyc.vm.wishes import Wishes
-
-_MOST_XAPIC_ID = 254
-
-
-class Shape(NamedTuple):
-    """QEMU gives each die an L3, and numbers vCPUs by thread, then core, die and socket."""
-
-    sockets: int
-    dies: int
-    cores: int
-    threads: int
-
-    @property
-    def needs_x2apic(self) -> bool:
-        """Each level takes whole bits of the APIC id, so ids can exceed 254 with far fewer vCPUs than that."""
-        highest = 0
-        for count in self:
-            highest = highest << (count - 1).bit_length() | (count - 1)
-        return highest > _MOST_XAPIC_ID
 
 
 class Cell(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Optional
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import NONE, SEV_MODES, Wishes
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.request import Request
-from tuned_epyc.vm.wishes import NONE, SEV_MODES, Wishes
 
 
 def defaults(plan: Plan, old: Optional[Domain] = None, output: str = "libvirt") -> Wishes:

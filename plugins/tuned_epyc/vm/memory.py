@@ -6,12 +6,12 @@ from typing import Counter, Dict, Iterable, List, Mapping, Optional, Sequence
 from tuned_epyc import units
 from tuned_epyc.cpulist import union
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.pool import UNKNOWN_BYTES, account
 
 HOST_PERCENT = 5

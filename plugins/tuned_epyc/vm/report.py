@@ -5,14 +5,15 @@ from typing import Dict, List, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
+from tuned_epyc.hypervisors import wishes
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import dies
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
-from tuned_epyc.vm import supply, wishes
+from tuned_epyc.vm import supply
 from tuned_epyc.vm.audit import Fault
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
 
 SCHEMA_VERSION = 1

@@ -2,16 +2,14 @@
 
 import itertools
 import math
-import re
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from tuned_epyc import cpulist, units
+from tuned_epyc import units
 from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.hypervisors import devices, wishes
+from tuned_epyc.hypervisors.domain import MAX_COUNT, number
+from tuned_epyc.hypervisors.wishes import NONE, Wishes
 from tuned_epyc.machine.model import Device, Topology
-from tuned_epyc.vm import devices, wishes
-from tuned_epyc.vm.wishes import NONE, Wishes
-
-MAX_COUNT = cpulist.MAX_CPU + 1
 
 _KEYS = ("name", "vcpus", "memory", "count", "device", *wishes.KEYS)
 _EXAMPLE = "Write, for example, --guest name=db,vcpus=16,memory=64G,count=2."
@@ -43,12 +41,6 @@ class Order(NamedTuple):
     name: Optional[str] = None
     devices: Tuple[str, ...] = ()
     wishes: Wishes = NONE
-
-
-def number(text: str, what: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not 1 <= int(text) <= MAX_COUNT:
-        raise UserError(f"{what} cannot be {quoted(text)}", f"Write a whole number from 1 to {MAX_COUNT:,}.")
-    return int(text)
 
 
 def memory(text: str) -> int:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Processor
-from tuned_epyc.vm import domain
 
 # The SEV policy forbids debugging and key sharing. The SEV-ES policy also requires encrypted registers.
 # The SNP policy allows SMT, and sets reserved bit 17, which must be 1.
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def from_capabilities(mode: str, text: str, source: str) -> Launch:
-    root = domain.parse_xml(text, "domainCapabilities", source, _SAVE)
+    root = libvirt_xml.parse_xml(text, "domainCapabilities", source, _SAVE)
     offered = root.find("features/sev[@supported='yes']")
     if offered is None:
         raise UserError(f"{source}: the host does not support SEV", _ENABLE)

@@ -5,8 +5,9 @@ from xml.etree import ElementTree
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError
-from tuned_epyc.vm import dependents, domain, wishes, xmledit
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.hypervisors import libvirt_xml, wishes
+from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.vm import xmledit
 from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes, libvirt_cpu, libvirt_sev
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
@@ -52,13 +53,13 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     document = xmledit.parse(text)
     root = document.child("domain")
-    tree, old = ElementTree.fromstring(text.lstrip()), domain.parse(text, "the domain")
+    tree, old = ElementTree.fromstring(text.lstrip()), libvirt_xml.parse(text, "the domain")
     libvirt_changes.check(tree, old, guest)
     libvirt_buses.attach(root, tree, guest)
     _mark(root, tree, guest)
     _size(root, guest)
     _backing(root, guest, launch is not None or guest.wishes.realtime)
-    _pins(root, guest, domain.iothread_ids(tree))
+    _pins(root, guest, libvirt_xml.iothread_ids(tree))
     _schedulers(root, old, guest)
     _binding(root, guest)
     libvirt_cpu.describe(root, guest, amd)
@@ -70,14 +71,14 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
 def _mark(root: Element, tree: ElementTree.Element, guest: Guest) -> None:
     """Other tools rename prefixes and move their declarations, so `tree`, which knows namespaces, finds our element."""
     # Windows gets no dies unless they are asked for, so its mark says `on` too.
-    marks = {**({"dies": "on"} if domain.is_windows(tree) else {}), **wishes.marks(guest.wishes)}
+    marks = {**({"dies": "on"} if libvirt_xml.is_windows(tree) else {}), **wishes.marks(guest.wishes)}
     entries = [(data, each) for data in root.all("metadata") for each in data.all()]
-    ours = [entry for entry, twin in zip(entries, tree.findall("metadata/*")) if twin.tag == domain.MARK]
+    ours = [entry for entry, twin in zip(entries, tree.findall("metadata/*")) if twin.tag == libvirt_xml.MARK]
     for data, each in ours if not marks else ():
         data.remove([each])
     if marks:
         data = root.child("metadata", ("memory",))
-        mark = ours[0][1] if ours else data.add("epyc:guest").set(**{"xmlns:epyc": domain.NAMESPACE})
+        mark = ours[0][1] if ours else data.add("epyc:guest").set(**{"xmlns:epyc": libvirt_xml.NAMESPACE})
         mark.set(**{key: marks.get(key) for key in wishes.KEYS})
 
 
@@ -87,7 +88,7 @@ def _schedulers(root: Element, old: Domain, guest: Guest) -> None:
     scheds = tune.all("vcpusched")
     named = _named(scheds)
     is_uniform = len({(s.get("scheduler"), s.get("priority")) for s in scheds}) == 1 and len(named) >= len(old.allowed)
-    realtime = [sched for sched in scheds if sched.get("scheduler") in dependents.REALTIME]
+    realtime = [sched for sched in scheds if sched.get("scheduler") in libvirt_xml.REALTIME]
     if old.wishes.realtime and not guest.wishes.realtime:
         tune.remove(realtime)
         for features in root.all("features"):
@@ -134,7 +135,7 @@ def _backing(root: Element, guest: Guest, must_lock: bool) -> None:
         # QEMU's own memory counts against the limit. 11 % of a small guest does not cover it, so add at least 1 GiB.
         least = guest.memory + max(guest.memory * 11 // 100, units.GIB)
         limit = root.child("memtune", ("memoryBacking",)).child("hard_limit")
-        if not limit.text.isdecimal() or domain.size_of(limit.text, limit.get("unit")) < least - units.KIB:
+        if not limit.text.isdecimal() or libvirt_xml.size_of(limit.text, limit.get("unit")) < least - units.KIB:
             limit.set(unit="KiB").write(least // units.KIB)
 
 

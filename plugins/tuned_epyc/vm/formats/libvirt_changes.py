@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element, fromstring
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.vm import dependents, domain
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.hypervisors import libvirt_xml
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.vm.formats import libvirt_buses
 from tuned_epyc.vm.guest import Guest
 
@@ -41,8 +41,8 @@ def check(root: Element, old: Domain, guest: Guest) -> None:
         if root.find(path) is not None:
             problem = f"the domain has {what}, which a retune cannot carry along"
             raise UserError(problem, f"Take out {remedy}, or keep the present tuning.")
-    for element in dependents.allocations(root):
-        vcpus = sorted(dependents.vcpus_of(element))
+    for element in libvirt_xml.allocations(root):
+        vcpus = sorted(libvirt_xml.vcpus_of(element))
         before, after = (union(cpus[v] for v in vcpus if v < len(cpus)) for cpus in (old.allowed, guest.allowed))
         if before != after or max(vcpus, default=0) >= len(guest.pins):
             problem = f"<{element.tag}> names L3 caches by the host's ids, and its vCPUs would move"
@@ -54,9 +54,9 @@ def check(root: Element, old: Domain, guest: Guest) -> None:
 
 
 def cautions(guest: Guest, original: str) -> Iterator[str]:
-    root, old = fromstring(original.lstrip()), domain.parse(original, "the domain")
+    root, old = fromstring(original.lstrip()), libvirt_xml.parse(original, "the domain")
     yield from (
-        f"{text}, so that part of the retune has no effect. Take it out." for text in dependents.overrides(root)
+        f"{text}, so that part of the retune has no effect. Take it out." for text in libvirt_xml.overrides(root)
     )
     yield from _about_cpus(root, old, guest)
     yield from _about_memory(root, old, guest)
@@ -85,14 +85,14 @@ def _about_cpus(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
         fate = "are real-time no longer" if old.wishes.realtime else "stay real-time, by the domain's own <vcpusched>"
         yield f"vCPUs {cpulist.to_text(old.realtime_vcpus)} {fate}."
     for tag in ("emulatorsched", "iothreadsched"):
-        if any(each.get("scheduler") in dependents.REALTIME for each in root.findall("cputune/" + tag)):
+        if any(each.get("scheduler") in libvirt_xml.REALTIME for each in root.findall("cputune/" + tag)):
             cpus = cpulist.to_text(guest.emulator)
             yield f"<{tag}> is real-time, so those threads go before anything else on CPUs {cpus or 'of the host'}."
 
 
 def _about_memory(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
     for current in root.findall("currentMemory"):
-        if domain.size_of(current.text or "0", current.get("unit")) < old.memory:
+        if libvirt_xml.size_of(current.text or "0", current.get("unit")) < old.memory:
             yield f"<currentMemory> becomes {units.human_size(guest.memory)}, so the guest starts at full size."
     loose = sorted({each.get("mode", "strict") for each in root.findall("numatune/*")} - {"strict"})
     if loose:

@@ -6,13 +6,11 @@ from typing import Dict, Iterator, Optional
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.hypervisors import wishes
+from tuned_epyc.hypervisors.proxmox_conf import Conf, properties, with_property
+from tuned_epyc.hypervisors.proxmox_guests import CELL_KEYS, SEV_TYPES, names_no_device, shape_of
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.vm import wishes
-from tuned_epyc.vm.formats.proxmox_conf import Conf, properties, with_property
-from tuned_epyc.vm.formats.proxmox_guests import CELL_KEYS, SEV_TYPES, found, is_host, names_no_device, parse, shape_of
 from tuned_epyc.vm.guest import Guest
-
-__all__ = ["cautions", "config", "found", "is_host", "parse", "retune"]
 
 _MOST_DEVICES = 16
 

@@ -4,7 +4,7 @@ import shlex
 from typing import Iterator, Optional, Tuple
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.vm import devices
+from tuned_epyc.hypervisors import devices
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 

@@ -5,17 +5,15 @@ from typing import Iterator, List, Optional, Sequence
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
+from tuned_epyc.hypervisors import wishes, xen_domain
+from tuned_epyc.hypervisors.domain import Bank
+from tuned_epyc.hypervisors.xen_domain import MOST_HVM_VCPUS, Size
+from tuned_epyc.hypervisors.xen_file import File, literal
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import wishes
-from tuned_epyc.vm.domain import Bank
-from tuned_epyc.vm.formats import xen_cautions, xen_domain
-from tuned_epyc.vm.formats.xen_domain import MOST_HVM_VCPUS, Size, parse
-from tuned_epyc.vm.formats.xen_file import File, literal
+from tuned_epyc.vm.formats import xen_cautions
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.memory import HOST_PERCENT
-
-__all__ = ["cautions", "config", "dom0", "parse", "retune"]
 
 # SUSE's figure for a host of 256 GiB. dom0 runs only drivers and device models, so a larger host needs no more.
 _MOST_DOM0_GIB = 12

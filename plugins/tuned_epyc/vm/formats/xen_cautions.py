@@ -4,9 +4,9 @@ from typing import Iterator
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import quoted
+from tuned_epyc.hypervisors import xen_domain
+from tuned_epyc.hypervisors.xen_file import File
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.vm.formats import xen_domain
-from tuned_epyc.vm.formats.xen_file import File
 from tuned_epyc.vm.guest import Guest
 
 _SIZES = {"vcpus": xen_domain.vcpus, "memory": xen_domain.memory}

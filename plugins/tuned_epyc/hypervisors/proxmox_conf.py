@@ -5,7 +5,7 @@ from typing import Callable, Dict, List, Mapping, Optional, TypeVar
 from urllib.parse import unquote
 
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.vm import wishes
+from tuned_epyc.hypervisors import wishes
 
 _Value = TypeVar("_Value")
 

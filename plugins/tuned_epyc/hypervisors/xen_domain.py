@@ -6,13 +6,12 @@ from typing import Any, Iterator, List, NamedTuple, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.hypervisors import domain, wishes
+from tuned_epyc.hypervisors.devices import functions
+from tuned_epyc.hypervisors.domain import Bank, Domain, Shape
+from tuned_epyc.hypervisors.xen_file import File
 from tuned_epyc.machine.model import CpuSets, Topology
 from tuned_epyc.machine.zones import zones_of
-from tuned_epyc.vm import request, wishes
-from tuned_epyc.vm.devices import functions
-from tuned_epyc.vm.domain import Bank, Domain
-from tuned_epyc.vm.formats.xen_file import File
-from tuned_epyc.vm.guest import Shape
 
 POOL_PREFIX = "epyc-node"
 MOST_HVM_VCPUS = 128  # Xen's HVM_MAX_VCPUS, which also holds for PVH.
@@ -50,7 +49,7 @@ def number(value: Any) -> int:
 
 def _count(value: Any) -> int:
     """xl takes a count of 0 as no count at all."""
-    return number(value) and request.number(str(number(value)), "the count")
+    return number(value) and domain.number(str(number(value)), "the count")
 
 
 def _range(text: str) -> CpuSet:

@@ -4,8 +4,8 @@ import contextlib
 from typing import Any, Iterator, List
 
 from tuned_epyc.errors import UserError
-from tuned_epyc.vm import domain
-from tuned_epyc.vm.domain import Domain
+from tuned_epyc.hypervisors import libvirt_xml
+from tuned_epyc.hypervisors.domain import Domain
 
 DEFAULT_URI = "qemu:///system"
 
@@ -34,8 +34,8 @@ def domains(uri: str) -> List[Domain]:
 
         for handle in sorted(connection.listAllDomains(), key=lambda handle: str(handle.name())):
             source = f"libvirt's domain {handle.name()!r}"
-            now = domain.parse(handle.XMLDesc(0), source)
-            later = domain.parse(handle.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE), source)
+            now = libvirt_xml.parse(handle.XMLDesc(0), source)
+            later = libvirt_xml.parse(handle.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE), source)
             found += [now._replace(running=bool(handle.isActive()))] + ([later] if later != now else [])
     return found
 

@@ -1,15 +1,14 @@
 """Reads a guest's pins, memory binding and topology from its libvirt domain XML."""
 
-from typing import Dict, FrozenSet, List, NamedTuple, Optional, Tuple
+import re
+from typing import Dict, FrozenSet, Iterator, List, Optional, Tuple
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from tuned_epyc import cpulist, files, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.machine.model import CpuSets
-from tuned_epyc.vm import dependents, request, wishes
-from tuned_epyc.vm.guest import Shape
-from tuned_epyc.vm.wishes import NONE, Wishes
+from tuned_epyc.hypervisors import wishes
+from tuned_epyc.hypervisors.domain import MAX_COUNT, Bank, Domain, Shape, number
 
 LIMIT_MB = 4
 NAMESPACE = "urn:tuned-profiles-epyc:guest"
@@ -21,40 +20,17 @@ _ENCRYPTED_STATE = 0x4  # The bit of an SEV policy that makes it SEV-ES.
 DUMP = "Save the domain with `virsh dumpxml --inactive --security-info NAME`."
 
 
-class Bank(NamedTuple):
-    """One NUMA cell of a guest. A guest without cells has a single bank, with all its vCPUs and memory."""
+_QEMU = "{http://libvirt.org/schemas/domain/qemu/1.0}"
 
-    vcpus: FrozenSet[int]
-    memory: int
-    nodes: FrozenSet[int]  # The host nodes that the memory is bound to; empty if it is not bound.
-    distances: Tuple[Tuple[int, int], ...] = ()  # Pairs of a cell id and the distance to that cell.
+# An argument of QEMU with its value, and what it overrides. libvirt puts such arguments after its own, so they win.
+_OVERRIDES = (
+    (r"-cpu .*|-global \S*x86_64-cpu\..*", "the CPU model, with its caches and SMT"),
+    (r"-smp .*|-(machine|M) (.*,)?smp(-cache)?\..*", "the count of vCPUs and their topology"),
+    (r"-numa .*", "the NUMA cells"),
+    (r"-(m|mem-path) .*|-(machine|M) (.*,)?memory-backend=.*", "the memory and its binding"),
+)
 
-
-class Domain(NamedTuple):
-    name: str
-    memory: int
-    allowed: CpuSets  # The host CPUs of each vCPU; an empty set for a vCPU that is not pinned.
-    emulator: CpuSet  # The host CPUs of those emulator and I/O threads that are pinned.
-    emulator_pinned: bool  # The emulator and every I/O thread are pinned.
-    shape: Shape
-    banks: Tuple[Bank, ...]
-    page_bytes: Optional[int]
-    topoext: bool
-    cache_passthrough: bool
-    devices: Tuple[str, ...]  # PCI addresses.
-    default_pages: bool = False  # <hugepages/> names no size, so the guest gets the host's default size.
-    running: bool = False
-    hypervisor: str = "libvirt"  # Or proxmox, or xen: the format of the guest's file.
-    wishes: Wishes = NONE  # The marks in the file, and its mode of SEV.
-    realtime_vcpus: FrozenSet[int] = frozenset()
-    would_count_dies: bool = False  # The guest is Windows, and has not been shown dies on purpose.
-    device_cells: Tuple[Tuple[str, int], ...] = ()  # The cell that an expander bus puts a device in.
-    faults: Tuple[Tuple[str, str], ...] = ()  # The kind and message of each fault that the file shows by itself.
-    unchecked: Tuple[str, ...] = ()  # What the audit cannot judge.
-
-    @property
-    def cpus(self) -> CpuSet:
-        return union(self.allowed)
+REALTIME = ("fifo", "rr")
 
 
 def read_text(path: str, what: str = "domain file") -> str:
@@ -95,20 +71,20 @@ def parse(text: str, source: str) -> Domain:
 
 
 def _domain(root: Element) -> Domain:
-    vcpus = request.number(root.findtext("vcpu", "1"), "<vcpu>")
+    vcpus = number(root.findtext("vcpu", "1"), "<vcpu>")
     default = _cpus(root.find("vcpu"))
     pins = {int(pin.attrib["vcpu"]): _cpus(pin) for pin in root.findall("cputune/vcpupin")}
     io_pins = {int(pin.attrib["iothread"]): _cpus(pin) for pin in root.findall("cputune/iothreadpin")}
-    helpers = [_cpus(root.find("cputune/emulatorpin")), *(io_pins.get(number) for number in iothread_ids(root))]
+    helpers = [_cpus(root.find("cputune/emulatorpin")), *(io_pins.get(thread) for thread in iothread_ids(root))]
     banks = _banks(root, vcpus)
     if not root.findtext("name") or not sum(bank.memory for bank in banks):
         raise UserError("the domain needs a <name> and a <memory>", DUMP)
     # Refuse bad values now, since retuning will read them.
     for size in [*root.findall("memtune/hard_limit"), *root.findall("currentMemory")]:
         size_of(size.text or "0", size.get("unit"))
-    dependents.bus_numbers(root)
+    bus_numbers(root)
     marks = next((mark.attrib for mark in root.findall("metadata/" + MARK)), {})
-    devices = list(dependents.passed_through(root))
+    devices = list(passed_through(root))
     cells = {address: bus.findtext("target/node") for address, bus in devices if bus is not None}
     return Domain(
         name=root.findtext("name", ""),
@@ -124,11 +100,11 @@ def _domain(root: Element) -> Domain:
         devices=tuple(address for address, _ in devices),
         default_pages=any(pages.find("page") is None for pages in root.findall("memoryBacking/hugepages")),
         wishes=wishes.parse(marks)._replace(sev=sev_mode(root)),
-        realtime_vcpus=dependents.realtime_vcpus(root) & frozenset(range(vcpus)),
+        realtime_vcpus=realtime_vcpus(root) & frozenset(range(vcpus)),
         would_count_dies=is_windows(root) and "dies" not in marks,
         device_cells=tuple((address, int(cell)) for address, cell in cells.items() if cell),
-        faults=tuple(dependents.faults(root, vcpus)),
-        unchecked=tuple(dependents.unchecked(root)),
+        faults=tuple(faults(root, vcpus)),
+        unchecked=tuple(unchecked(root)),
     )
 
 
@@ -149,7 +125,7 @@ def sev_mode(root: Element) -> str:
 def iothread_ids(root: Element) -> List[int]:
     """The ids of all I/O threads. libvirt gives the lowest free ids to threads that <iothreadids> does not list."""
     named = [int(thread.attrib["id"]) for thread in root.findall("iothreadids/iothread")]
-    count = min(int(root.findtext("iothreads", "0")), request.MAX_COUNT)
+    count = min(int(root.findtext("iothreads", "0")), MAX_COUNT)
     return sorted(named + sorted(set(range(1, count + 1)) - set(named))[: max(count - len(named), 0)])
 
 
@@ -171,7 +147,7 @@ def size_of(amount: str, unit: Optional[str]) -> int:
 def _shape(topology: Optional[Element], vcpus: int) -> Shape:
     if topology is None:
         return Shape(vcpus, 1, 1, 1)
-    count: Dict[str, int] = {key: request.number(topology.get(key, "1"), key) for key in (*Shape._fields, "clusters")}
+    count: Dict[str, int] = {key: number(topology.get(key, "1"), key) for key in (*Shape._fields, "clusters")}
     return Shape(count["sockets"], count["dies"], count["cores"] * count["clusters"], count["threads"])
 
 
@@ -187,10 +163,10 @@ def _banks(root: Element, vcpus: int) -> Tuple[Bank, ...]:
         Bank(
             _cpus(cell, "cpus") & frozenset(range(vcpus)),
             max(size_of(cell.attrib["memory"], cell.get("unit")), 0),
-            bound.get(number, everywhere),
+            bound.get(cell_id, everywhere),
             tuple((int(s.attrib["id"]), int(s.attrib["value"])) for s in cell.findall("distances/sibling")),
         )
-        for number, cell in sorted(cells.items())
+        for cell_id, cell in sorted(cells.items())
     )
 
 
@@ -199,3 +175,86 @@ def _page_bytes(root: Element) -> Optional[int]:
         return None
     pages = root.findall("memoryBacking/hugepages/page")
     return max([2 * units.MIB, *(size_of(page.attrib["size"], page.get("unit")) for page in pages)])
+
+
+def overrides(root: Element) -> Iterator[str]:
+    words = [re.sub("^--", "-", arg.get("value", "")) for arg in root.findall(f"{_QEMU}commandline/{_QEMU}arg")]
+    for option, value in zip(words, words[1:]):
+        for pattern, what in _OVERRIDES:
+            if re.fullmatch(pattern, f"{option} {value}", re.DOTALL):
+                yield f"{option} in <qemu:commandline> overrides {what}"
+
+
+def vcpus_of(element: Element) -> FrozenSet[int]:
+    return cpulist.parse(element.get("vcpus", ""))
+
+
+def realtime_vcpus(root: Element) -> FrozenSet[int]:
+    return union(vcpus_of(each) for each in root.findall("cputune/vcpusched") if each.get("scheduler") in REALTIME)
+
+
+def allocations(root: Element) -> List[Element]:
+    """The elements that give vCPUs a part of an L3, or of its memory bandwidth. Each names the L3 by the host's id."""
+    return [*root.findall("cputune/cachetune"), *root.findall("cputune/memorytune")]
+
+
+def faults(root: Element, vcpus: int) -> Iterator[Tuple[str, str]]:
+    """The audit's faults that the file shows by itself, each with its kind."""
+    yield from (("override", text) for text in overrides(root))
+    for element in [*root.findall("cputune/vcpusched"), *allocations(root)]:
+        if max(vcpus_of(element), default=0) >= vcpus:
+            yield "stale", f"<{element.tag}> names vCPUs that the guest does not have"
+    cells = len(root.findall("cpu/numa/cell"))
+    for what, named in cell_references(root):
+        if max(named, default=-1) >= cells:
+            yield "stale", f"{what} names a NUMA cell that the guest does not have"
+
+
+def unchecked(root: Element) -> Iterator[str]:
+    """What the audit cannot judge."""
+    for tag in sorted({element.tag for element in allocations(root)}):
+        yield f"the ids in <{tag}> were not checked. Compare them with the L3 ids that `lscpu -e` shows for its CPUs."
+
+
+def cell_references(root: Element) -> Iterator[Tuple[str, FrozenSet[int]]]:
+    """The devices that are tied to NUMA cells of the guest, with those cells."""
+    for tag, what in (("controller", "a PCI expander bus"), ("memory", "a <memory> device")):
+        yield from ((what, cpulist.parse(node.text or "")) for node in root.findall(f"devices/{tag}/target/node"))
+    for acpi in root.findall("devices/*/acpi[@nodeset]"):
+        yield "<acpi nodeset>", cpulist.parse(acpi.attrib["nodeset"])
+
+
+def _pci_number(text: str) -> int:
+    """A part of a PCI address, which libvirt reads as C does."""
+    return int(text, 16 if "x" in text else 10)
+
+
+def bus_numbers(root: Element) -> Tuple[int, int]:
+    """The highest index of a PCI bus, and the lowest number that an expander bus has in the guest."""
+    used = [bus.get("index", "0") for bus in root.findall("devices/controller[@type='pci']")]
+    used += [address.get("bus", "0") for address in root.findall("devices/*/address[@type='pci']")]
+    taken = [target.attrib["busNr"] for target in root.findall("devices/controller/target[@busNr]")]
+    return max(map(_pci_number, used), default=0), min(map(_pci_number, taken), default=256)
+
+
+def holders(root: Element) -> List[Element]:
+    """The devices that pass a PCI device of the host through."""
+    found = [*root.findall("devices/hostdev[@type='pci']"), *root.findall("devices/interface[@type='hostdev']")]
+    return [holder for holder in found if holder.find("source/address") is not None]
+
+
+def passed_through(root: Element) -> Iterator[Tuple[str, Optional[Element]]]:
+    """The host's address of each PCI device that is passed through, and the expander bus that it is behind."""
+    buses = {int(bus.get("index", -1)): bus for bus in root.findall("devices/controller[@type='pci']")}
+    for holder in holders(root):
+        address = holder.findall("source/address")[0]
+        parts = (_pci_number(address.get(key, "0")) for key in ("domain", "bus", "slot", "function"))
+        yield "{:04x}:{:02x}:{:02x}.{:x}".format(*parts), _expander_above(holder, dict(buses))
+
+
+def _expander_above(device: Optional[Element], buses: Dict[int, Element]) -> Optional[Element]:
+    while device is not None and not device.get("model", "").endswith("expander-bus"):
+        address = device.find("address")
+        # Each bus is taken only once, so that a loop of buses ends.
+        device = None if address is None else buses.pop(_pci_number(address.get("bus", "0")), None)
+    return device

@@ -1,4 +1,4 @@
-"""Reads a Proxmox guest's CPUs, memory and devices from its VMID.conf, and finds the guests of a Proxmox node."""
+"""Reads a Proxmox guest's CPUs, memory and devices from its VMID.conf."""
 
 import os
 import re
@@ -6,56 +6,37 @@ from typing import Iterator, List, Optional, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS
-from tuned_epyc.errors import UserError, one_line, quoted
+from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import devices, domain
+from tuned_epyc.hypervisors.domain import Bank, Domain, Shape
+from tuned_epyc.hypervisors.proxmox_conf import Conf, properties
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import values
-from tuned_epyc.vm import devices, request
-from tuned_epyc.vm.domain import Bank, Domain
-from tuned_epyc.vm.formats.proxmox_conf import Conf, properties
-from tuned_epyc.vm.guest import Shape
 
 SEV_TYPES = {"sev": "std", "sev-es": "es", "snp": "snp"}
 CELL_KEYS = tuple(f"numa{number}" for number in range(8))
 
-_FOLDER = "/etc/pve/qemu-server"
 _PCI_ID = re.compile(r"(?:([0-9a-f]{4,}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-9a-f])?")
 
 
-def is_host(host: Host) -> bool:
-    """/etc/pve is empty while pve-cluster is stopped, so the qm command counts too."""
-    return host.exists(_FOLDER) or host.exists("/usr/sbin/qm")
-
-
-def found(host: Host, topology: Topology, warnings: List[str]) -> List[Domain]:
+def versions(host: Host, path: str, topology: Topology) -> List[Domain]:
     """A running guest with pending changes is listed twice: as it runs, and then as it will next start."""
-    if is_host(host) and not os.access(host.path(_FOLDER), os.R_OK):
-        warnings.append(f"Cannot read {_FOLDER}, so Proxmox's guests are not seen. Start pve-cluster, and run as root.")
-    domains: List[Domain] = []
-    for name in host.names(_FOLDER):
-        try:
-            domains += _versions(host, name, topology) if re.fullmatch(r"[0-9]+\.conf", name) else []
-        except (OSError, UserError) as error:
-            warnings.append(f"The CPUs and memory of the guest in {name} are not counted: {one_line(error)}")
-    return domains
-
-
-def _versions(host: Host, name: str, topology: Topology) -> List[Domain]:
-    path, vmid = f"{_FOLDER}/{name}", name.partition(".")[0]
+    vmid = os.path.basename(path).partition(".")[0]
     text = host.read_bytes(path).decode("utf-8", "replace")
     # A pid file can outlive its QEMU, so Proxmox too looks for the file's name on the process's command line.
     pid = host.get(f"/run/qemu-server/{vmid}.pid") or ""
     running = pid.isdigit() and f"/{vmid}.pid" in (host.get(f"/proc/{pid}/cmdline") or "")
     confs = [Conf(text, path, with_pending) for with_pending in ([False, True] if running else [True])]
-    versions = (_domain(conf, topology)._replace(running=running) for conf in confs if not conf.is_on("template"))
-    return list(dict.fromkeys(versions))
+    found = (_domain(conf, topology)._replace(running=running) for conf in confs if not conf.is_on("template"))
+    return list(dict.fromkeys(found))
 
 
 def parse(text: str, source: str, topology: Topology) -> Domain:
     """The guest as it will next start."""
     conf = Conf(text, source)
     if not conf.values:
-        raise UserError(f"{source} has no settings", f"Give a guest's file from {_FOLDER}.")
+        raise UserError(f"{source} has no settings", "Give a guest's file from /etc/pve/qemu-server.")
     if conf.is_on("template"):
         problem = f"{conf.place('template')}: a template never runs, and its clones cannot all have the same CPUs"
         raise UserError(problem, "Leave this file out, and retune each clone.")
@@ -89,12 +70,12 @@ def shape_of(conf: Conf) -> Shape:
     """Counts the vCPUs that `vcpus` leaves unplugged too, since they can be plugged in at any time."""
     sockets = _count(conf, "sockets" if "sockets" in conf.values else "smp")
     cores = _count(conf, "cores")
-    conf.read("cores", lambda _: request.number(str(sockets * cores), "sockets times cores"))
+    conf.read("cores", lambda _: domain.number(str(sockets * cores), "sockets times cores"))
     return Shape(sockets, 1, cores, 1)
 
 
 def _count(conf: Conf, key: str) -> int:
-    return conf.read(key, lambda text: request.number(text, key), "1")
+    return conf.read(key, lambda text: domain.number(text, key), "1")
 
 
 def _bytes(text: str) -> int:

@@ -1,0 +1,1 @@
+"""Reads the definitions of guests, as libvirt, Proxmox and Xen keep them."""
