@@ -12,10 +12,10 @@ from typing import Callable, List, Optional, Sequence, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import comparison, metrics, page, preflight, sampler, session, stored, summary, text, watch
+from tuned_epyc.jitter import metrics, page, preflight, sampler, session, stored, summary, text, watch
 from tuned_epyc.jitter.blame import instance
 from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.result import Result, Run, Watch
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     found = saved or (_watch(host, args) if args.watch else _spin(host, args))
     limit_ns = None if args.max_us is None else round(args.max_us * 1000)
     options.deliver(args.output, _rendered(host, args, found, before, limit_ns))
-    options.warn((saved.warnings if saved else []) + (comparison.mismatches(before, found) if before else []))
+    options.warn(Warnings(saved.warnings if saved else None, summary.comparison_warnings(before, found)))
     return EXIT_FAILED if summary.failures(found, limit_ns) else EXIT_OK
 
 

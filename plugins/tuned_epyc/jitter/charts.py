@@ -1,14 +1,12 @@
 """The histogram and the timelines, as inline SVG. The page's style sheet colours them by class."""
 
 import math
-from typing import Dict, List, Sequence, Tuple
+from typing import Callable, Dict, Iterable, List, NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from tuned_epyc.jitter import result, summary
-from tuned_epyc.jitter.result import BINS_PER_DECADE, Period, Run, Watch
+from tuned_epyc.jitter.result import BINS_PER_DECADE, Result, Run
 from tuned_epyc.render import terminal
-
-Series = Sequence[Tuple[str, Run]]  # Each run with the CSS class that colours it.
 
 _LEFT, _WIDTH, _TOP, _HEIGHT = 70, 860, 12, 200
 _BOTTOM = _TOP + _HEIGHT
@@ -16,109 +14,95 @@ _BOTTOM = _TOP + _HEIGHT
 _COLUMNS = 120
 
 
-def histogram(series: Series) -> Element:
+class _Point(NamedTuple):
+    """One slot of one CPU's timeline."""
+
+    value: int  # The longest gap of a run, or the count of a watch.
+    cpu: int
+    at_ns: int
+    time: str
+    cause: str
+
+
+class _Chart:
+    """The y axis is logarithmic, and has a gridline at each of these powers of ten."""
+
+    def __init__(self, title: str, powers: range, label: Callable[[int], str]) -> None:
+        self._powers = powers
+        size = f"0 0 {_LEFT + _WIDTH + 30} {_BOTTOM + 24}"
+        self.svg = Element("svg", {"viewBox": size, "role": "img", "aria-label": title})
+        for power in powers:
+            y = _BOTTOM - self._height(10**power)
+            SubElement(self.svg, "path", d=f"M{_LEFT} {y:.1f}h{_WIDTH}")
+            place = {"x": str(_LEFT - 8), "y": f"{y + 4:.1f}", "text-anchor": "end"}
+            SubElement(self.svg, "text", place).text = label(10**power)
+
+    def x_gridline(self, share: float, label: str) -> None:
+        x = _LEFT + share * _WIDTH
+        SubElement(self.svg, "path", d=f"M{x:.1f} {_TOP}v{_HEIGHT + 5}")
+        SubElement(self.svg, "text", {"x": f"{x:.1f}", "y": str(_BOTTOM + 19), "text-anchor": "middle"}).text = label
+
+    def bar(self, x: float, width: float, value: int, style: str, tip: str) -> None:
+        height = self._height(value)
+        box = {"x": _LEFT + x + 0.5, "y": _BOTTOM - height, "width": width - 1, "height": height}
+        bar = SubElement(self.svg, "rect", {"class": style, **{name: f"{size:.1f}" for name, size in box.items()}})
+        SubElement(bar, "title").text = terminal.printable(tip)
+
+    def _height(self, value: int) -> float:
+        """The axis starts a little below its first gridline, so that the smallest value still has a bar."""
+        low, high = self._powers[0], self._powers[-1]
+        return (math.log10(max(value, 10**low)) - low + 0.3) / (high - low + 0.3) * _HEIGHT
+
+
+def histogram(runs: Dict[str, Run]) -> Element:
     """Both axes are logarithmic, because a single long gap matters as much as a million short gaps."""
-    counts = [(style, _counts(run)) for style, run in series]
-    first, last = _decades(series)
-    top = len(str(max((count for _, bins in counts for count in bins.values()), default=1)))
-    svg = _canvas("Interruptions by length", _BOTTOM + 24)
-    for power in range(top + 1):
-        _y_gridline(svg, (power + 0.3) / (top + 0.3), f"{10**power:,}")
-    for power in range(first, last + 1):
-        _x_gridline(svg, (power - first) / (last - first), summary.duration(10**power))
-    step = _WIDTH / ((last - first) * BINS_PER_DECADE)
-    for place, (style, bins) in enumerate(counts):
-        for number, count in bins.items():
-            x = (number - first * BINS_PER_DECADE + place / len(series)) * step
-            tip = f"{count:,} from {summary.duration(result.bin_start(number))}"
-            _bar(svg, x, step / len(series), (math.log10(max(count, 1)) + 0.3) / (top + 0.3), style, tip)
-    return svg
+    bins = {style: result.binned([item for cpu in run.cpus for item in cpu.histogram]) for style, run in runs.items()}
+    chart = _count_chart("Interruptions by length", (item.interruptions for each in bins.values() for item in each))
+    powers = _length_powers(runs.values())
+    for index, power in enumerate(powers):
+        chart.x_gridline(index / (len(powers) - 1), summary.duration(10**power))
+    step = _WIDTH / ((len(powers) - 1) * BINS_PER_DECADE)
+    for place, style in enumerate(bins):
+        for from_ns, count in bins[style]:
+            x = (result.bin_number(from_ns) - powers[0] * BINS_PER_DECADE + place / len(runs)) * step
+            chart.bar(x, step / len(runs), count, style, f"{count:,} from {summary.duration(from_ns)}")
+    return chart.svg
 
 
-def timeline(style: str, run: Run, series: Series) -> Element:
-    """Plots the longest gap in each time slot. The scale covers all of `series`, so that the runs can be compared."""
-    first, last = _decades(series)
-    svg = _canvas("The longest interruption over time", _BOTTOM + 24)
-    for power in range(first, last + 1):
-        _y_gridline(svg, (power - first + 0.3) / (last - first + 0.3), summary.duration(10**power))
-    _time_axis(svg, run.duration_ns)
-    for column, (length, cpu, time, cause) in _peaks(run).items():
-        height = (math.log10(max(length, 10**first)) - first + 0.3) / (last - first + 0.3)
-        tip = _tip(summary.duration(length), cpu, time, cause)
-        _bar(svg, column * _WIDTH / _COLUMNS, _WIDTH / _COLUMNS, height, style, tip)
-    return svg
-
-
-def watch_timeline(style: str, watch: Watch, watches: Sequence[Watch]) -> Element:
-    """Plots the busiest CPU of each time slot. The scale covers all of `watches`."""
-    top = len(str(max((_busy(slot) for each in watches for cpu in each.cpus for slot in cpu.timeline), default=1)))
-    svg = _canvas("Interruptions over time", _BOTTOM + 24)
-    for power in range(top + 1):
-        _y_gridline(svg, (power + 0.3) / (top + 0.3), f"{10**power:,}")
-    _time_axis(svg, watch.duration_ns)
-    slots = sorted((_busy(slot), cpu.cpu, slot) for cpu in watch.cpus for slot in cpu.timeline)
-    for column, (count, cpu, slot) in {_column(each[2].at_ns, watch.duration_ns): each for each in slots}.items():
-        tip = _tip(summary.counted(count, "interruption"), cpu, slot.time, slot.cause)
-        height = (math.log10(max(count, 1)) + 0.3) / (top + 0.3)
-        _bar(svg, column * _WIDTH / _COLUMNS, _WIDTH / _COLUMNS, height, style, tip)
-    return svg
-
-
-def _busy(slot: Period) -> int:
-    """A softirq or a preemption nearly always follows an interrupt, so their sum would count most things twice."""
-    return max(slot.interrupts, slot.softirqs, slot.preemptions)
-
-
-def _tip(what: str, cpu: int, time: str, cause: str) -> str:
-    return terminal.printable(f"{what} on CPU {cpu}{time and ' at '}{time}{cause and ': '}{cause}")
-
-
-def _time_axis(svg: Element, duration_ns: int) -> None:
+def timeline(style: str, run: Result, compared: Iterable[Result]) -> Element:
+    """Plots the worst CPU at each moment. The scale covers all of `compared`, so that their charts look alike."""
+    if isinstance(run, Run):
+        powers = _length_powers(each for each in compared if isinstance(each, Run))
+        chart = _Chart("The longest interruption over time", powers, summary.duration)
+    else:
+        chart = _count_chart("Interruptions over time", (point.value for each in compared for point in _points(each)))
     for fifth in range(6):
-        _x_gridline(svg, fifth / 5, summary.duration(duration_ns * fifth / 5) if fifth else "0")
+        chart.x_gridline(fifth / 5, summary.duration(run.duration_ns * fifth / 5) if fifth else "0")
+    # The points are sorted by value, so each column keeps its highest.
+    peaks = {min(p.at_ns * _COLUMNS // max(run.duration_ns, 1), _COLUMNS - 1): p for p in sorted(_points(run))}
+    for column, (value, cpu, _, time, cause) in peaks.items():
+        what = summary.duration(value) if isinstance(run, Run) else summary.counted(value, "interruption")
+        tip = f"{what} on CPU {cpu}{' at ' if time else ''}{time}{': ' if cause else ''}{cause}"
+        chart.bar(column * _WIDTH / _COLUMNS, _WIDTH / _COLUMNS, value, style, tip)
+    return chart.svg
 
 
-def _column(at_ns: int, duration_ns: int) -> int:
-    return min(at_ns * _COLUMNS // max(duration_ns, 1), _COLUMNS - 1)
+def _points(run: Result) -> List[_Point]:
+    if isinstance(run, Run):
+        return [_Point(s.max_ns, cpu.cpu, s.at_ns, s.time, s.cause) for cpu in run.cpus for s in cpu.timeline]
+    # A softirq or a preemption nearly always follows an interrupt, so their sum would count most things twice.
+    return [
+        _Point(max(slot.interrupts, slot.softirqs, slot.preemptions), cpu.cpu, slot.at_ns, slot.time, slot.cause)
+        for cpu in run.cpus
+        for slot in cpu.timeline
+    ]
 
 
-def _counts(run: Run) -> Dict[int, int]:
-    merged = result.binned([item for cpu in run.cpus for item in cpu.histogram])
-    return {result.bin_number(start): count for start, count in merged}
+def _count_chart(title: str, counts: Iterable[int]) -> _Chart:
+    return _Chart(title, range(len(str(max(counts, default=1))) + 1), "{:,}".format)
 
 
-def _peaks(run: Run) -> Dict[int, Tuple[int, int, str, str]]:
-    peaks: Dict[int, Tuple[int, int, str, str]] = {}
-    for cpu in run.cpus:
-        for slot in cpu.timeline:
-            column = _column(slot.at_ns, run.duration_ns)
-            peaks[column] = max(peaks.get(column, (0, 0, "", "")), (slot.max_ns, cpu.cpu, slot.time, slot.cause))
-    return peaks
-
-
-def _decades(series: Series) -> Tuple[int, int]:
-    """The exponents of ten that enclose every gap. The axis reaches at least 100 µs, so a quiet run looks quiet."""
-    lengths: List[int] = [ns for _, run in series for cpu in run.cpus for ns in (cpu.threshold_ns, cpu.max_ns) if ns]
-    return len(str(min(lengths, default=100))) - 1, max(len(str(max(lengths, default=0))), 5)
-
-
-def _canvas(label: str, height: int) -> Element:
-    return Element("svg", {"viewBox": f"0 0 {_LEFT + _WIDTH + 30} {height}", "role": "img", "aria-label": label})
-
-
-def _y_gridline(svg: Element, share: float, label: str) -> None:
-    y = _BOTTOM - share * _HEIGHT
-    SubElement(svg, "path", d=f"M{_LEFT} {y:.1f}h{_WIDTH}")
-    SubElement(svg, "text", {"x": str(_LEFT - 8), "y": f"{y + 4:.1f}", "text-anchor": "end"}).text = label
-
-
-def _x_gridline(svg: Element, share: float, label: str) -> None:
-    x = _LEFT + share * _WIDTH
-    SubElement(svg, "path", d=f"M{x:.1f} {_TOP}v{_HEIGHT + 5}")
-    SubElement(svg, "text", {"x": f"{x:.1f}", "y": str(_BOTTOM + 19), "text-anchor": "middle"}).text = label
-
-
-def _bar(svg: Element, x: float, width: float, share: float, style: str, tip: str) -> None:
-    box = {"x": _LEFT + x + 0.5, "y": _BOTTOM - share * _HEIGHT, "width": width - 1, "height": share * _HEIGHT}
-    bar = SubElement(svg, "rect", {"class": style, **{name: f"{value:.1f}" for name, value in box.items()}})
-    SubElement(bar, "title").text = tip
+def _length_powers(runs: Iterable[Run]) -> range:
+    """The powers of ten that enclose every gap. The axis reaches at least 100 µs, so a quiet run looks quiet."""
+    lengths = [ns for run in runs for cpu in run.cpus for ns in (cpu.threshold_ns, cpu.max_ns) if ns]
+    return range(len(str(min(lengths, default=100))) - 1, max(len(str(max(lengths, default=0))), 5) + 1)

@@ -1,12 +1,11 @@
 """Renders a run or a watch as one self-contained HTML page, with no scripts."""
 
 import re
-from typing import List, Optional, Sequence, Tuple
+from typing import Dict, Optional
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from tuned_epyc.jitter import charts, comparison, report, summary
-from tuned_epyc.jitter.report import Report
-from tuned_epyc.jitter.result import Result, Run, Watch
+from tuned_epyc.jitter import charts, summary
+from tuned_epyc.jitter.result import Result, Run
 from tuned_epyc.render import terminal
 
 _STYLE = """
@@ -27,29 +26,27 @@ svg path { stroke: var(--rule) } svg text { font-size: 12px; fill: currentColor 
 
 
 def render(run: Result, before: Optional[Result], limit_ns: Optional[int]) -> str:
-    shown, earlier = report.of(run, limit_ns), report.of(before, None) if before else None
     page = Element("html", lang="en")
     head, body = SubElement(page, "head"), SubElement(page, "body")
     SubElement(head, "meta", charset="utf-8")
     SubElement(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     _add(head, "title", f"Jitter on {run.hostname}")
     SubElement(head, "style").text = _STYLE
-    _verdict(body, shown, limit_ns is not None, run.warnings)
-    if before and earlier:
-        _table(body, "Before and after", comparison.table(before, run))
-        _add(body, "p", f"Before: {earlier.heading}; {earlier.circumstances}", "note")
-        for line in comparison.mismatches(before, run):
-            _add(body, "p", line, "warning")
-    series = [("before", before), ("after", run)] if before else [("after", run)]
-    _charts(body, [(style, each) for style, each in series if isinstance(each, Run)])
-    _watch_charts(body, [(style, each) for style, each in series if isinstance(each, Watch)])
-    _table(body, "Culprits", [["Culprit", "Remedy"], *map(list, shown.culprits)], "words")
-    for note in shown.notes:
-        _add(body, "p", note, "note")
-    _table(body, "Causes", _causes(shown), "causes")
-    _table(body, "Each CPU", shown.cpus)
-    _table(body, "Each CPU, before", earlier.cpus if earlier else [])
-    _table(body, "Events", shown.events, "events" if shown.events and shown.events[0][-1] == "Cause" else "figures")
+    _verdict(body, run, limit_ns)
+    if before:
+        _table(body, "Before and after", summary.comparison(before, run))
+        _add(body, "p", f"Before: {summary.heading(before)}; {summary.circumstances(before)}", "note")
+    for line in summary.comparison_warnings(before, run):
+        _add(body, "p", line, "warning")
+    _charts(body, {"before": before, "after": run} if before else {"after": run})
+    _table(body, "Culprits", summary.culprit_table(run), "words")
+    for caption in summary.blame_captions(run):
+        _add(body, "p", caption, "note")
+    _table(body, "Causes", _causes(run), "causes")
+    _table(body, "Each CPU", summary.cpu_table(run))
+    _table(body, "Each CPU, before", summary.cpu_table(before) if before else [])
+    events = summary.event_table(run)
+    _table(body, "Events", events, "events" if "Cause" in events[0] else "figures")
     return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html")
 
 
@@ -62,51 +59,43 @@ def _add(parent: Element, tag: str, text: str, style: str = "") -> None:
         code.text, code.tail = command, after
 
 
-def _verdict(body: Element, shown: Report, has_limit: bool, warnings: List[str]) -> None:
-    _add(body, "h1", shown.heading)
-    _add(body, "p", shown.circumstances, "note")
-    for line in shown.failures:
+def _verdict(body: Element, run: Result, limit_ns: Optional[int]) -> None:
+    _add(body, "h1", summary.heading(run))
+    _add(body, "p", summary.circumstances(run), "note")
+    failures, success = summary.failures(run, limit_ns), summary.success(run, limit_ns)
+    for line in failures:
         _add(body, "p", line, "failed")
-    if shown.success and not shown.failures:
-        _add(body, "p", shown.success, "passed" if has_limit else "")
-    for line in warnings:
+    if success and not failures:
+        _add(body, "p", success, "" if limit_ns is None else "passed")
+    for line in run.warnings:
         _add(body, "p", line, "warning")
 
 
-def _watch_charts(body: Element, series: Sequence[Tuple[str, Watch]]) -> None:
-    for style, watch in series:
+def _charts(body: Element, series: Dict[str, Result]) -> None:
+    """Each key of `series` is the CSS class that colours its run."""
+    runs = {style: run for style, run in series.items() if isinstance(run, Run)}
+    caption = "The interruptions of the busiest CPU at each moment. Point at a bar for their cause."
+    if runs:
+        _add(body, "h2", "Histogram")
+        _add(body, "p", "How many interruptions had each length, over all CPUs.", "note")
+        legend = SubElement(body, "p")
+        if len(runs) > 1:
+            for style in runs:
+                _add(legend, "span", f"■ {style} ", style)
+        body.append(charts.histogram(runs))
+        caption = "The longest interruption at each moment. Point at a bar for its time and cause."
+    for style, run in series.items():
         _add(body, "h2", f"Timeline, {style}" if len(series) > 1 else "Timeline")
-        _add(body, "p", "The interruptions of the busiest CPU at each moment. Point at a bar for their cause.", "note")
-        body.append(charts.watch_timeline(style, watch, [each for _, each in series]))
+        _add(body, "p", caption, "note")
+        body.append(charts.timeline(style, run, series.values()))
 
 
-def _charts(body: Element, series: charts.Series) -> None:
-    if not series:
-        return
-    _add(body, "h2", "Histogram")
-    _add(body, "p", "How many interruptions had each length, over all CPUs.", "note")
-    legend = SubElement(body, "p")
-    for style, _ in series if len(series) > 1 else ():
-        _add(legend, "span", f"■ {style} ", style)
-    body.append(charts.histogram(series))
-    for style, run in series:
-        _add(body, "h2", f"Timeline, {style}" if len(series) > 1 else "Timeline")
-        _add(body, "p", "The longest interruption at each moment. Point at a bar for its time and cause.", "note")
-        body.append(charts.timeline(style, run, series))
-
-
-def _causes(shown: Report) -> summary.Table:
-    rows = [
-        [
-            c.name,
-            f"{c.times:,}",
-            summary.duration(c.total_ns) if c.total_ns else "",
-            summary.cpu_names(c.cpus),
-            c.remedy,
-        ]
-        for c in shown.causes
-    ]
-    return [["Cause", "Count", "Time", "Where", "Remedy"], *rows]
+def _causes(run: Result) -> summary.Table:
+    rows = [["Cause", "Count", "Time", "Where", "Remedy"]]
+    for cause in summary.causes(run):
+        took = summary.duration(cause.total_ns) if cause.total_ns else ""
+        rows.append([cause.name, f"{cause.times:,}", took, summary.cpu_names(cause.cpus), cause.remedy])
+    return rows
 
 
 def _table(body: Element, title: str, rows: summary.Table, style: str = "figures") -> None:

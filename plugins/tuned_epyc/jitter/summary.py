@@ -1,12 +1,14 @@
-"""The sentences and tables of a spinning run, and the wording that a watch shares with it."""
+"""What a report says of a run or a watch. The text and the HTML page both show these sentences and tables."""
 
-from typing import Dict, List, NamedTuple, Optional, Tuple
+import re
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.jitter.result import Cause, CpuResult, Result, Run
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.errors import NO_WARNINGS, Warnings
+from tuned_epyc.jitter.result import CpuResult, Culprit, Result, Run, Sibling, Watch, WatchedCpu, who
 
-Table = List[List[str]]
+Table = List[List[str]]  # The first row has the titles. A table with no other row is not shown.
 
 MOST_CAUSES = 20
 
@@ -19,6 +21,12 @@ class MergedCause(NamedTuple):
     total_ns: int
     cpus: CpuSet
     remedy: str
+
+
+class _Measure(NamedTuple):
+    name: str
+    value: float
+    show: Callable[[float], str]
 
 
 def duration(ns: float) -> str:
@@ -38,7 +46,7 @@ def percent(value: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def time_of_day(time: str, started: str) -> str:
@@ -47,17 +55,31 @@ def time_of_day(time: str, started: str) -> str:
     return rest[:8] if started.startswith(day) else f"{day} {rest[:8]}"
 
 
-def heading(run: Run) -> str:
-    thresholds = sorted(cpu.threshold_ns for cpu in run.cpus)
-    if not thresholds:
-        return "No CPU was measured"
-    count = sum(cpu.interruptions for cpu in run.cpus)
-    low, high = duration(thresholds[0]), duration(thresholds[-1])
-    return (
-        f"{counted(count, 'interruption')} of at least "
-        f"{low if low == high else f'{low} to {high}'} on {cpu_names(frozenset(cpu.cpu for cpu in run.cpus))} "
-        f"in {duration(run.duration_ns)}{', stopped early' * run.stopped_early}"
-    )
+def cpu_names(cpus: CpuSet) -> str:
+    return f"{'CPUs' if len(cpus) > 1 else 'CPU'} {cpulist.to_text(cpus)}"
+
+
+def heading(run: Result) -> str:
+    if not run.cpus:
+        return "No CPU was watched" if isinstance(run, Watch) else "No CPU was measured"
+    found = _watch_totals(run) if isinstance(run, Watch) else _gap_total(run)
+    early = ", stopped early" if run.stopped_early else ""
+    return f"{found} on {cpu_names(frozenset(cpu.cpu for cpu in run.cpus))} in {duration(run.duration_ns)}{early}"
+
+
+def _watch_totals(watch: Watch) -> str:
+    totals = [counted(_total(watch, noun + "s"), noun) for noun in ("interrupt", "softirq", "preemption")]
+    return "{}, {} and {}".format(*totals)
+
+
+def _gap_total(run: Run) -> str:
+    low, high = (duration(pick(cpu.threshold_ns for cpu in run.cpus)) for pick in (min, max))
+    threshold = low if low == high else f"{low} to {high}"
+    return f"{counted(_total(run, 'interruptions'), 'interruption')} of at least {threshold}"
+
+
+def _total(run: Result, field: str) -> int:
+    return sum(getattr(cpu, field) for cpu in run.cpus)
 
 
 def circumstances(run: Result) -> str:
@@ -66,47 +88,85 @@ def circumstances(run: Result) -> str:
     return f"{run.hostname}, Linux {run.kernel}, {profile}{policy}, {run.started}"
 
 
-def cpu_names(cpus: CpuSet) -> str:
-    return f"CPU{'s' * (len(cpus) > 1)} {cpulist.to_text(cpus)}"
+def cpu_table(run: Result) -> Table:
+    if isinstance(run, Watch):
+        titles = ["CPU", "Workload", "Interrupts", "Softirqs", "Preemptions", "First (UTC)", "Last (UTC)"]
+        return [titles, *(_watched_row(cpu, run.started) for cpu in run.cpus)]
+    titles = ["CPU", "Count", "Per second", "Median", "99 %", "99.9 %", "Longest", "Total", "Lost"]
+    return [titles, *map(_measured_row, run.cpus)]
 
 
-def cpu_table(run: Run) -> Table:
-    return [
-        ["CPU", "Count", "Per second", "Median", "99 %", "99.9 %", "Longest", "Total", "Lost"],
-        *map(_row, run.cpus),
-    ]
+def _watched_row(cpu: WatchedCpu, started: str) -> List[str]:
+    counts = [f"{count:,}" for count in (cpu.interrupts, cpu.softirqs, cpu.preemptions)]
+    times = [time_of_day(time, started) if time else "-" for time in (cpu.first, cpu.last)]
+    return [str(cpu.cpu), cpu.workload or "-", *counts, *times]
 
 
-def _row(cpu: CpuResult) -> List[str]:
+def _measured_row(cpu: CpuResult) -> List[str]:
     lengths = (cpu.median_ns, cpu.p99_ns, cpu.p999_ns, cpu.max_ns, cpu.total_ns)
     shown = [duration(ns) if cpu.interruptions else "-" for ns in lengths]
     return [str(cpu.cpu), f"{cpu.interruptions:,}", figure(cpu.per_second), *shown, percent(cpu.lost_percent)]
 
 
-def event_table(run: Run) -> Table:
-    """Leaves out the columns that are empty: the cause without --blame, and the time in a run saved by 1.3.0."""
+def event_table(run: Result) -> Table:
+    if isinstance(run, Watch):
+        events = sorted((event.time, cpu.cpu, event.times, event.cause) for cpu in run.cpus for event in cpu.events)
+        rows = [[str(cpu), time, f"{count:,}", cause] for time, cpu, count, cause in events]
+        return [["CPU", "Time", "Count", "Cause"], *rows]
     rows = [[str(c.cpu), f"{e.at_ns / 1e9:.9f}", str(e.length_ns), e.time, e.cause] for c in run.cpus for e in c.events]
+    # Empty columns are left out: there is no cause without --blame, and no time in a run saved by 1.3.0.
     width = sum(map(any, zip(*rows)))
-    return [row[:width] for row in [["CPU", "At (s)", "Length (ns)", "Time", "Cause"], *rows]] if rows else []
+    return [row[:width] for row in [["CPU", "At (s)", "Length (ns)", "Time", "Cause"], *rows]]
 
 
-def shared_causes(run: Result) -> List[MergedCause]:
+def causes(run: Result) -> List[MergedCause]:
     """Merges equal causes across CPUs, and sorts the most frequent first."""
-    groups: Dict[Tuple[str, str], List[Tuple[int, Cause]]] = {}
+    merged: Dict[Tuple[str, str], MergedCause] = {}
     for cpu in run.cpus:
         for cause in cpu.causes:
-            groups.setdefault((cause.name, cause.remedy), []).append((cpu.cpu, cause))
-    merged = [
-        MergedCause(
-            name,
-            sum(cause.times for _, cause in group),
-            sum(cause.total_ns or 0 for _, cause in group),
-            frozenset(cpu for cpu, _ in group),
-            remedy,
-        )
-        for (name, remedy), group in groups.items()
-    ]
-    return sorted(merged, key=lambda cause: (-cause.times, cause.name))
+            # A run that used --blame needs no advice to use it.
+            remedy = re.sub(r" ?`--blame`[^.]*\.", "", cause.remedy).strip() if run.blame else cause.remedy
+            old = merged.get((cause.name, cause.remedy)) or MergedCause(cause.name, 0, 0, NO_CPUS, remedy)
+            merged[cause.name, cause.remedy] = old._replace(
+                times=old.times + cause.times, total_ns=old.total_ns + (cause.total_ns or 0), cpus=old.cpus | {cpu.cpu}
+            )
+    return sorted(merged.values(), key=lambda cause: (-cause.times, cause.name))
+
+
+def culprit_table(run: Result) -> Table:
+    culprits = run.blame.culprits if run.blame else []
+    return [["Culprit", "Remedy"], *([_culprit(each, run.started), each.remedy] for each in culprits)]
+
+
+def _culprit(culprit: Culprit, started: str) -> str:
+    counts = {"interrupt": culprit.interrupts, "preemption": culprit.preemptions}
+    return (
+        f"{who(culprit.process, culprit.thread, culprit.pids, culprit.unit)} {culprit.reason}: "
+        f"{' and '.join(counted(count, noun) for noun, count in counts.items() if count)} "
+        f"on {cpu_names(frozenset(culprit.cpus))}, {_when(culprit.first, culprit.last, started)}."
+    )
+
+
+def blame_captions(run: Result) -> List[str]:
+    """The sentences under the culprits: which SMT siblings were busy, and what tracing cost."""
+    if not run.blame:
+        return []
+    times = counted(run.blame.cost_interrupts, "time")
+    cost = f"Turning tracing on and off interrupted each CPU up to {times}, before and after the run."
+    return [*(_sibling(seen, run.started) for seen in run.blame.siblings), cost]
+
+
+def _sibling(seen: Sibling, started: str) -> str:
+    tasks = f", with {', '.join(seen.tasks)}" if seen.tasks else ""
+    return (
+        f"CPU {seen.sibling}, the SMT sibling of CPU {seen.cpu}, was busy for {duration(seen.busy_ns)} "
+        f"{_when(seen.first, seen.last, started)}{tasks}. The two share a core: keep one of them idle."
+    )
+
+
+def _when(first: str, last: str, started: str) -> str:
+    start, end = time_of_day(first, started), time_of_day(last, started)
+    return f"at {start} UTC" if first[:19] == last[:19] else f"from {start} to {end} UTC"
 
 
 def failures(run: Result, limit_ns: Optional[int]) -> List[str]:
@@ -123,6 +183,59 @@ def failures(run: Result, limit_ns: Optional[int]) -> List[str]:
     return lines
 
 
-def success(run: Run, limit_ns: Optional[int]) -> str:
+def success(run: Result, limit_ns: Optional[int]) -> str:
+    """The last sentence of a run that passes. A watch sees no gaps, and so has no such sentence."""
+    if isinstance(run, Watch):
+        return ""
     within = "" if limit_ns is None else f", within the limit of {duration(limit_ns)}"
     return f"The longest gap is {duration(run.max_ns)}{within}." if run.max_ns else f"No gap was seen{within}."
+
+
+def comparison(before: Result, after: Result) -> Table:
+    """Compares rates per CPU and second, because the two may differ in length and in their CPUs."""
+    rows = [_change(old.name, old.value, new.value, old.show) for old, new in zip(_measures(before), _measures(after))]
+    old, new = _cause_rates(before), _cause_rates(after)
+    names = sorted({*old, *new}, key=lambda name: (-max(old.get(name, 0), new.get(name, 0)), name))
+    rows += [_change("  " + name, old.get(name, 0), new.get(name, 0), figure) for name in names[:MOST_CAUSES]]
+    return [["", "Before", "After", "Change"], *rows]
+
+
+def _measures(run: Result) -> List[_Measure]:
+    if isinstance(run, Watch):
+        names = ("softirqs", "preemptions", "interrupts")
+        return [_Measure(f"{n.capitalize()} a second on a CPU", _rate(run, _total(run, n)), figure) for n in names]
+    return [
+        _Measure("Longest", run.max_ns, duration),
+        _Measure("99th percentile, worst CPU", max((cpu.p99_ns for cpu in run.cpus), default=0), duration),
+        _Measure("Time lost", _rate(run, _total(run, "total_ns")) / 1e7, percent),
+        _Measure("Interruptions a second on a CPU", _rate(run, _total(run, "interruptions")), figure),
+    ]
+
+
+def _rate(run: Result, count: int) -> float:
+    cpu_ns = run.duration_ns * len(run.cpus) if isinstance(run, Watch) else _total(run, "duration_ns")
+    return count * 1e9 / max(cpu_ns, 1)
+
+
+def _cause_rates(run: Result) -> Dict[str, float]:
+    rates: Dict[str, float] = {}
+    for cause in causes(run):
+        rates[cause.name] = rates.get(cause.name, 0) + _rate(run, cause.times)
+    return rates
+
+
+def _change(name: str, before: float, after: float, show: Callable[[float], str]) -> List[str]:
+    if before and after:
+        change = f"{figure(after / before)} times" if after >= 10 * before else f"{(after / before - 1) * 100:+.1f} %"
+    else:
+        change = "gone" if before else "new" if after else "same"
+    return [name, show(before), show(after), change]
+
+
+def comparison_warnings(before: Optional[Result], after: Result) -> Warnings:
+    if isinstance(before, Run) and isinstance(after, Run):
+        old, new = (max((cpu.threshold_ns for cpu in run.cpus), default=0) for run in (before, after))
+        if max(old, new) > 1.1 * min(old, new):
+            thresholds = f"{duration(old)} and {duration(new)}"
+            return Warnings(f"The runs have different thresholds, {thresholds}: their counts do not compare.")
+    return NO_WARNINGS
