@@ -43,7 +43,7 @@ def typed(value: Any, name: str, kind: Any, defaults: bool = False) -> Any:
     if kind is Warnings:
         return Warnings(typed(value, name, List[str]))
     if isinstance(kind, enum.EnumMeta):
-        return kind(typed(value, name, str))
+        return value if isinstance(value, kind) else kind(typed(value, name, str))  # A default is a member already.
     if getattr(kind, "__origin__", None) is Union:
         return None if value is None else typed(value, name, kind.__args__[0], defaults)
     if hasattr(kind, "__args__"):

@@ -2,15 +2,16 @@
 
 import tracemalloc
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from test_jitter_command import Page
 from test_jitter_host import Machine
 from tuned_epyc.cpulist import parse
-from tuned_epyc.jitter import clock, gaps, page, text
-from tuned_epyc.jitter.blame import ledger
-from tuned_epyc.jitter.blame.judge import Tenants
+from tuned_epyc.jitter import clock, page, session, text
+from tuned_epyc.jitter.blame.attribution import MeasuredTasks
+from tuned_epyc.jitter.blame.culprits import MOST_CULPRITS
 from tuned_epyc.jitter.blame.tracer import Tracer
 from tuned_epyc.jitter.result import Watch
 
@@ -83,7 +84,7 @@ def host(tmp_path):
 
 def begun(host, chunks, enabled=ALL_EVENTS):
     tracer = Tracer(host, parse("8"), Trace(chunks, enabled))
-    tracer.begin(Tenants({TRADER}, lambda _, unit: unit == "feed.service"), [], lambda *_: None)
+    tracer.begin(MeasuredTasks({TRADER}, lambda _, unit: unit == "feed.service"), [], lambda *_: None)
     return tracer
 
 
@@ -113,6 +114,13 @@ def test_a_module_is_blamed_on_the_program_that_needed_it_though_all_have_ended(
     shown = " ".join(text.render(watch, None, None, False).split())
     assert "ip (pid 812, ssh.service) loaded the module veth: 1 interrupt on CPU 8, at " in shown
     assert "Load it at boot." in Page(page.render(watch, None, None)).texts
+
+
+def test_the_listener_gets_each_interruption_with_its_sender(host):
+    heard, tracer = [], Tracer(host, parse("8"), Trace([call(SHELL, "msr_read") + arrival()], ALL_EVENTS))
+    tracer.begin(MeasuredTasks({TRADER}, lambda *_: False), [], heard.append)
+    tracer.drain()
+    assert [(seen.cpu, seen.cause) for seen in heard] == [(8, "sh (pid 300, ssh.service) used the CPU's MSRs")]
 
 
 def test_delayed_work_acts_for_its_client_and_the_next_work_does_not(host):
@@ -258,13 +266,13 @@ def test_memory_is_flat_though_every_culprit_is_new(host):
     tracer.drain()
     assert max(sizes[17:]) < max(sizes[:17]) * 1.1
     found = tracer.result().culprits
-    assert (len(found), found[0].id, sum(c.interrupts for c in found)) == (ledger.MOST_CULPRITS + 1, "many", 17000)
+    assert (len(found), found[0].id, sum(c.interrupts for c in found)) == (MOST_CULPRITS + 1, "many", 17000)
 
 
 def test_a_gap_gets_the_interruption_that_began_it(monkeypatch):
-    monkeypatch.setattr(gaps, "MOST_NOTED", 3)
-    log = gaps.Log(parse("8"))
+    monkeypatch.setattr(session, "MOST_LOGGED", 3)
+    log = session.BlameLog(parse("8"))
     for at_us, cause in ((10, "first"), (12, "second"), (50, "third"), (90, "fourth")):
-        log.note(8, at_us * 1000, cause)
+        log.add(SimpleNamespace(cpu=8, at_ns=at_us * 1000, cause=cause))
     found = [log.cause(8, at_us * 1000, at_us * 1000 + 5000)[:8] for at_us in (9, 30, 50, 90)]
-    assert found == ["first", gaps.UNTRACED[:8], "third", "not kept"]
+    assert found == ["first", session.UNTRACED[:8], "third", "not kept"]

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from machines import ROOT, epyc_tune
-from tuned_epyc.jitter import result, stored, summary
+from tuned_epyc.jitter import result, summary
 from tuned_epyc.jitter.result import Bin, Cause, CpuResult, Run, Slot
 
 CPU = max(os.sched_getaffinity(0))
@@ -32,7 +32,7 @@ def saved(path, count=10, longest=77000, seconds=10, threshold=100):
     lengths = (1000, 2000, 3000, longest, 10**6) if count else (0,) * 5
     cpu = CpuResult(8, seconds * 10**9, 10**9, threshold, count, *lengths, 0, causes, histogram, timeline, [])
     run = Run("2026-01-01T00:00:00Z", HOSTILE, "6.12", None, False, False, [cpu], [], [HOSTILE])
-    path.write_text(json.dumps(stored.to_json(run, None)))
+    path.write_text(json.dumps(result.to_json(run, None)))
     return path
 
 
@@ -103,6 +103,7 @@ def test_the_longest_gap_decides_the_status(tmp_path, limit, status):
         (["--load", "a", "--duration", "5"], "--duration has no effect"),
         (["--load", "a", "--watch"], "--watch has no effect"),
         (["--watch", "--max-us", "5"], "--max-us has no effect on a watch"),
+        (["--watch", "--max-us", "0"], "--max-us has no effect on a watch"),
         (["--watch", "--fifo"], "--fifo has no effect on a watch"),
         (["--watch", "--cpus", "0", "--workload", "feed"], "not allowed with"),
         (["--watch", "--workload", "no-such"], "no workload 'no-such' is placed"),

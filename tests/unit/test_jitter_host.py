@@ -15,7 +15,7 @@ from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.jitter import causes, counters, facts, preflight, session, summary
 from tuned_epyc.jitter.facts import Facts
 from tuned_epyc.jitter.sampler import Request
-from tuned_epyc.jitter.switches import FIXED, KERNEL, PINNED, Tracker, Visits
+from tuned_epyc.jitter.switches import TaskKind, Tracker, Visits
 
 FAIR_SERVER = "/sys/kernel/debug/sched/fair_server"
 
@@ -144,7 +144,7 @@ def test_each_of_240_cpus_is_measured_or_named_and_fails_the_run(tmp_path):
     for name in ("interrupts", "softirqs"):
         host.save(f"/proc/{name}", "")
     places = preflight.place(host, None, False)
-    run = session.measure(host, str(program), Request(places.measured, 1, 1, 0, False), places, lambda _: None)
+    run = session.measure(host, str(program), Request(places.measured, 1, 1, 0, False), places)
     assert places.controller == parse("0-3,64-67,128-131,192-195")
     assert {cpu.cpu for cpu in run.cpus} == plan_for(EPYC_7702).isolated - {70, 255}
     moved, offline = summary.failures(run, None)
@@ -166,8 +166,8 @@ def interrupts(nvme=0, timer=0, calls=0, shootdowns=0, polls=0):
 
 def explain(now=None, gaps=0, known=None, **changes):
     now = now or interrupts()
-    descriptions = {label: row.description for label, row in now.rows.items()}
-    seen = causes.Evidence(10, gaps, counters.risen(interrupts(), now, 17), descriptions, {}, {}, 0, known or Facts())
+    irqs = counters.risen(interrupts(), now, 17)
+    seen = causes.Evidence(10, gaps, irqs, now.descriptions, {}, {}, 0, known or Facts())
     return {cause.name: cause for cause in causes.explain(seen._replace(**changes))}
 
 
@@ -216,7 +216,7 @@ def test_the_fair_server_is_on_off_absent_or_unknown(host):
 
 
 def test_kernel_work_is_told_from_a_rival():
-    found = explain(tasks={"kworker/8:1-events": Visits(1, 5, FIXED), "cron": Visits(2, 9)}, preemptions=3)
+    found = explain(tasks={"kworker/8:1-events": Visits(1, 5, TaskKind.FIXED), "cron": Visits(2, 9)}, preemptions=3)
     assert "Kernel work" in found["task kworker/8:1-events"].remedy
     assert "CPUAffinity" in found["task cron"].remedy
 
@@ -234,7 +234,7 @@ def remedies(*args, **changes):
         ("KSM", {"now": interrupts(calls=1, shootdowns=1)}, {"page_movers": {"KSM"}}),
         ("tsc=", {"now": interrupts(timer=1)}, {"checks_tsc": True}),
         ("epyc-lowlatency", {"now": interrupts(nvme=1)}, {"planned": False}),
-        ("epyc-lowlatency", {"tasks": {"kswapd0": Visits(1, 1, KERNEL)}}, {"planned": False}),
+        ("epyc-lowlatency", {"tasks": {"kswapd0": Visits(1, 1, TaskKind.KERNEL)}}, {"planned": False}),
     ],
 )
 def test_a_remedy_is_given_only_where_it_would_change_something(words, seen, applies):
@@ -265,7 +265,7 @@ SWITCH, COMM, SAMPLER = 15, 3, 1
 
 
 def tracked(host, monkeypatch, *events):
-    """The causes on CPU 8 after these records of perf's, and the tracker's warning."""
+    """The causes on CPU 8 after these records of perf's, and the tracker's warnings."""
     monkeypatch.setitem(sys.modules, "perf", None)
     tracker, queue = Tracker(host, parse("8"), parse("8-31")), []
     tracker._perf = SimpleNamespace(RECORD_SWITCH_CPU_WIDE=SWITCH, RECORD_COMM=COMM, RECORD_FORK=7)
@@ -273,7 +273,7 @@ def tracked(host, monkeypatch, *events):
     tracker.begin({8: SAMPLER})
     queue += events
     tracker.end()
-    return tracker.visits[8], tracker.problem
+    return tracker.visits[8], tracker.warnings()
 
 
 def visit(tid, name):
@@ -283,8 +283,8 @@ def visit(tid, name):
 
 def test_lost_events_are_counted(host, monkeypatch):
     lost = SimpleNamespace(lost=700)
-    visits, problem = tracked(host, monkeypatch, lost, *visit(9, "cron"), lost)
-    assert (visits["cron"].times, "lost 1,400 records" in problem) == (1, True)
+    visits, warnings = tracked(host, monkeypatch, lost, *visit(9, "cron"), lost)
+    assert (visits["cron"].times, "lost 1,400 records" in warnings[0]) == (1, True)
 
 
 def test_a_service_has_one_name_from_its_start(host, monkeypatch):
@@ -299,7 +299,7 @@ def test_only_a_stray_is_to_be_pinned(host, monkeypatch):
     host.add_task("0-31", 8, pid=8)
     names = {0: "idle", 6: "cpuhp/6", 7: "trader", 8: "cron"}
     visits, _ = tracked(host, monkeypatch, *(event for item in names.items() for event in visit(*item)))
-    assert visits["trader"].kind == PINNED
+    assert visits["trader"].kind is TaskKind.PINNED
     assert [name for name, cause in explain(tasks=visits).items() if "Pin " in cause.remedy] == ["task cron"]
 
 
@@ -308,7 +308,7 @@ def test_without_perf_tasks_are_counted_and_the_package_is_named(host, monkeypat
     tracker = Tracker(host, parse("8"), parse("8-31"))
     tracker.begin({8: 1})
     tracker.end()
-    assert "python3-perf" in tracker.problem
+    assert "python3-perf" in tracker.warnings()[0]
     assert explain(tasks=tracker.visits[8], preemptions=3)["tasks, not named"].times == 3
 
 

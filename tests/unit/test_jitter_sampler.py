@@ -12,7 +12,7 @@ import pytest
 from machines import ROOT
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
-from tuned_epyc.jitter import clock, gaps
+from tuned_epyc.jitter import clock, session
 from tuned_epyc.jitter.sampler import Request, Sampler
 
 CPUS = frozenset(sorted(os.sched_getaffinity(0))[-2:])
@@ -133,7 +133,7 @@ def test_a_gap_is_placed_at_its_time_of_day(plain):
 
     (tally,), _ = sample(plain, threshold_ns=10**8, events=100, during=during)
     calendar.update()
-    timeline, events = gaps.placed(tally, calendar, None)
+    timeline, events = session.dated_gaps(tally, calendar, None)
     longest = max(events, key=lambda event: event.length_ns)
     assert max(timeline, key=lambda slot: slot.max_ns).time == longest.time
     # The gap may begin a little early, with a wait for the CPU.

@@ -14,8 +14,8 @@ from test_verify_output import PROMTOOL
 from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, metrics, preflight, watch
 from tuned_epyc.jitter.clock import SECOND
-from tuned_epyc.jitter.history import SLOTS, History
 from tuned_epyc.jitter.residents import Residents
+from tuned_epyc.jitter.watch import SLOTS, History
 
 WATCH = ("jitter", "--watch", "--cpus", CPU, "--duration", 0.2)
 
@@ -49,7 +49,7 @@ class Ticking(Machine):
 
     def watch(self, seconds):
         places = preflight.place_watch(self, parse("8-9"), False)
-        return watch.watch(self, places, watch.Request(seconds * SECOND, 100, False), lambda _: None)
+        return watch.watch(self, places, watch.Request(seconds * SECOND, 100, False))
 
 
 def busy_in_the_third_second(second, counts):

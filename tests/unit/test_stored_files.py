@@ -19,7 +19,6 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.hypervisors import libvirt_daemon
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jitter import result as found
-from tuned_epyc.jitter import stored as stored_run
 from tuned_epyc.jitter.result import Bin, Cause, CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Device
@@ -42,11 +41,11 @@ MACHINE = GUEST._replace(
 )
 CAUSE = Cause("task", "cron", "task cron", 3, 900, "Stop it.")
 CPU = CpuResult(8, 10**9, 10**7, 100, 3, *[500] * 5, 0, [CAUSE], [Bin(398, 3)], [Slot(5, 3, 500)], [Event(5, 500)])
-RUN = Run("2026-01-01T00:00:00Z", "n7", "6.12", "epyc-hpc", False, False, [CPU], [Failure(9, "offline")], ["Odd."])
+RUN = Run("2026-01-01T00:00:00Z", "n7", "6.12", "epyc-hpc", False, False, [CPU], [Failure(9, "offline")], ("Odd.",))
 TIME = "2026-01-01T00:00:01.000000Z"
 CULPRIT = found.Culprit("ip", "", [812], "ssh.service", "other", "called f", "f", 3, 1, [8], TIME, TIME, "")
 BLAME = found.Blame([CULPRIT], [found.Sibling(8, 9, 10**9, TIME, TIME, ["gzip (pid 4)"])], 600, 0)
-SEEN = [found.Period(0, TIME, 3, 1, 1, "ip")], [found.Sighting(TIME, 3, "ip")]
+SEEN = [found.WatchSlot(0, TIME, 3, 1, 1, "ip")], [found.WatchEvent(TIME, 3, "ip")]
 WATCHED = found.WatchedCpu(8, "feed", 3, 1, 1, TIME, TIME, [CAUSE], *SEEN)
 WATCH = found.Watch(*RUN[:4], False, 10**9, [WATCHED], RUN.unmeasured, RUN.warnings, BLAME)
 SUMMARY = {"schema_version": 1, "profile": "epyc-hpc", "irqs": 40, "cgroup_v1": False, "complaints": ["Odd."]}
@@ -216,7 +215,7 @@ def test_the_message_names_the_plan_the_cause_and_the_fix(plan, path, value, cau
 
 @pytest.mark.parametrize("result", [RUN, WATCH], ids=["spin", "watch"])
 def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path, result):
-    good, path = stored_run.to_json(result, 1000), tmp_path / "run.json"
+    good, path = found.to_json(result, 1000), tmp_path / "run.json"
     derived = ("passed", "limit_ns", "max_ns", "per_second", "lost_percent", "loop_ns")
     forms = ("text", "json", "html")
     reports = {form: command("jitter", "--compare", path, path, "--format", form) for form in forms}
@@ -226,7 +225,7 @@ def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path, result
     assert unexpected(damages, path.write_bytes, reports, path, "refused") == []
     assert unexpected(odd(good), path.write_bytes, reports, path, "refused", "accepted") == []
     path.write_text(json.dumps(with_new_fields(good)))
-    assert stored_run.load(str(path)) == result
+    assert found.load(str(path)) == result
 
 
 def test_a_damaged_report_is_refused_or_gives_a_plan(tmp_path):

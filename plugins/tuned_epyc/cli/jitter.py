@@ -7,7 +7,7 @@ import argparse
 import json
 import math
 import sys
-from typing import Callable, List, Optional, Sequence, Tuple
+from typing import Callable, Iterable, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
@@ -15,9 +15,8 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import metrics, page, preflight, sampler, session, stored, summary, text, watch
+from tuned_epyc.jitter import metrics, page, preflight, result, sampler, session, summary, text, watch
 from tuned_epyc.jitter.blame import instance
-from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.result import Result, Run, Watch
 from tuned_epyc.render import terminal
 from tuned_epyc.workloads import record
@@ -37,13 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     choose("--cpus", metavar="LIST", help="the CPUs to measure, all at once (default: every isolated CPU)")
     choose("--workload", metavar="NAME", help="measure this workload's CPUs")
-    add("--watch", action="store_const", const=True, help="do not spin: count interruptions beside the workload")
-    add(
-        "--blame",
-        action="store_const",
-        const=True,
-        help="trace who interrupts, and why; needs root, and itself interrupts every CPU before and after the run",
-    )
+    add("--watch", action="store_true", help="do not spin: count interruptions beside the workload")
+    blame = "trace who interrupts, and why; needs root, and itself interrupts every CPU before and after the run"
+    add("--blame", action="store_true", help=blame)
     add("--duration", metavar="S", type=_between(0.001, _YEAR_S), help=f"in seconds (default: {_DURATION_S})")
     add(
         "--threshold",
@@ -52,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the shortest gap that counts (default: {_THRESHOLD_NS}); never below the loop's own floor",
     )
     add("--max-us", metavar="N", type=_between(0, 10**9), help="exit 1 if a gap is longer than N microseconds")
-    add("--fifo", action="store_const", const=True, help="spin at real-time priority 1, which starves kernel work")
-    add("--force", action="store_const", const=True, help="measure even where that disturbs a workload")
+    add("--fifo", action="store_true", help="spin at real-time priority 1, which starves kernel work")
+    add("--force", action="store_true", help="measure even where that disturbs a workload")
     add(
         "--events",
         metavar="N",
@@ -84,7 +79,7 @@ def _between(low: float, high: int) -> Callable[[str], float]:
 def run(args: argparse.Namespace) -> int:
     options.check_output(args.output)
     before, saved = _saved_runs(args)
-    _check_mode(args, before, isinstance(saved, Watch) if saved else bool(args.watch))
+    _check_mode(args, before, isinstance(saved, Watch) if saved else args.watch)
     host = Host()
     found = saved or (_watch(host, args) if args.watch else _spin(host, args))
     limit_ns = None if args.max_us is None else round(args.max_us * 1000)
@@ -99,8 +94,8 @@ def _rendered(
     if args.format == "prometheus" and isinstance(found, Watch):
         return metrics.report(host, found)
     if args.format == "json":
-        earlier = {"before": stored.to_json(before, limit_ns)} if before else {}
-        return json.dumps({**stored.to_json(found, limit_ns), **earlier}, indent=2)
+        earlier = {"before": result.to_json(before, limit_ns)} if before else {}
+        return json.dumps({**result.to_json(found, limit_ns), **earlier}, indent=2)
     if args.format == "html":
         return page.render(found, before, limit_ns)
     return text.render(found, before, limit_ns, args.output is None and terminal.wants_colour(sys.stdout))
@@ -114,7 +109,7 @@ def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Result], Optional[Re
         raise UserError("only two runs can be compared", "Write --compare BEFORE.json AFTER.json.")
     if later:
         _refuse(args, _MEASURING, f"the saved run {later[0]}")
-    return None if earlier is None else stored.load(earlier), stored.load(later[0]) if later else None
+    return None if earlier is None else result.load(earlier), result.load(later[0]) if later else None
 
 
 def _check_mode(args: argparse.Namespace, before: Optional[Result], is_watch: bool) -> None:
@@ -129,42 +124,42 @@ def _check_mode(args: argparse.Namespace, before: Optional[Result], is_watch: bo
 
 def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:
     for name in names:
-        if getattr(args, name) is not None:
+        value = getattr(args, name)
+        if value is not None and value is not False:  # An `in` would take --max-us 0 for False.
             raise UserError(f"--{name.replace('_', '-')} has no effect on {what}", "Leave that option out.")
 
 
 def _spin(host: Host, args: argparse.Namespace) -> Run:
     program = sampler.locate()
-    places = preflight.place(host, _cpus(host, args), bool(args.fifo))
+    places = preflight.place(host, _cpus(host, args), args.fifo)
     events, threshold_ns = _events(args, places.measured), round(args.threshold or _THRESHOLD_NS)
-    request = sampler.Request(places.measured, _duration_ns(args), threshold_ns, events, bool(args.fifo))
+    request = sampler.Request(places.measured, _duration_ns(args), threshold_ns, events, args.fifo)
     scope.enter(host, places.outside | places.controller)
     host.set_affinity(0, places.controller)
-    warnings = _announce(host, args, "Measuring", places.measured, preflight.check(host, places, bool(args.force)))
-    with Progress(request.duration_ns / 1e9) as progress:
-        found = session.measure(host, program, request, places, progress.show, bool(args.blame))
+    warnings = _announce(host, args, "Measuring", places.measured, preflight.check(host, places, args.force))
+    found = session.measure(host, program, request, places, args.blame)
     if request.fifo and not found.cpus and not host.is_root():
         raise UserError(f"--fifo: {found.unmeasured[0].reason}", "Run it as root, or raise `ulimit -r` to 1.")
     options.warn(found.warnings)
-    return found._replace(warnings=warnings + found.warnings)
+    return found._replace(warnings=Warnings(warnings, found.warnings))
 
 
 def _watch(host: Host, args: argparse.Namespace) -> Watch:
     # The metrics timer runs under every profile, and some profiles isolate nothing.
     places = preflight.place_watch(host, _cpus(host, args), may_be_empty=args.format == "prometheus")
-    request = watch.Request(_duration_ns(args), _events(args, places.measured), bool(args.blame))
+    request = watch.Request(_duration_ns(args), _events(args, places.measured), args.blame)
     host.set_affinity(0, places.controller)
     warnings = _announce(host, args, "Watching", places.measured, preflight.check_watch(places))
-    with Progress(request.duration_ns / 1e9) as progress:
-        found = watch.watch(host, places, request, progress.show)
+    found = watch.watch(host, places, request)
     options.warn(found.warnings)
-    return found._replace(warnings=warnings + found.warnings)
+    return found._replace(warnings=Warnings(warnings, found.warnings))
 
 
-def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, warnings: List[str]) -> List[str]:
+def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, earlier: Iterable[str]) -> Warnings:
+    """Prints the warnings that are known before the run, and returns them for its result."""
     if args.blame:
         instance.check(host)
-    warnings = warnings + instance.remove_abandoned(host)
+    warnings = Warnings(earlier, instance.remove_abandoned(host))
     options.warn(warnings)
     if cpus and (args.output is None or sys.stderr.isatty()):
         cost = " Turning tracing on and off interrupts every CPU of the machine." if args.blame else ""

@@ -32,7 +32,7 @@ class Calendar:
 
 
 def _offset() -> Tuple[int, int]:
-    """The raw clock, and how far the time of day is ahead of it. The quickest of three tries counts."""
+    """The raw clock, and how far the time of day is ahead of it. Of three tries, the quickest is the most exact."""
     tries = [(now(), time.time(), now()) for _ in range(3)]
     before, wall, after = min(tries, key=lambda each: each[2] - each[0])
     return after, round(wall * SECOND) - (before + after) // 2

@@ -9,14 +9,14 @@ _WRAP = 1 << 32
 COUNTED_TWICE = ("TLB", "MCP")
 
 
-class Row(NamedTuple):
-    counts: List[str]  # A large machine has a million counts, and only those of the measured CPUs are converted.
-    description: str
-
-
 class Counters(NamedTuple):
     columns: Dict[int, int]  # From CPU number to column. An offline CPU has no column.
-    rows: Dict[str, Row]
+    # A large machine has a million counts, so they stay text until a CPU's are needed.
+    rows: Dict[str, List[str]]
+    descriptions: Dict[str, str]
+
+    def on(self, cpu: int) -> Dict[str, int]:
+        return {label: int(counts[self.columns[cpu]]) for label, counts in self.rows.items()}
 
 
 def read(host: Host) -> Tuple[Counters, Counters]:
@@ -28,23 +28,22 @@ def read(host: Host) -> Tuple[Counters, Counters]:
 def parse(text: str) -> Counters:
     header, *lines = text.strip().splitlines() or [""]
     columns = {int(name[len("CPU") :]): column for column, name in enumerate(header.split())}
-    rows = {}
+    rows, descriptions = {}, {}
     for line in lines:
         label, _, rest = line.partition(":")
         words = rest.split()
         counts = words[: len(columns)]
         # ERR and MIS have one count for the whole machine.
         if len(counts) == len(columns) and "".join(counts).isdigit():
-            rows[label.strip()] = Row(counts, " ".join(words[len(columns) :]))
-    return Counters(columns, rows)
+            rows[label.strip()], descriptions[label.strip()] = counts, " ".join(words[len(columns) :])
+    return Counters(columns, rows, descriptions)
 
 
 def risen(before: Counters, after: Counters, cpu: int) -> Dict[str, int]:
     """How much each row's count rose on the CPU. Leaves out the rows that did not change."""
-    rises = {}
-    for label, row in after.rows.items():
-        now = int(row.counts[after.columns[cpu]])
-        earlier = int(before.rows[label].counts[before.columns[cpu]]) if label in before.rows else 0
+    rises, counts_before = {}, before.on(cpu)
+    for label, now in after.on(cpu).items():
+        earlier = counts_before.get(label, 0)
         # A count wraps at 32 bits, and starts anew when its driver is reloaded.
         rise = (now - earlier) % _WRAP
         rises[label] = rise if now >= earlier or rise < _WRAP // 2 else now

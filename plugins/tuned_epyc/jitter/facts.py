@@ -67,9 +67,9 @@ def _rcu_nocbs(words: List[str], cpus: CpuSet) -> CpuSet:
 
 
 def _page_movers(host: Host) -> FrozenSet[str]:
+    huge_pages = host.get("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"
     is_on = {
-        "transparent huge pages": "[never]"
-        not in (host.get("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"),
+        "transparent huge pages": "[never]" not in huge_pages,
         "KSM": host.get("/sys/kernel/mm/ksm/run") == "1",
         "NUMA balancing": host.get("/proc/sys/kernel/numa_balancing") not in (None, "0"),
         "swap": "\n" in (host.get("/proc/swaps") or ""),

@@ -40,10 +40,9 @@ def report(host: Host, watch: Watch) -> str:
 
 def _totals(counts: counters.Counters, labels: Dict[int, Dict[str, str]]) -> List[Sample]:
     """Each interrupt counts once, so the sources can be summed."""
-    rows = {source: row for source, row in counts.rows.items() if source not in (*counters.COUNTED_TWICE, "PMI")}
     return [
-        ({**labels[cpu], "source": source}, int(row.counts[counts.columns[cpu]]))
+        ({**labels[cpu], "source": source}, count)
         for cpu in sorted(labels.keys() & counts.columns.keys())
-        for source, row in rows.items()
-        if row.counts[counts.columns[cpu]] != "0"
+        for source, count in counts.on(cpu).items()
+        if count and source not in (*counters.COUNTED_TWICE, "PMI")
     ]

@@ -1,9 +1,9 @@
-"""What to do about each kind of interruption. A remedy leaves out whatever is already so, or cannot be done."""
+"""What to do about each kind of interruption. A remedy omits steps that are already done or impossible."""
 
 from typing import Container
 
 from tuned_epyc.jitter.facts import Facts
-from tuned_epyc.jitter.switches import KERNEL, PINNED, USER
+from tuned_epyc.jitter.switches import TaskKind
 
 FIRMWARE = (
     "Check the firmware settings that `epyc-verify` lists, and keep the SMT sibling idle. In a guest, give each vCPU "
@@ -16,19 +16,21 @@ RESTARTED_TICK = (
 OWN_TIMERS = "A workload's own sleeps and timeouts do this, and so does a restarted tick. `--blame` shows which."
 MACHINE_CHECK_POLL = "boot_args_add = mce=ignore_ce stops the poll, and the log of corrected errors."
 TSC_CHECK = "tsc=nowatchdog stops the kernel's checks of the TSC."
-_MOVE_TASK = "Pin the task to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
+STOP_PROFILERS = "Stop perf and other profilers."
+WHOSE_TIMER = "`--blame` shows whose timer it is."
 
 _ISOLATE = "Use a CPU that epyc-lowlatency isolates."
-_HARDWARE_ERROR = "Look for hardware errors in `journalctl -k`."
 _IRQS = {
     "CAL": "Loading modules, tracing, BPF, starting perf and reading MSRs all do this. `--blame` names the sender.",
     "RES": "A task woke up on this CPU. `--blame` names the task that woke it.",
     "IWI": "The kernel uses IRQ work to restart the tick: look for a second task, perf or a CPU timer.",
     "MCP": MACHINE_CHECK_POLL,
-    **dict.fromkeys(("MCE", "THR", "DFR"), _HARDWARE_ERROR),
+    **dict.fromkeys(("MCE", "THR", "DFR"), "Look for hardware errors in `journalctl -k`."),
     "TRM": "Check the cooling and the power limit.",
     "HYP": "Give this vCPU a host CPU of its own, and lock the guest's memory.",
 }
+_MANAGED = "An IRQ that the kernel manages (an NVMe or virtio queue) cannot move: do that I/O from a housekeeping CPU."
+_BALANCED = "The scheduler balances this CPU: use epyc-lowlatency with load_balance = false."
 _NETWORK = "Keep the NIC's IRQs, and its rps_cpus and xps_cpus masks, on housekeeping CPUs."
 _PER_CPU_THREADS = {
     "kworker/": "Kernel work was queued for this CPU. `--blame` shows who queued it.",
@@ -43,7 +45,7 @@ def irq(row: str, facts: Facts) -> str:
     if row.isdigit():
         return _device(row, facts)
     if row in ("NMI", "PMI"):
-        return "Stop perf and other profilers." + " Set kernel.nmi_watchdog to 0." * facts.nmi_watchdog
+        return f"{STOP_PROFILERS} Set kernel.nmi_watchdog to 0." if facts.nmi_watchdog else STOP_PROFILERS
     if row == "TLB":
         movers = f" Turn off {', '.join(sorted(facts.page_movers))}." if facts.page_movers else ""
         return f"The process's memory was unmapped or moved. `--blame` shows by whom.{movers}"
@@ -51,13 +53,10 @@ def irq(row: str, facts: Facts) -> str:
 
 
 def _device(row: str, facts: Facts) -> str:
-    managed = (
-        "An IRQ that the kernel manages (an NVMe or virtio queue) cannot move: do that I/O from a housekeeping CPU."
-    )
     if row in facts.managed_irqs:
-        return managed
+        return _MANAGED
     move = "Run `epyc-tune apply` to move the IRQ, and check irq_keep." if facts.planned else _ISOLATE
-    return f"{move} {managed}"
+    return f"{move} {_MANAGED}"
 
 
 def softirq(row: str, facts: Facts) -> str:
@@ -66,7 +65,7 @@ def softirq(row: str, facts: Facts) -> str:
         "NET_TX": _NETWORK,
         "BLOCK": "Do disk I/O from a housekeeping CPU.",
         "TIMER": "" if facts.migrates_timers else "Set kernel.timer_migration to 1.",
-        "SCHED": "The scheduler balances this CPU: use epyc-lowlatency with load_balance = false." * facts.balanced,
+        "SCHED": _BALANCED if facts.balanced else "",
         "RCU": "" if facts.offloads_rcu else "Put the CPU in rcu_nocbs, as epyc-lowlatency does.",
     }.get(row, "")
 
@@ -77,19 +76,17 @@ def tick(facts: Facts) -> str:
     return f"The CPU is not in nohz_full. {_ISOLATE}"
 
 
-def timer(facts: Facts, otherwise: str) -> str:
-    server = {
-        True: "The fair server is on for this CPU: set fair_server = off. ",
-        None: "If the kernel has the fair server (debugfs cannot be read), set fair_server = off. ",
-        False: "",
-    }
-    return server[facts.fair_server] + otherwise
+def fair_server(facts: Facts) -> str:
+    """The first step against any timer interrupt on a tickless CPU."""
+    if facts.fair_server is None:
+        return "If the kernel has the fair server (debugfs cannot be read), set fair_server = off. "
+    return "The fair server is on for this CPU: set fair_server = off. " if facts.fair_server else ""
 
 
-def rare_timer(facts: Facts, moved: Container[str]) -> str:
-    """`moved` holds the rows of /proc/interrupts that rose."""
-    found = [MACHINE_CHECK_POLL] * ("MCP" in moved) + [TSC_CHECK] * facts.checks_tsc
-    return " ".join(found) or "`--blame` shows whose timer it is."
+def rare_timer(facts: Facts, risen: Container[str]) -> str:
+    """`risen` holds the rows of /proc/interrupts that rose."""
+    applies = {MACHINE_CHECK_POLL: "MCP" in risen, TSC_CHECK: facts.checks_tsc}
+    return " ".join(remedy for remedy in applies if applies[remedy]) or WHOSE_TIMER
 
 
 def timer_limit(facts: Facts) -> str:
@@ -104,11 +101,11 @@ def is_done(reason_id: str, facts: Facts) -> bool:
     return {"vmstat": facts.seldom_folds_statistics, "deadline-timer": facts.fair_server is False}.get(reason_id, False)
 
 
-def task(name: str, kind: str, facts: Facts) -> str:
-    if kind == USER:
-        return _MOVE_TASK
-    if kind == PINNED:
+def task(name: str, kind: TaskKind, facts: Facts) -> str:
+    if kind is TaskKind.USER:
+        return "Pin the task to housekeeping CPUs, with taskset or CPUAffinity= in its unit."
+    if kind is TaskKind.PINNED:
         return "The task was put here on purpose. If it is your workload, `--watch` measures without competing with it."
-    if (kind == KERNEL and not name.startswith("irq/")) or name.startswith("kworker/u"):
+    if (kind is TaskKind.KERNEL and not name.startswith("irq/")) or name.startswith("kworker/u"):
         return "`epyc-tune apply` moves this kernel thread to housekeeping CPUs." if facts.planned else _ISOLATE
     return next((remedy for prefix, remedy in _PER_CPU_THREADS.items() if name.startswith(prefix)), "")

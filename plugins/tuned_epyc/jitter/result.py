@@ -1,15 +1,32 @@
-"""What a run or a watch found. The field names are those of the JSON."""
+"""What a run or a watch found, and how that is saved and loaded. The field names are those of the JSON."""
 
 import math
-from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
-IRQ, SOFTIRQ, TASK, UNEXPLAINED = "irq", "softirq", "task", "unexplained"
-WATCH = "watch"
+from tuned_epyc import files, stored_json
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import Warnings
+from tuned_epyc.words import Word
+
+SCHEMA_VERSION = 1
+LIMIT_MB = 256
 BINS_PER_DECADE = 5
 
 
+class Mode(Word):
+    SPIN = "spin"
+    WATCH = "watch"
+
+
+class CauseKind(Word):
+    IRQ = "irq"
+    SOFTIRQ = "softirq"
+    TASK = "task"
+    UNEXPLAINED = "unexplained"
+
+
 class Cause(NamedTuple):
-    kind: str
+    kind: CauseKind
     source: str  # The row of /proc/interrupts or /proc/softirqs, or the task's name.
     name: str
     times: int
@@ -26,7 +43,7 @@ class Slot(NamedTuple):
     at_ns: int
     interruptions: int
     max_ns: int
-    # The time of day and the cause of the longest gap. A field with a default is missing from runs saved by 1.3.0.
+    # The time of day and the cause of the longest gap. These have defaults because runs saved by 1.3.0 lack them.
     time: str = ""
     cause: str = ""
 
@@ -114,9 +131,9 @@ class Run(NamedTuple):
     stopped_early: bool
     cpus: List[CpuResult]
     unmeasured: List[Failure]
-    warnings: List[str]
+    warnings: Warnings
     blame: Optional[Blame] = None
-    mode: str = "spin"
+    mode: Mode = Mode.SPIN
 
     @property
     def duration_ns(self) -> int:
@@ -126,8 +143,11 @@ class Run(NamedTuple):
     def max_ns(self) -> int:
         return max((cpu.max_ns for cpu in self.cpus), default=0)
 
+    def cpus_over(self, limit_ns: Optional[int]) -> CpuSet:
+        return frozenset(cpu.cpu for cpu in self.cpus if limit_ns is not None and cpu.max_ns > limit_ns)
 
-class Period(NamedTuple):
+
+class WatchSlot(NamedTuple):
     at_ns: int
     time: str
     interrupts: int
@@ -136,7 +156,7 @@ class Period(NamedTuple):
     cause: str
 
 
-class Sighting(NamedTuple):
+class WatchEvent(NamedTuple):
     time: str
     times: int
     cause: str
@@ -151,8 +171,8 @@ class WatchedCpu(NamedTuple):
     first: Optional[str]  # The start of the first and of the last second in which anything was counted.
     last: Optional[str]
     causes: List[Cause]
-    timeline: List[Period]
-    events: List[Sighting]
+    timeline: List[WatchSlot]
+    events: List[WatchEvent]
 
 
 class Watch(NamedTuple):
@@ -164,19 +184,47 @@ class Watch(NamedTuple):
     duration_ns: int
     cpus: List[WatchedCpu]
     unmeasured: List[Failure]
-    warnings: List[str]
+    warnings: Warnings
     blame: Optional[Blame]
-    mode: str = WATCH
+    mode: Mode = Mode.WATCH
 
 
 Result = Union[Run, Watch]
 
 
+def to_json(run: Result, limit_ns: Optional[int]) -> Dict[str, Any]:
+    data = _plain(run)
+    if isinstance(run, Watch):
+        return {"schema_version": SCHEMA_VERSION, "passed": not run.unmeasured, **data}
+    for cpu, entry in zip(run.cpus, data["cpus"]):
+        entry.update({name: round(getattr(cpu, name), 6) for name in ("per_second", "lost_percent", "loop_ns")})
+    passed = not run.unmeasured and not run.cpus_over(limit_ns)
+    return {"schema_version": SCHEMA_VERSION, "passed": passed, "limit_ns": limit_ns, "max_ns": run.max_ns, **data}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_fields"):
+        return {stored_json.JSON_NAMES.get(name, name): _plain(item) for name, item in zip(value._fields, value)}
+    return [_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def load(path: str) -> Result:
+    fix = "Save one with `epyc-tune jitter --format json > FILE`."
+    return stored_json.load(files.read_limited(path, "saved run", LIMIT_MB), _from_json, path, "saved jitter run", fix)
+
+
+def _from_json(data: Any) -> Result:
+    stored_json.check_version(data, SCHEMA_VERSION)
+    run: Result = stored_json.typed(data, "run", Watch if data.get("mode") == Mode.WATCH else Run, defaults=True)
+    return run
+
+
 def who(process: str, thread: str, pids: Sequence[int], unit: str) -> str:
     if not process:
         return "the kernel"
-    facts = [f"pid{'s' * (len(pids) > 1)} {' '.join(map(str, pids))}", *([unit] if unit else [])]
-    return f"{f'the thread {thread} of ' if thread else ''}{process} ({', '.join(facts)})"
+    numbers = f"{'pids' if len(pids) > 1 else 'pid'} {' '.join(map(str, pids))}"
+    named = f"{process} ({numbers}, {unit})" if unit else f"{process} ({numbers})"
+    return f"the thread {thread} of {named}" if thread else named
 
 
 def percentile(buckets: Sequence[Tuple[int, int]], per_mille: int) -> int:

@@ -1,6 +1,5 @@
 """Drives the compiled sampler. scripts/sampler/main.c describes the protocol."""
 
-import contextlib
 import json
 import os
 import select
@@ -39,7 +38,7 @@ class Sampler:
     """Inside `with`, a thread spins on each CPU in `tids`. `errors` says why each other CPU has no thread."""
 
     def __init__(self, program: str, request: Request, launcher: Sequence[str] = ()) -> None:
-        numbers = (request.duration_ns, request.threshold_ns, request.events, FIFO_PRIORITY * request.fifo)
+        numbers = (request.duration_ns, request.threshold_ns, request.events, FIFO_PRIORITY if request.fifo else 0)
         self._command = [*launcher, program, cpulist.to_text(request.cpus), *map(str, numbers)]
         self.tids: Dict[int, int] = {}
         self.errors: Dict[int, str] = {}
@@ -103,24 +102,14 @@ class Sampler:
         return UserError(f"the sampler {how} before it had a result", "See `dmesg` for the reason, and run it again.")
 
 
-class Team:
-    """Drives several samplers as one. All threads of a process share a cpuset, so each partition needs its own."""
+class SamplerGroup:
+    """Drives running samplers as one. All threads of a process share a cpuset, so each partition needs its own."""
 
     def __init__(self, samplers: List[Sampler]) -> None:
         self._samplers, self._running = samplers, list(samplers)
-
-    def __enter__(self) -> "Team":
-        with contextlib.ExitStack() as stack:
-            for sampler in self._samplers:
-                stack.enter_context(sampler)
-            self._stack = stack.pop_all()
-        self.tids = {cpu: tid for sampler in self._samplers for cpu, tid in sampler.tids.items()}
-        self.pids = {cpu: sampler.pid for sampler in self._samplers for cpu in sampler.tids}
-        self.errors = {cpu: error for sampler in self._samplers for cpu, error in sampler.errors.items()}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self.tids = {cpu: tid for sampler in samplers for cpu, tid in sampler.tids.items()}
+        self.pids = {cpu: sampler.pid for sampler in samplers for cpu in sampler.tids}
+        self.errors = {cpu: error for sampler in samplers for cpu, error in sampler.errors.items()}
 
     def start(self) -> None:
         for sampler in self._samplers:

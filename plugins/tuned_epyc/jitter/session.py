@@ -1,23 +1,32 @@
-"""One measurement: the sampler, with the kernel's counters read just before and just after."""
+"""One spinning run: the sampler, with the kernel's counters read just before and just after."""
 
+import bisect
+import contextlib
 import os
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from array import array
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import causes, clock, counters, facts, gaps, result, stops
-from tuned_epyc.jitter.blame.judge import Tenants
+from tuned_epyc.jitter import causes, clock, counters, facts, result
+from tuned_epyc.jitter.blame.attribution import Interruption, MeasuredTasks
 from tuned_epyc.jitter.blame.tracer import STEP_S, Tracer, tracing
+from tuned_epyc.jitter.clock import Calendar
 from tuned_epyc.jitter.preflight import Places
+from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.residents import Residents
 from tuned_epyc.jitter.result import CpuResult, Event, Failure, Run, Slot
-from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, Team
+from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, SamplerGroup
 from tuned_epyc.jitter.switches import Tracker
 
-Progress = Callable[[float], None]
-
+UNTRACED = "nothing that the kernel traced"
+MOST_LOGGED = 1000000
+# The trace prints whole microseconds, and the sampler's clock can differ from the trace's by about one more.
+_SLACK_NS = 2000
 # On a nohz_full CPU the tick goes on for a few periods after a task starts. Those ticks must not count as jitter.
 _WAIT_FOR_TICK_STOP_S = 0.2
 
@@ -28,40 +37,60 @@ class Snapshot(NamedTuple):
     threads: Dict[int, Dict[str, str]]  # For each CPU, the fields of /proc/PID/task/TID/status of our thread there.
 
 
-def measure(host: Host, program: str, request: Request, places: Places, progress: Progress, blame: bool = False) -> Run:
+class BlameLog:
+    """The time and the cause of the first interruptions of each CPU, from the trace."""
+
+    def __init__(self, cpus: CpuSet) -> None:
+        self._times: Dict[int, "array[int]"] = {cpu: array("q") for cpu in cpus}
+        self._causes: Dict[int, List[str]] = {cpu: [] for cpu in cpus}
+        self._texts: Dict[str, str] = {}  # Equal causes share one string, to save memory.
+        self._limit = MOST_LOGGED // max(len(cpus), 1)
+
+    def add(self, seen: Interruption) -> None:
+        if len(self._times[seen.cpu]) < self._limit:
+            self._times[seen.cpu].append(seen.at_ns)
+            self._causes[seen.cpu].append(self._texts.setdefault(seen.cause, seen.cause))
+
+    def cause(self, cpu: int, from_ns: int, to_ns: int) -> str:
+        """The cause of a gap is the interruption that began it."""
+        times = self._times[cpu]
+        index = bisect.bisect_left(times, from_ns - _SLACK_NS)
+        if index == self._limit:
+            return f"not kept: this came after the CPU's first {self._limit:,} interruptions"
+        return self._causes[cpu][index] if index < len(times) and times[index] <= to_ns + _SLACK_NS else UNTRACED
+
+
+def measure(host: Host, program: str, request: Request, places: Places, blame: bool = False) -> Run:
     # Opening and closing perf events and tracepoints interrupts every CPU, so both happen outside the run.
-    tracker, log = Tracker(host, request.cpus, places.isolated), gaps.Log(request.cpus)
-    team = Team(_samplers(host, program, request, places))
+    tracker, log = Tracker(host, request.cpus, places.isolated), BlameLog(request.cpus)
+    samplers = _samplers(host, program, request, places)
     pinned = Residents(host, request.cpus, places.isolated) if blame else None
-    with stops.requests() as stopped, tracing(host, request.cpus, blame) as tracer:
-        with team:
+    with Progress(request.duration_ns) as progress, tracing(host, request.cpus, blame) as tracer:
+        with contextlib.ExitStack() as stack:
+            group = SamplerGroup([stack.enter_context(sampler) for sampler in samplers])
             host.sleep(_WAIT_FOR_TICK_STOP_S)
-            started, calendar = clock.started(), clock.Calendar()
-            tracker.begin(team.tids)
-            before = _snapshot(host, team)
+            started, calendar = clock.started(), Calendar()
+            tracker.begin(group.tids)
+            before = _snapshot(host, group)
             if tracer and pinned:
-                tracer.begin(Tenants(set(team.tids.values()), pinned.includes), places.siblings, log.note)
-            stopped_early = _sample(team, tracker, tracer, stopped, progress)
+                tracer.begin(MeasuredTasks(set(group.tids.values()), pinned.includes), places.siblings, log.add)
+            stopped_early = _sample(group, tracker, tracer, progress)
             if tracer:
                 tracer.stop()
-            after = _snapshot(host, team)
+            after = _snapshot(host, group)
             calendar.update()
             tracker.end()
-            tallies = team.tallies()
+            tallies = group.tallies()
         if tracer:
             tracer.drain()
     moved = {**_unpinned(before), **_unpinned(after)}
-    errors = {**dict.fromkeys(places.offline, "it is offline"), **team.errors, **moved}
+    errors = {**dict.fromkeys(places.offline, "it is offline"), **group.errors, **moved}
     known = facts.read(host, request.cpus)
-    cpus = [
-        _cpu_result(
-            tally,
-            _evidence(tally, before, after, tracker, known[tally["cpu"]]),
-            *gaps.placed(tally, calendar, log if tracer else None),
-        )
-        for tally in tallies
-        if tally["cpu"] not in errors
-    ]
+    cpus = []
+    for tally in tallies:
+        if tally["cpu"] not in errors:
+            seen = _evidence(tally, before, after, tracker, known[tally["cpu"]])
+            cpus.append(_cpu_result(tally, seen, *dated_gaps(tally, calendar, log if tracer else None)))
     return Run(
         started=started,
         hostname=os.uname().nodename,
@@ -71,7 +100,7 @@ def measure(host: Host, program: str, request: Request, places: Places, progress
         stopped_early=stopped_early,
         cpus=cpus,
         unmeasured=[Failure(*item) for item in sorted(errors.items())],
-        warnings=([tracker.problem] if tracker.problem else []) + (tracer.warnings() if tracer else []),
+        warnings=Warnings(tracker.warnings(), tracer.warnings() if tracer else None),
         blame=tracer.result() if tracer else None,
     )
 
@@ -86,25 +115,25 @@ def _samplers(host: Host, program: str, request: Request, places: Places) -> Lis
     return found
 
 
-def _sample(sampler: Team, tracker: Tracker, tracer: Optional[Tracer], stopped: List[int], progress: Progress) -> bool:
+def _sample(group: SamplerGroup, tracker: Tracker, tracer: Optional[Tracer], progress: Progress) -> bool:
     """Runs the measurement, and returns whether a signal stopped it early."""
-    sampler.start()
+    group.start()
     began, is_behind = time.monotonic(), False
-    while sampler.tids and not stopped:
-        progress(time.monotonic() - began)
-        if sampler.is_done(0 if is_behind else STEP_S):
+    while group.tids and not progress.is_stopped:
+        progress.show(time.monotonic() - began)
+        if group.is_done(0 if is_behind else STEP_S):
             return False
         tracker.update()
         is_behind = bool(tracer and tracer.update())
-    sampler.stop()
-    sampler.is_done(None)
-    return bool(stopped)
+    group.stop()
+    group.is_done(None)
+    return progress.is_stopped
 
 
-def _snapshot(host: Host, sampler: Team) -> Snapshot:
+def _snapshot(host: Host, group: SamplerGroup) -> Snapshot:
     """Reads every file before parsing any, so that the counters cover little more than the run itself."""
-    texts = {cpu: host.get(f"/proc/{sampler.pids[cpu]}/task/{tid}/status") or "" for cpu, tid in sampler.tids.items()}
-    return Snapshot(*counters.read(host), {cpu: _fields(t) for cpu, t in texts.items()})
+    texts = {cpu: host.get(f"/proc/{group.pids[cpu]}/task/{tid}/status") or "" for cpu, tid in group.tids.items()}
+    return Snapshot(*counters.read(host), {cpu: _fields(text) for cpu, text in texts.items()})
 
 
 def _fields(status: str) -> Dict[str, str]:
@@ -140,15 +169,26 @@ def _evidence(
     tally: Dict[str, Any], before: Snapshot, after: Snapshot, tracker: Tracker, known: facts.Facts
 ) -> causes.Evidence:
     cpu = tally["cpu"]
-    irqs = counters.risen(before.irqs, after.irqs, cpu)
     first, last = (int(when.threads[cpu]["nonvoluntary_ctxt_switches"]) for when in (before, after))
     return causes.Evidence(
         seconds=tally["duration_ns"] / 1e9,
         interruptions=tally["interruptions"],
-        irqs=irqs,
-        descriptions={row: after.irqs.rows[row].description for row in irqs},
+        irqs=counters.risen(before.irqs, after.irqs, cpu),
+        descriptions=after.irqs.descriptions,
         softirqs=counters.risen(before.softirqs, after.softirqs, cpu),
         tasks=tracker.visits[cpu],
         preemptions=last - first,
         facts=known,
     )
+
+
+def dated_gaps(tally: Dict[str, Any], calendar: Calendar, log: Optional[BlameLog]) -> Tuple[List[Slot], List[Event]]:
+    """Gives each gap that the sampler saw its time of day and, with --blame, its cause."""
+    start, end = tally["clock"]
+
+    def time_and_cause(at_ns: int, length_ns: int) -> Tuple[str, str]:
+        raw_ns = start + at_ns * (end - start) // max(tally["duration_ns"], 1)
+        return calendar.text(raw_ns), log.cause(tally["cpu"], raw_ns, raw_ns + length_ns) if log else ""
+
+    timeline = [Slot(at, count, ns, *time_and_cause(when, ns)) for at, count, ns, when in tally["timeline"]]
+    return timeline, [Event(at, length, *time_and_cause(at, length)) for at, length in tally["events"]]

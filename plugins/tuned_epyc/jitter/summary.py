@@ -175,11 +175,9 @@ def failures(run: Result, limit_ns: Optional[int]) -> List[str]:
     for cpu, reason in run.unmeasured:
         reasons.setdefault(reason, []).append(cpu)
     lines = [f"{cpu_names(frozenset(cpus))} could not be measured: {reason}." for reason, cpus in reasons.items()]
-    if isinstance(run, Run) and limit_ns is not None and run.max_ns > limit_ns:
-        over = cpu_names(frozenset(cpu.cpu for cpu in run.cpus if cpu.max_ns > limit_ns))
-        lines.append(
-            f"The longest gap is {duration(run.max_ns)}; the limit of {duration(limit_ns)} is exceeded on {over}."
-        )
+    if isinstance(run, Run) and limit_ns is not None and run.cpus_over(limit_ns):
+        longest, over = duration(run.max_ns), cpu_names(run.cpus_over(limit_ns))
+        lines.append(f"The longest gap is {longest}; the limit of {duration(limit_ns)} is exceeded on {over}.")
     return lines
 
 

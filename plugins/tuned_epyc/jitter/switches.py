@@ -1,14 +1,17 @@
 """Names the tasks that run on the measured CPUs, from perf's records of context switches."""
 
 import contextlib
+import itertools
 import os
 import re
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.words import Word
 
 _PAGES = 64
 # perf reports this tid in the last record of an exiting task.
@@ -18,14 +21,18 @@ _IDLE_NAME = "(idle, or in another container)"
 # systemd gives a new service a name in brackets until it runs the service's own program.
 STARTING = re.compile(r"\([^ ]+\)")
 
-# The kinds of task. A pinned task can run on no housekeeping CPU, and a fixed task cannot be moved.
-USER, PINNED, KERNEL, FIXED = "user", "pinned", "kernel", "fixed"
+
+class TaskKind(Word):
+    USER = "user"
+    PINNED = "pinned"  # A user task that can run on no housekeeping CPU.
+    KERNEL = "kernel"
+    FIXED = "fixed"  # A task that cannot be moved.
 
 
 class Visits(NamedTuple):
     times: int
     total_ns: int
-    kind: str = USER
+    kind: TaskKind = TaskKind.USER
 
 
 class Tracker:
@@ -33,26 +40,26 @@ class Tracker:
 
     def __init__(self, host: Host, cpus: CpuSet, reserved: CpuSet) -> None:
         """`reserved` are the isolated CPUs. A task whose affinity lies within them was pinned on purpose."""
-        self.problem = ""
+        self._why_unnamed = ""
         self._lost = 0
         self._reserved = reserved | cpus
-        self._kinds: Dict[str, str] = {}
-        self._starting: Dict[Tuple[int, int], Tuple[str, Visits]] = {}  # By CPU and tid.
+        self._kinds: Dict[str, TaskKind] = {}
+        self._starting: Dict[Tuple[int, int], Tuple[str, Visits]] = {}  # Tasks with no final name, by CPU and tid.
         self.visits: Dict[int, Dict[str, Visits]] = {cpu: {} for cpu in cpus}
         self._host = host
         self._samplers: Dict[int, int] = {}
-        self._running: Dict[int, Tuple[int, int]] = {}
+        self._running: Dict[int, Tuple[int, int]] = {}  # By CPU: the tid that runs there, and since when.
         self._names: Dict[int, str] = {}
         self._last_names: Dict[int, str] = {}
         self._events: Any = None
         try:
             self._open(cpus)
         except ImportError:
-            self.problem = "Tasks are counted but not named: install python3-perf (on Debian, linux-perf)."
+            self._why_unnamed = "install python3-perf (on Debian, linux-perf)."
         except PermissionError:
-            self.problem = "Tasks are counted but not named: naming needs root, or kernel.perf_event_paranoid=0."
+            self._why_unnamed = "naming needs root, or kernel.perf_event_paranoid=0."
         except (OSError, AttributeError, TypeError) as error:
-            self.problem = f"Tasks are counted but not named: perf cannot record context switches here ({error})."
+            self._why_unnamed = f"perf cannot record context switches here ({error})."
 
     def _open(self, cpus: CpuSet) -> None:
         import perf
@@ -89,13 +96,16 @@ class Tracker:
             self._switch(cpu, self._samplers[cpu], since)
         for (cpu, _), (name, visits) in self._starting.items():
             self._add(cpu, name, visits)
-        if self._lost:
-            self.problem = f"Tasks switched too fast for perf, which lost {self._lost:,} records. Their counts are low."
+
+    def warnings(self) -> Warnings:
+        lost = f"Tasks switched too fast for perf, which lost {self._lost:,} records. Their counts are low."
+        unnamed = f"Tasks are counted but not named: {self._why_unnamed}"
+        return Warnings(lost if self._lost else None, unnamed if self._why_unnamed else None)
 
     def _read(self, cpu: int) -> List[Any]:
         """Reads at most one buffer of records, so that a storm of context switches cannot keep us here for ever."""
         events = iter(lambda: self._events and self._events.read_on_cpu(cpu), None)
-        return [event for _, event in zip(range(_PAGES * 128), events)]
+        return list(itertools.islice(events, _PAGES * 128))
 
     def _take(self, cpu: int, event: Any) -> None:
         # The perf module gives a record of lost events no `type`.
@@ -131,13 +141,13 @@ class Tracker:
             earlier.times + visits.times, earlier.total_ns + visits.total_ns, self._kinds[name]
         )
 
-    def _kind(self, tid: int) -> str:
+    def _kind(self, tid: int) -> TaskKind:
         task, mask = tasks.read(self._host, tid, tid), tasks.allowed(self._host, tid, tid)
         if not tid or (task and not task.is_movable):
-            return FIXED
+            return TaskKind.FIXED
         if task and task.is_kernel:
-            return KERNEL
-        return PINNED if mask and mask <= self._reserved else USER
+            return TaskKind.KERNEL
+        return TaskKind.PINNED if mask and mask <= self._reserved else TaskKind.USER
 
     def _name(self, tid: int) -> str:
         if tid not in self._names:

@@ -1,11 +1,13 @@
-"""Says which process and unit a thread belonged to at some moment. Many a culprit ends before we can look at it."""
+"""Says which process and unit a thread belonged to at some moment, and for which process the kernel was working.
+
+Many culprits end before /proc can be read, so most of this is learnt from the trace.
+"""
 
 import re
-from typing import List, NamedTuple, Optional, Tuple
+from typing import Dict, Generic, List, NamedTuple, Optional, Tuple, TypeVar
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter.blame.recent import Recent
 from tuned_epyc.jitter.blame.records import Record
 from tuned_epyc.jitter.switches import STARTING
 from tuned_epyc.owners.threads import unit_of
@@ -13,6 +15,36 @@ from tuned_epyc.owners.threads import unit_of
 _INIT, _KTHREADD, _CLONE_THREAD = 1, 2, 0x10000
 _TGID = re.compile(r"\nTgid:\s*(\d+)")
 _HISTORY, _MOST_ANCESTORS = 8, 16
+# Periodic work queues itself again for ever. After this many steps it no longer acts for whoever started it.
+_MOST_STEPS = 4
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    """A dictionary of bounded size, so that a watch of any length needs the same memory.
+
+    It keeps at least the last `size` entries that were set or read, and at most twice as many.
+    """
+
+    def __init__(self, size: int = 4096) -> None:
+        self._size = size
+        self._new: Dict[K, V] = {}
+        self._old: Dict[K, V] = {}
+
+    def set(self, key: K, value: V) -> None:
+        if len(self._new) >= self._size:
+            self._old, self._new = self._new, {}
+        self._new[key] = value
+
+    def get(self, key: K) -> Optional[V]:
+        if key in self._old and key not in self._new:
+            self.set(key, self._old[key])
+        return self._new.get(key)
+
+    def pop(self, key: K) -> Optional[V]:
+        return self._new.pop(key, self._old.pop(key, None))
 
 
 class Actor(NamedTuple):
@@ -28,8 +60,8 @@ class Actor(NamedTuple):
 class _Thread:
     def __init__(self, name: str, pid: int, parent: int, is_kernel: bool) -> None:
         self.pid, self.parent, self.is_kernel = pid, parent, is_kernel
-        self.names: List[Tuple[int, str]] = [(0, name)]  # Each with the time from which it held.
-        self.modules: List[Tuple[int, str]] = []
+        self.names: List[Tuple[int, str]] = [(0, name)]  # Each name follows the time at which the thread took it.
+        self.modules: List[Tuple[int, str]] = []  # Each module follows the time at which it was loaded or freed.
         self.cgroup: Optional[str] = None
 
     def name_at(self, at_ns: int) -> str:
@@ -79,7 +111,7 @@ class Actors:
         return Actor(self._thread(thread.pid, name).name_at(at_ns), name, thread.pid, unit, False)
 
     def module(self, tid: int, at_ns: int) -> str:
-        """The module that the thread loaded or freed nearest to that time. The interrupts come before and after."""
+        """The module whose load or unload is nearest to that time. A load interrupts before and after its record."""
         thread = self._threads.get(tid)
         return min(thread.modules, key=lambda item: abs(item[0] - at_ns))[1] if thread and thread.modules else ""
 
@@ -108,3 +140,52 @@ class Actors:
             if thread.cgroup == "/" and thread.parent > _INIT and depth < _MOST_ANCESTORS:
                 thread.cgroup = self._find_cgroup(thread.parent, self._thread(thread.parent, "?"), depth + 1)
         return thread.cgroup
+
+
+class Requester(NamedTuple):
+    """The process for which the kernel does something."""
+
+    actor: Actor = Actor()
+    module: str = ""
+    steps: int = 0
+
+
+class Requests:
+    """Follows a request through the kernel's timers, workers and helper programs to the process that made it."""
+
+    def __init__(self, actors: Actors) -> None:
+        self._actors = actors
+        self._of_task: Recent[int, Requester] = Recent()
+        self._of_item: Recent[str, Requester] = Recent()  # By the address of a timer or a work item.
+        self._expiring: Dict[
+            int, Requester
+        ] = {}  # By CPU: the requester of the delayed work that is about to be queued.
+
+    def take(self, record: Record) -> None:
+        event, fields = record.event, record.fields
+        if event in ("timer_start", "hrtimer_start", "workqueue_queue_work"):
+            requester = self._expiring.pop(record.cpu, None) if "work" in fields else None
+            requester = requester or self.requester(record)
+            self._of_item.set(fields.get("timer") or fields["work"], requester._replace(steps=requester.steps + 1))
+        elif event == "timer_expire_entry" and fields["function"] == "delayed_work_timer_fn":
+            self._expiring[record.cpu] = self.of_item(fields["timer"])
+        elif event == "workqueue_execute_start":
+            self._act_for(record.tid, self._of_item.pop(fields["work"]))
+        elif event == "task_newtask":
+            # This is how the kernel's own modprobe comes to act for the program that needed the module.
+            self._act_for(int(fields["child"]), self._of_task.get(record.tid))
+
+    def requester(self, record: Record) -> Requester:
+        if record.in_interrupt:
+            return Requester()
+        requester = self._of_task.get(record.tid) or Requester(self._actors.actor(record.tid, record.at_ns))
+        return requester._replace(module=self._actors.module(record.tid, record.at_ns) or requester.module)
+
+    def of_item(self, address: str) -> Requester:
+        return self._of_item.get(address) or Requester()
+
+    def _act_for(self, tid: int, requester: Optional[Requester]) -> None:
+        if requester and requester.actor.pid and requester.steps <= _MOST_STEPS:
+            self._of_task.set(tid, requester)
+        else:
+            self._of_task.pop(tid)

@@ -9,7 +9,7 @@ from tuned_epyc.cpulist import CpuSet
 class Event(NamedTuple):
     path: str
     pattern: str = ""
-    # The first filter that the kernel accepts is used. {CPU} stands for "CPU is one of ours", and so for other fields.
+    # The first filter that the kernel accepts is used. A field in braces means "this field is a measured CPU".
     filters: Tuple[str, ...] = ("",)
     with_stack: bool = False
 

@@ -4,16 +4,17 @@ import contextlib
 import errno
 import os
 import subprocess
-from typing import Iterator, List, Set
+from typing import Iterator, Set
 
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.blame import events
 
 INSTANCES = "/sys/kernel/tracing/instances"
 _PREFIX = "epyc-jitter-"
-# Removes the instance when its input ends, which happens however we end. The kernel refuses while our files are open.
+# This script removes the instance when its input closes, which happens even if we are killed. It tries several
+# times, because the kernel refuses while our files are still open.
 _REMOVER = "trap '' HUP INT TERM; read -r _; for _ in 1 2 3 4 5; do rmdir \"$1\" 2>&- && exit; sleep 0.2; done"
 
 
@@ -96,8 +97,8 @@ def opened(host: Host) -> Iterator[Instance]:
             os.close(pipe)
 
 
-def remove_abandoned(host: Host) -> List[str]:
-    """Removes what a run left when its remover was killed with it, and returns warnings.
+def remove_abandoned(host: Host) -> Warnings:
+    """Removes the instances of earlier runs that were killed together with their remover process.
 
     The kernel refuses to remove an instance that a live run is reading.
     """
@@ -107,4 +108,4 @@ def remove_abandoned(host: Host) -> List[str]:
             with contextlib.suppress(OSError):
                 os.rmdir(host.path(f"{INSTANCES}/{name}"))
                 warnings.append(f"An earlier --blame had left tracing on. Removing {name} interrupted every CPU.")
-    return warnings
+    return Warnings(warnings)

@@ -21,7 +21,8 @@ _OFF_HOURS = "Do that before the workload starts."
 _LOCK = "Lock the workload's memory with mlockall()."
 _KEEP_MAPPED = "Every thread of a process shares its memory map: map memory at the start, and keep it."
 
-# Each reason follows the functions that show it. The first match counts, so a purpose comes before its means.
+# Each row has the kernel functions that show a reason, and then that reason's id, text and remedy. The first row that
+# matches counts, so a purpose (loading a module) is listed before the steps that it takes (unmapping memory).
 _BY_FUNCTION = (
     (
         "load_module init_module_from_file do_init_module do_free_init",
@@ -113,7 +114,7 @@ KERNEL_TIMER = Reason("kernel-timer", "set the kernel timer {}")
 TICK = Reason("tick", "ran the tick")
 TIMER_LIMIT = Reason("timer-limit", "reloaded the CPU's timer, with nothing due")
 DEVICE = Reason("device", "took {}")
-NMI = Reason("nmi", "took a non-maskable interrupt, for {}", "Stop perf and other profilers.")
+NMI = Reason("nmi", "took a non-maskable interrupt, for {}", remedies.STOP_PROFILERS)
 UNTOLD = Reason("untold", "got {}, from a sender that the trace does not show")
 MANY = Reason("many", "had further culprits, too many to list")
 
@@ -127,7 +128,7 @@ TICK_NEEDS = {
 
 
 def of(stack: Sequence[str], otherwise: Reason) -> Reason:
-    """The reason that the stack shows. Either way, it names the innermost function that has a purpose of its own."""
+    """The reason that the stack shows, or `otherwise`. Its `function` is the innermost that is not mere delivery."""
     known, function = _recognise(tuple(stack))
     return (known or otherwise.about(function))._replace(function=function)
 

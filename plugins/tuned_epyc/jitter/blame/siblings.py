@@ -54,7 +54,7 @@ class Siblings:
 
 
 def _idle_ns(host: Host) -> Dict[int, int]:
-    """Idle time is exact on a tickless CPU, where busy time is not on every kernel."""
+    """Reads idle time, because some kernels do not count the busy time of a tickless CPU exactly."""
     rows = (line.split() for line in (host.get("/proc/stat") or "").splitlines())
     step = clock.SECOND // os.sysconf("SC_CLK_TCK")
     return {int(row[0][3:]): (int(row[4]) + int(row[5])) * step for row in rows if row[0][3:].isdigit()}

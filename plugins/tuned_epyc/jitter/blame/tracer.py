@@ -1,25 +1,23 @@
-"""One run of --blame: turns tracing on, feeds its records to the judge, and turns it off."""
+"""One run of --blame: turns tracing on, has its records attributed, and turns it off."""
 
 import contextlib
 import math
-from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Dict, Iterator, Optional, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import clock, counters, facts, result
+from tuned_epyc.jitter import clock, counters, facts
 from tuned_epyc.jitter.blame import instance
 from tuned_epyc.jitter.blame.actors import Actors
-from tuned_epyc.jitter.blame.judge import Judge, Tenants
-from tuned_epyc.jitter.blame.ledger import Ledger
+from tuned_epyc.jitter.blame.attribution import Attributor, Interruption, Listener, MeasuredTasks
+from tuned_epyc.jitter.blame.culprits import Culprits
 from tuned_epyc.jitter.blame.records import Reader
-from tuned_epyc.jitter.blame.scene import Verdict
 from tuned_epyc.jitter.blame.siblings import Siblings
 from tuned_epyc.jitter.result import Blame
 
-Listener = Callable[[int, int, str], None]  # Gets the CPU, the raw time and the cause of each interruption.
-
-# A record is judged this long after its time. By then its task has run its program, and a module has shown its name.
-_HINDSIGHT_NS = clock.SECOND
+# A record is attributed this long after its time. By then a new task or module has shown its name in the trace.
+_DELAY_NS = clock.SECOND
 _MOST_BYTES = 1 << 19
 # How often to call update(). The sooner we look, the more culprits are still alive.
 STEP_S = 0.1
@@ -36,12 +34,14 @@ class Tracer:
         self._host, self._trace = host, trace
         self._facts = facts.read(host, cpus)
         self._calendar, self._reader, self._actors = clock.Calendar(), Reader(), Actors(host)
-        self._ledger = Ledger(self._calendar)
+        self._culprits = Culprits(self._calendar)
         self.cost = 0
 
-    def begin(self, tenants: Tenants, pairs: Sequence[Tuple[int, int]], listener: Listener) -> None:
+    def begin(self, measured: MeasuredTasks, pairs: Sequence[Tuple[int, int]], listener: Listener) -> None:
+        """Starts recording. Each pair is a measured CPU and its SMT sibling."""
         self._listener, self._siblings = listener, Siblings(self._host, pairs, self._calendar)
-        self._judge = Judge(self._actors, self._facts, tenants, "ipi_send_cpu" in self._trace.enabled, self._report)
+        sees_ipis = "ipi_send_cpu" in self._trace.enabled
+        self._attributor = Attributor(self._actors, self._facts, measured, sees_ipis, self._report)
         self._trace.record(True)
 
     def update(self) -> bool:
@@ -56,8 +56,8 @@ class Tracer:
         for record in records:
             self._actors.learn(record)
         is_behind = len(data) >= _MOST_BYTES
-        for record in self._reader.release((records[-1].at_ns if is_behind and records else now) - _HINDSIGHT_NS):
-            self._judge.take(record)
+        for record in self._reader.release((records[-1].at_ns if is_behind and records else now) - _DELAY_NS):
+            self._attributor.take(record)
         return is_behind
 
     def stop(self) -> None:
@@ -68,30 +68,23 @@ class Tracer:
         while self._read():
             pass
         for record in self._reader.release(math.inf):
-            self._judge.take(record)
-        self._judge.finish()
+            self._attributor.take(record)
+        self._attributor.finish()
 
     def result(self) -> Blame:
-        return Blame(self._ledger.culprits(), self._siblings.result(), self.cost, self._reader.lost)
+        return Blame(self._culprits.result(), self._siblings.result(), self.cost, self._reader.lost)
 
-    def warnings(self) -> List[str]:
-        found = [
-            f"This kernel cannot tell {what}."
-            for event, what in _CANNOT_TELL.items()
-            if event not in self._trace.enabled
-        ]
-        if self._reader.lost:
-            found.append(
-                f"The kernel traced faster than we could read, and {self._reader.lost:,} records were lost. "
-                "The culprits' counts are too low, and may be mixed up; the counts of each CPU are exact."
-            )
-        return found
+    def warnings(self) -> Warnings:
+        missing = [what for event, what in _CANNOT_TELL.items() if event not in self._trace.enabled]
+        lost = (
+            f"The kernel traced faster than we could read, and {self._reader.lost:,} records were lost. "
+            "The culprits' counts are too low, and may be mixed up; the counts of each CPU are exact."
+        )
+        return Warnings((f"This kernel cannot tell {what}." for what in missing), lost if self._reader.lost else None)
 
-    def _report(self, verdict: Verdict) -> None:
-        self._ledger.add(verdict)
-        actor, reason = verdict.origin
-        who = result.who(actor.process, actor.thread, [actor.pid], actor.unit)
-        self._listener(verdict.cpu, verdict.at_ns, f"{who} {reason.text}")
+    def _report(self, seen: Interruption) -> None:
+        self._culprits.add(seen)
+        self._listener(seen)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
-"""Sums the verdicts by culprit, in bounded memory."""
+"""Sums the interruptions by culprit, in bounded memory."""
 
 from typing import Dict, List, Set, Tuple
 
 from tuned_epyc.jitter.blame import reasons
 from tuned_epyc.jitter.blame.actors import Actor
-from tuned_epyc.jitter.blame.scene import Origin, Verdict
+from tuned_epyc.jitter.blame.attribution import Interruption, Origin
 from tuned_epyc.jitter.clock import Calendar
 from tuned_epyc.jitter.result import Culprit
 
@@ -13,7 +13,7 @@ MOST_CULPRITS, MOST_PIDS = 1000, 5
 _Key = Tuple[str, str, str, str]
 
 
-class _Account:
+class _Sum:
     def __init__(self, origin: Origin, first: str) -> None:
         self.origin, self.first, self.last_ns = origin, first, 0
         self.pids: List[int] = []
@@ -21,47 +21,49 @@ class _Account:
         self.interrupts = self.preemptions = 0
 
 
-class Ledger:
+class Culprits:
     """A program that runs again and again is one culprit, with several pids."""
 
     def __init__(self, calendar: Calendar) -> None:
         self._calendar = calendar
-        self._accounts: Dict[_Key, _Account] = {}
+        self._sums: Dict[_Key, _Sum] = {}
 
-    def add(self, verdict: Verdict) -> None:
-        origin = verdict.origin
-        if len(self._accounts) >= MOST_CULPRITS and _key(origin) not in self._accounts:
+    def add(self, seen: Interruption) -> None:
+        origin = seen.origin
+        if len(self._sums) >= MOST_CULPRITS and _key(origin) not in self._sums:
             origin = Origin(Actor(), reasons.MANY)
         key, pid = _key(origin), origin.actor.pid
-        if key not in self._accounts:
-            self._accounts[key] = _Account(origin, self._calendar.text(verdict.at_ns))
-        account = self._accounts[key]
-        account.last_ns = max(account.last_ns, verdict.at_ns)
-        account.cpus.add(verdict.cpu)
-        account.preemptions += verdict.is_preemption
-        account.interrupts += not verdict.is_preemption
-        if pid and pid not in account.pids and len(account.pids) < MOST_PIDS:
-            account.pids.append(pid)
+        if key not in self._sums:
+            self._sums[key] = _Sum(origin, self._calendar.text(seen.at_ns))
+        total = self._sums[key]
+        total.last_ns = max(total.last_ns, seen.at_ns)
+        total.cpus.add(seen.cpu)
+        if seen.is_preemption:
+            total.preemptions += 1
+        else:
+            total.interrupts += 1
+        if pid and pid not in total.pids and len(total.pids) < MOST_PIDS:
+            total.pids.append(pid)
 
-    def culprits(self) -> List[Culprit]:
-        found = [self._culprit(account) for account in self._accounts.values()]
+    def result(self) -> List[Culprit]:
+        found = [self._culprit(total) for total in self._sums.values()]
         return sorted(found, key=lambda culprit: (-culprit.interrupts - culprit.preemptions, culprit.first))
 
-    def _culprit(self, account: _Account) -> Culprit:
-        actor, reason = account.origin
+    def _culprit(self, total: _Sum) -> Culprit:
+        actor, reason = total.origin
         return Culprit(
             process=actor.process,
             thread=actor.thread,
-            pids=account.pids,
+            pids=total.pids,
             unit=actor.unit,
             id=reason.id,
             reason=reason.text,
             function=reason.function,
-            interrupts=account.interrupts,
-            preemptions=account.preemptions,
-            cpus=sorted(account.cpus),
-            first=account.first,
-            last=self._calendar.text(account.last_ns),
+            interrupts=total.interrupts,
+            preemptions=total.preemptions,
+            cpus=sorted(total.cpus),
+            first=total.first,
+            last=self._calendar.text(total.last_ns),
             remedy=reason.remedy,
         )
 
