@@ -49,7 +49,7 @@ class Ticking(Machine):
 
     def watch(self, seconds):
         places = preflight.place_watch(self, parse("8-9"), False)
-        return watch.watch(self, places, watch.Request(seconds * SECOND, 100, False))
+        return watch.watch(self, places, seconds * SECOND, 100, False)
 
 
 def busy_in_the_third_second(second, counts):

@@ -125,7 +125,7 @@ def _check_mode(args: argparse.Namespace, before: Optional[Result], is_watch: bo
 def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:
     for name in names:
         value = getattr(args, name)
-        if value is not None and value is not False:  # An `in` would take --max-us 0 for False.
+        if value is not None and value is not False:  # The value of --max-us 0 equals False, but was given.
             raise UserError(f"--{name.replace('_', '-')} has no effect on {what}", "Leave that option out.")
 
 
@@ -147,10 +147,10 @@ def _spin(host: Host, args: argparse.Namespace) -> Run:
 def _watch(host: Host, args: argparse.Namespace) -> Watch:
     # The metrics timer runs under every profile, and some profiles isolate nothing.
     places = preflight.place_watch(host, _cpus(host, args), may_be_empty=args.format == "prometheus")
-    request = watch.Request(_duration_ns(args), _events(args, places.measured), args.blame)
+    events = _events(args, places.measured)
     host.set_affinity(0, places.controller)
     warnings = _announce(host, args, "Watching", places.measured, preflight.check_watch(places))
-    found = watch.watch(host, places, request)
+    found = watch.watch(host, places, _duration_ns(args), events, args.blame)
     options.warn(found.warnings)
     return found._replace(warnings=Warnings(warnings, found.warnings))
 

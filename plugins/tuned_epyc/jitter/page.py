@@ -42,7 +42,7 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int]) -> st
     _table(body, "Culprits", summary.culprit_table(run), "words")
     for caption in summary.blame_captions(run):
         _add(body, "p", caption, "note")
-    _table(body, "Causes", _causes(run), "causes")
+    _table(body, "Causes", summary.cause_table(run), "causes")
     _table(body, "Each CPU", summary.cpu_table(run))
     _table(body, "Each CPU, before", summary.cpu_table(before) if before else [])
     events = summary.event_table(run)
@@ -88,14 +88,6 @@ def _charts(body: Element, series: Dict[str, Result]) -> None:
         _add(body, "h2", f"Timeline, {style}" if len(series) > 1 else "Timeline")
         _add(body, "p", caption, "note")
         body.append(charts.timeline(style, run, series.values()))
-
-
-def _causes(run: Result) -> summary.Table:
-    rows = [["Cause", "Count", "Time", "Where", "Remedy"]]
-    for cause in summary.causes(run):
-        took = summary.duration(cause.total_ns) if cause.total_ns else ""
-        rows.append([cause.name, f"{cause.times:,}", took, summary.cpu_names(cause.cpus), cause.remedy])
-    return rows
 
 
 def _table(body: Element, title: str, rows: summary.Table, style: str = "figures") -> None:

@@ -1,10 +1,10 @@
 """One spinning run: the sampler, with the kernel's counters read just before and just after."""
 
 import bisect
-import contextlib
 import os
 import time
 from array import array
+from contextlib import ExitStack
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
@@ -65,24 +65,21 @@ def measure(host: Host, program: str, request: Request, places: Places, blame: b
     tracker, log = Tracker(host, request.cpus, places.isolated), BlameLog(request.cpus)
     samplers = _samplers(host, program, request, places)
     pinned = Residents(host, request.cpus, places.isolated) if blame else None
-    with Progress(request.duration_ns) as progress, tracing(host, request.cpus, blame) as tracer:
-        with contextlib.ExitStack() as stack:
-            group = SamplerGroup([stack.enter_context(sampler) for sampler in samplers])
-            host.sleep(_WAIT_FOR_TICK_STOP_S)
-            started, calendar = clock.started(), Calendar()
-            tracker.begin(group.tids)
-            before = _snapshot(host, group)
-            if tracer and pinned:
-                tracer.begin(MeasuredTasks(set(group.tids.values()), pinned.includes), places.siblings, log.add)
-            stopped_early = _sample(group, tracker, tracer, progress)
-            if tracer:
-                tracer.stop()
-            after = _snapshot(host, group)
-            calendar.update()
-            tracker.end()
-            tallies = group.tallies()
+    with Progress(request.duration_ns) as progress, tracing(host, request.cpus, blame) as tracer, ExitStack() as stack:
+        group = SamplerGroup([stack.enter_context(sampler) for sampler in samplers])
+        host.sleep(_WAIT_FOR_TICK_STOP_S)
+        started, calendar = clock.started(), Calendar()
+        tracker.begin(group.tids)
+        before = _snapshot(host, group)
+        if tracer and pinned:
+            tracer.begin(MeasuredTasks(set(group.tids.values()), pinned.includes), places.siblings, log.add)
+        stopped_early = _sample(group, tracker, tracer, progress)
         if tracer:
-            tracer.drain()
+            tracer.stop()
+        after = _snapshot(host, group)
+        calendar.update()
+        tracker.end()
+        tallies = group.tallies()
     moved = {**_unpinned(before), **_unpinned(after)}
     errors = {**dict.fromkeys(places.offline, "it is offline"), **group.errors, **moved}
     known = facts.read(host, request.cpus)

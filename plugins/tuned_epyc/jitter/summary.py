@@ -4,23 +4,13 @@ import re
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import NO_WARNINGS, Warnings
-from tuned_epyc.jitter.result import CpuResult, Culprit, Result, Run, Sibling, Watch, WatchedCpu, who
+from tuned_epyc.jitter.result import Cause, CpuResult, Culprit, Result, Run, Sibling, Watch, WatchedCpu, who
 
 Table = List[List[str]]  # The first row has the titles. A table with no other row is not shown.
 
 MOST_CAUSES = 20
-
-
-class MergedCause(NamedTuple):
-    """One cause, summed over all CPUs."""
-
-    name: str
-    times: int
-    total_ns: int
-    cpus: CpuSet
-    remedy: str
 
 
 class _Measure(NamedTuple):
@@ -119,18 +109,21 @@ def event_table(run: Result) -> Table:
     return [row[:width] for row in [["CPU", "At (s)", "Length (ns)", "Time", "Cause"], *rows]]
 
 
-def causes(run: Result) -> List[MergedCause]:
-    """Merges equal causes across CPUs, and sorts the most frequent first."""
-    merged: Dict[Tuple[str, str], MergedCause] = {}
+def cause_table(run: Result) -> Table:
+    """Sums equal causes over the CPUs, and puts the most frequent first."""
+    groups: Dict[Tuple[str, str], List[Tuple[int, Cause]]] = {}
     for cpu in run.cpus:
         for cause in cpu.causes:
-            # A run that used --blame needs no advice to use it.
-            remedy = re.sub(r" ?`--blame`[^.]*\.", "", cause.remedy).strip() if run.blame else cause.remedy
-            old = merged.get((cause.name, cause.remedy)) or MergedCause(cause.name, 0, 0, NO_CPUS, remedy)
-            merged[cause.name, cause.remedy] = old._replace(
-                times=old.times + cause.times, total_ns=old.total_ns + (cause.total_ns or 0), cpus=old.cpus | {cpu.cpu}
-            )
-    return sorted(merged.values(), key=lambda cause: (-cause.times, cause.name))
+            groups.setdefault((cause.name, cause.remedy), []).append((cpu.cpu, cause))
+    times = {key: sum(cause.times for _, cause in group) for key, group in groups.items()}
+    rows = [["Cause", "Count", "Time", "Where", "Remedy"]]
+    for name, remedy in sorted(groups, key=lambda key: (-times[key], key[0])):
+        total_ns = sum(cause.total_ns or 0 for _, cause in groups[name, remedy])
+        where = cpu_names(frozenset(cpu for cpu, _ in groups[name, remedy]))
+        # A run that used --blame needs no advice to use it.
+        advice = re.sub(r" ?`--blame`[^.]*\.", "", remedy).strip() if run.blame else remedy
+        rows.append([name, f"{times[name, remedy]:,}", duration(total_ns) if total_ns else "", where, advice])
+    return rows
 
 
 def culprit_table(run: Result) -> Table:
@@ -216,10 +209,10 @@ def _rate(run: Result, count: int) -> float:
 
 
 def _cause_rates(run: Result) -> Dict[str, float]:
-    rates: Dict[str, float] = {}
-    for cause in causes(run):
-        rates[cause.name] = rates.get(cause.name, 0) + _rate(run, cause.times)
-    return rates
+    counts: Dict[str, int] = {}
+    for cause in (cause for cpu in run.cpus for cause in cpu.causes):
+        counts[cause.name] = counts.get(cause.name, 0) + cause.times
+    return {name: _rate(run, count) for name, count in counts.items()}
 
 
 def _change(name: str, before: float, after: float, show: Callable[[float], str]) -> List[str]:

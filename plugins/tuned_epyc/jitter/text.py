@@ -1,6 +1,7 @@
 """Renders a run or a watch as text for the terminal."""
 
-from typing import List, Optional
+import itertools
+from typing import Iterator, List, Optional
 
 from tuned_epyc.jitter import summary
 from tuned_epyc.jitter.result import Result
@@ -13,8 +14,8 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int], colou
     parts = [
         [terminal.paint(summary.heading(run), terminal.BOLD, colour), terminal.printable(summary.circumstances(run))],
         _table(summary.cpu_table(run), colour),
-        _causes(summary.causes(run), colour),
-        _culprits(summary.culprit_table(run)[1:], colour),
+        _section("Causes", _causes(summary.cause_table(run)[1:]), colour),
+        _section("Culprits", _culprits(summary.culprit_table(run)[1:]), colour),
         [line for caption in summary.blame_captions(run) for line in terminal.wrap(terminal.printable(caption))],
         _table(summary.event_table(run), colour),
         [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before))] if before else [],
@@ -35,25 +36,23 @@ def _table(rows: summary.Table, colour: bool) -> List[str]:
     return [terminal.paint(lines[0], terminal.BOLD, colour), *lines[1:]]
 
 
-def _causes(causes: List[summary.MergedCause], colour: bool) -> List[str]:
-    lines = [terminal.paint("Causes", terminal.BOLD, colour)] if causes else []
-    given = {""}
-    for cause in causes[: summary.MOST_CAUSES]:
-        took = f", {summary.duration(cause.total_ns)} in all" if cause.total_ns else ""
-        lines.append(terminal.printable(f"{cause.times:>9,}  {cause.name}, on {summary.cpu_names(cause.cpus)}{took}"))
-        if cause.remedy not in given:
-            lines += terminal.wrap(terminal.printable(cause.remedy), " " * 13, " " * 13)
-            given.add(cause.remedy)
-    return lines + _more(len(causes), "causes")
+def _causes(rows: summary.Table) -> Iterator[List[str]]:
+    """A remedy that several causes share is shown only under the first."""
+    shown = set()
+    for name, count, time, where, remedy in rows:
+        line = terminal.printable(f"{count:>9}  {name}, on {where}" + (f", {time} in all" if time else ""))
+        yield [line] if remedy in shown else [line, *terminal.wrap(terminal.printable(remedy), " " * 13, " " * 13)]
+        shown.add(remedy)
 
 
-def _culprits(culprits: List[List[str]], colour: bool) -> List[str]:
-    lines = [terminal.paint("Culprits", terminal.BOLD, colour)] if culprits else []
-    for sentence, remedy in culprits[: summary.MOST_CAUSES]:
-        lines += terminal.wrap(terminal.printable(f"{sentence} {remedy}"), "  ", "    ")
-    return lines + _more(len(culprits), "culprits")
+def _culprits(rows: summary.Table) -> Iterator[List[str]]:
+    return (terminal.wrap(terminal.printable(f"{sentence} {remedy}"), "  ", "    ") for sentence, remedy in rows)
 
 
-def _more(count: int, what: str) -> List[str]:
-    left = count - summary.MOST_CAUSES
-    return [f"and {left} rarer {what}; --format json has them all"] if left > 0 else []
+def _section(title: str, entries: Iterator[List[str]], colour: bool) -> List[str]:
+    """Shows the lines of the first entries, and says how many entries are left out."""
+    lines = [line for entry in itertools.islice(entries, summary.MOST_CAUSES) for line in entry]
+    left = len(list(entries))
+    if left:
+        lines.append(f"and {left} rarer {title.lower()}; --format json has them all")
+    return [terminal.paint(title, terminal.BOLD, colour), *lines] if lines else []

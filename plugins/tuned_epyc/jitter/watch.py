@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from typing import Dict, List, NamedTuple, Optional
+from typing import Dict, List, Optional
 
 from tuned_epyc.errors import NO_WARNINGS
 from tuned_epyc.host.system import Host
@@ -16,12 +16,6 @@ from tuned_epyc.jitter.result import Failure, Watch, WatchedCpu, WatchEvent, Wat
 
 SLOTS = 256
 _SEARCH_EVERY_NS = 10 * SECOND
-
-
-class Request(NamedTuple):
-    duration_ns: int
-    events: int
-    blame: bool
 
 
 class History:
@@ -97,17 +91,17 @@ class History:
 
 
 class _Watcher:
-    def __init__(self, host: Host, places: Places, request: Request, tracer: Optional[Tracer]) -> None:
-        self._host, self._places, self._tracer = host, places, tracer
+    def __init__(self, host: Host, places: Places, most_events: int, tracer: Optional[Tracer]) -> None:
+        self._host, self._tracer = host, tracer
         self._threads = residents.Residents(host, places.measured, places.isolated)
         self._calendar, self.started = Calendar(), clock.started()
-        self._descriptions: Dict[str, str] = {}
+        self._descriptions: Dict[str, str] = {}  # These are kept for an IRQ that goes away during the watch.
         if tracer:
             tracer.begin(MeasuredTasks(self._threads, self._threads.includes), places.siblings, self._blame)
         self._began_ns = self._read_ns = self._searched_ns = clock.now()
         self._irqs, self._softirqs = counters.read(host)
         self._histories = {
-            cpu: History(self._began_ns, self._calendar, request.events, request.blame) for cpu in places.measured
+            cpu: History(self._began_ns, self._calendar, most_events, bool(tracer)) for cpu in places.measured
         }
 
     @property
@@ -131,7 +125,6 @@ class _Watcher:
         self._read()
         if self._tracer:
             self._tracer.stop()
-            self._tracer.drain()
 
     def _read(self) -> None:
         since_ns, self._read_ns = self._read_ns, clock.now()
@@ -157,10 +150,8 @@ class _Watcher:
         return [self._cpu(cpu, self._histories[cpu], known[cpu], workloads[cpu]) for cpu in sorted(cpus)]
 
     def _cpu(self, cpu: int, seen: History, known: facts.Facts, workload: Optional[str]) -> WatchedCpu:
-        seconds = self.duration_ns / SECOND
-        evidence = causes.Evidence(
-            seconds, None, seen.irqs, self._descriptions, seen.softirqs, {}, seen.preemptions, known
-        )
+        seconds, names = self.duration_ns / SECOND, self._descriptions
+        evidence = causes.Evidence(seconds, None, seen.irqs, names, seen.softirqs, {}, seen.preemptions, known)
         return WatchedCpu(
             cpu=cpu,
             workload=workload,
@@ -175,10 +166,10 @@ class _Watcher:
         )
 
 
-def watch(host: Host, places: Places, request: Request) -> Watch:
-    with Progress(request.duration_ns) as progress, tracing(host, places.measured, request.blame) as tracer:
-        watcher = _Watcher(host, places, request, tracer)
-        watcher.run(request.duration_ns, progress)
+def watch(host: Host, places: Places, duration_ns: int, most_events: int, blame: bool) -> Watch:
+    with Progress(duration_ns) as progress, tracing(host, places.measured, blame) as tracer:
+        watcher = _Watcher(host, places, most_events, tracer)
+        watcher.run(duration_ns, progress)
     cpus = watcher.cpus()
     gone = (places.measured | places.offline) - {cpu.cpu for cpu in cpus}
     return Watch(
@@ -186,7 +177,7 @@ def watch(host: Host, places: Places, request: Request) -> Watch:
         hostname=os.uname().nodename,
         kernel=os.uname().release,
         profile=places.profile,
-        stopped_early=watcher.duration_ns < request.duration_ns,
+        stopped_early=watcher.duration_ns < duration_ns,
         duration_ns=watcher.duration_ns,
         cpus=cpus,
         unmeasured=[Failure(cpu, "it is offline") for cpu in sorted(gone)],

@@ -57,9 +57,8 @@ class _CpuState:
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self.pending: Optional[Interruption] = (
-            None  # The latest interrupt. The records that follow may explain it better.
-        )
+        # The latest interrupt is held back, because the records that follow may explain it better.
+        self.pending: Optional[Interruption] = None
         self.woken: Recent[int, Origin] = Recent(64)  # By tid: who woke each task that has not run yet.
         self.work: Optional[Origin] = None  # The kernel work that was last queued here.
         self.tick_need = "NONE"

@@ -89,7 +89,10 @@ class Tracer:
 
 @contextlib.contextmanager
 def tracing(host: Host, cpus: CpuSet, wanted: bool) -> Iterator[Optional[Tracer]]:
-    """Turning a tracepoint on or off patches the kernel's code, which interrupts every CPU. We count how often."""
+    """Inside `with`, call the tracer's begin(), then update() every STEP_S, then stop(). Read its result afterwards.
+
+    Turning a tracepoint on or off patches the kernel's code, which interrupts every CPU. The tracer's cost counts that.
+    """
     if not wanted:
         yield None
         return
@@ -99,6 +102,7 @@ def tracing(host: Host, cpus: CpuSet, wanted: bool) -> Iterator[Optional[Tracer]
         turning_on = _calls_since(host, before, cpus)
         tracer = Tracer(host, cpus, trace)
         yield tracer
+        tracer.drain()
         before, _ = counters.read(host)
     turning_off = _calls_since(host, before, cpus)
     tracer.cost = max((count + turning_on.get(cpu, 0) for cpu, count in turning_off.items()), default=0)
