@@ -11,6 +11,8 @@ AVAHI = "avahi-daemon.service avahi-daemon.socket"
 RESTORED = ("masked", "boot entry", "unit ", "/proc/sys/vm/", "/sys/devices/system/node/", "/run/tuned-epyc/")
 # No profile sets these. The kernel works them out at each boot, from its free memory and from transparent_hugepage=.
 SET_AT_BOOT = {"/proc/sys/vm/min_free_kbytes", "/proc/sys/vm/user_reserve_kbytes", "/proc/sys/vm/admin_reserve_kbytes"}
+# The old profile lacks these, so they wait for the restart of TuneD that the changelog asks for.
+NEW_SYSCTLS = {"sysctl.vm.compaction_proactiveness", "sysctl.vm.compact_unevictable_allowed"}
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +32,15 @@ def test_the_old_release_boots_with_a_service_that_its_generator_masked(guest, u
     assert {originals[name] for name in AVAHI.split()} == {"unmasked unstarted"}
 
 
-def test_the_upgrade_moves_nothing_and_leaves_no_part_of_the_generator(guest):
+def test_the_upgrade_moves_nothing_and_removes_the_generator(guest):
     guest.run("systemctl stop irqbalance")  # It moves IRQs by itself.
     pid, before = steps.start(guest, "pinned", "taskset -c 5 sleep infinity"), steps.snapshot(guest)
     guest.install_ours()
     assert out(guest, "epyc-tune --version") != "epyc-tune 1.3.0"
     assert out(guest, "epyc-tune apply --after-tuned") == "Nothing to change."
     assert (steps.differences(before, steps.snapshot(guest)), steps.affinity(guest, pid)) == ({}, "5")
-    verify(guest, 0)
-    assert out(guest, "ls /var/lib/tuned-epyc /run/tuned-epyc.* /usr/lib/systemd/*/tuned-epyc-* || :").split()[1:] == [
-        "boot.json"
-    ]
+    assert steps.failed(verify(guest, 1)) == NEW_SYSCTLS
+    assert out(guest, "ls /usr/lib/systemd/*/tuned-epyc-* || :") == ""
     guest.run("systemctl stop pinned && systemctl start irqbalance")
     guest.checkpoint("upgraded")
 

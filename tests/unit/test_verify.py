@@ -196,15 +196,6 @@ def test_without_root_verify_finishes_although_tuneds_own_file_is_closed(booted,
     assert (status, checks["boot.entry"].status) == (0, expected)
 
 
-def test_a_sysctl_that_an_upgrade_brought_is_advice_until_tuned_loads_the_profile(booted):
-    host, check_id = booted(), "sysctl.vm.compaction_proactiveness"
-    host.put("/proc/sys/vm/compaction_proactiveness", "20")
-    assert failure(host, check_id).actual == "20"
-    os.utime(host.path(published.PLAN), (0, 0))
-    status, checks = verdict(host)
-    assert (status, checks[check_id].status) == (0, "advice")
-
-
 def test_a_failure_outranks_a_pending_reboot(booted):
     host = booted("epyc-eda")
     activate(host, LOWLATENCY)

@@ -1,15 +1,14 @@
 """Checks the merged profile's [sysctl], [sysfs] and [vm] sections against the kernel."""
 
-import os
 import re
 from typing import List, Optional
 
 from tuned_epyc import cmdline
-from tuned_epyc.bridge import published, sysctl_files
+from tuned_epyc.bridge import sysctl_files
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.bridge.sysctl_files import Line, path_of, plain
 from tuned_epyc.host.system import Host
-from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, none_of, unavailable
+from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
 from tuned_epyc.verify.values import meets
 
 _THP = "/sys/kernel/mm/transparent_hugepage"
@@ -18,8 +17,6 @@ _THP_OPTIONS = {
     "transparent_hugepages": "enabled",
     "transparent_hugepage.defrag": "defrag",
 }
-# Release 1.3.0 did not set these. An upgrade restarts nothing, so they must not fail a host until TuneD has seen them.
-_NEWER = ("vm.compaction_proactiveness", "vm.compact_unevictable_allowed")
 
 
 def checks(host: Host, active: Active, pending: bool) -> List[Check]:
@@ -47,16 +44,8 @@ def _sysctl(host: Host, name: str, expected: str) -> Check:
     if replayed:
         fix = "Run `systemctl restart tuned`. `sysctl --system` applies that file over the profile."
         return Check(check_id, FAILED, expected, f"{actual}, set by {replayed}", fix)
-    if not good and name in _NEWER and _was_upgraded(host):
-        fix = "The upgraded profile sets this. Run `systemctl restart tuned`, or reboot."
-        return Check(check_id, ADVICE, expected, actual, fix)
     fix = f"Run `sysctl -w {name}='{expected.lstrip('<>')}'`, and find what changed the value."
     return judged(check_id, good, expected, actual, fix)
-
-
-def _was_upgraded(host: Host) -> bool:
-    """Whether this package was installed after TuneD last loaded the profile."""
-    return host.exists(published.PLAN) and os.stat(__file__).st_ctime > os.stat(host.path(published.PLAN)).st_mtime
 
 
 def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
