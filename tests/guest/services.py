@@ -49,9 +49,13 @@ def threads(guest, unit):
     return {name: (cpus, int(priority)) for name, cpus, priority in map(str.split, rows)}
 
 
-def boot_with_workload(guest, settings=""):
-    """From the install to a verified reboot into epyc-lowlatency, with the workload feed. Returns verify's checks."""
-    guest.install_ours()
+def boot_with_workload(guest, settings="", commit=None):
+    """From the install to a verified reboot into epyc-lowlatency, with the workload feed. Returns verify's checks.
+    With `commit`, it installs that earlier release."""
+    if commit:
+        steps.install_release(guest, commit)
+    else:
+        guest.install_ours()
     steps.configure_lowlatency(guest, settings)
     guest.write("/usr/local/bin/vendor", SERVICE)
     guest.write("/etc/systemd/system/feed.service", UNIT.format("/usr/local/bin/vendor hot log", ""))
