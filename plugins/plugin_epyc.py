@@ -1,6 +1,6 @@
 """The TuneD plugin [epyc]: publishes the plan and installs its boot arguments. epyc-tune.service does the rest."""
 
-from typing import Any, Dict
+from typing import Any, Dict, Iterable
 
 import tuned.logs
 
@@ -8,20 +8,20 @@ import tuned.logs
 from tuned.plugins import base
 from tuned.units import manager
 
+# A daemon that refused our profile before an upgrade still holds that release's library. Each hook is imported by name
+# so that, if one is missing there, TuneD skips this plugin. A failure in a later call would end its tuning thread.
+from tuned_epyc.bridge.hooks import activate, deactivate, finish_rollback, hand_over, read_originals, verify
+
 log = tuned.logs.get()
-
-try:
-    from tuned_epyc.bridge import hooks
-
-    # Naming the newest hook here makes older modules fail now, and not later in TuneD's tuning thread.
-    from tuned_epyc.bridge.hooks import hand_over, profile_being_replaced
-except ImportError:
-    # A daemon that refused our profile before an upgrade still holds the old modules. TuneD would only log the error.
-    log.console("The profile is not fully applied: TuneD has an older epyc plugin. Run `systemctl restart tuned`.")
-    raise
 
 _FULL_ROLLBACK = 2
 _create_instances = manager.Manager.create
+
+
+def _tell(warnings: Iterable[str]) -> None:
+    """tuned-adm shows only this level of the log on the terminal."""
+    for warning in warnings:
+        log.console(warning)
 
 
 def _hand_over_and_create(self: Any, units: Dict[str, Any]) -> Any:
@@ -29,8 +29,7 @@ def _hand_over_and_create(self: Any, units: Dict[str, Any]) -> Any:
     profiles of ours, or from a switch that TuneD will refuse. No plugin of ours runs after that. So this wraps the
     daemon's first step with a profile that has loaded, which comes before any plugin reads an original value."""
     if not any(unit.type == "epyc" and unit.enabled for unit in units.values()):
-        for message in hand_over():
-            log.console(message)
+        _tell(hand_over())
     return _create_instances(self, units)
 
 
@@ -48,23 +47,20 @@ class EpycPlugin(base.Plugin):
         """Runs before any plugin applies anything, and must not raise."""
         instance._has_static_tuning = True
         instance._has_dynamic_tuning = False
-        instance.dirty_limits = hooks.dirty_limits()
-        instance.replaced = profile_being_replaced()
+        instance.originals = read_originals()
         instance.rolled_back = False
 
     def _instance_apply_static(self, instance: Any) -> None:
+        expand = self._variables.expand
         try:
-            messages = hooks.activate(self._variables.expand(instance.options["plan"]), self._variables.expand)
-            messages += hooks.remember(instance.replaced)
+            _tell(activate(expand(instance.options["plan"]), expand, instance.originals))
         except Exception as error:
             # TuneD would only log the exception, and tuned-adm would report success.
-            messages = [f"The profile is not fully applied: {error}. Run epyc-verify."]
-        for message in messages:
-            log.console(message)
+            log.console(f"The profile is not fully applied: {error}. Run epyc-verify.")
 
     def _instance_verify_static(self, instance: Any, ignore_missing: bool, devices: Any = None) -> bool:
         """TuneD 2.10 passes no devices."""
-        faults = hooks.verify()
+        faults = verify()
         for line in faults:
             log.error(line)
         return not faults
@@ -73,14 +69,10 @@ class EpycPlugin(base.Plugin):
         """`rollback` is a bool up to TuneD 2.20, and a level in later versions. At shutdown it is not a full rollback,
         and the tuning stays."""
         instance.rolled_back = rollback is True or rollback == _FULL_ROLLBACK
-        for message in hooks.deactivate() if instance.rolled_back else []:
-            log.console(message)
+        if instance.rolled_back:
+            _tell(deactivate())
 
     def _instance_cleanup(self, instance: Any) -> None:
         """Runs after every plugin has rolled back."""
         if instance.rolled_back:
-            for message in hooks.restore_dirty_limits(instance.dirty_limits):
-                log.console(message)
-            # Without D-Bus, a profile is chosen by writing its name and restarting. The new daemon never loads us.
-            for message in hand_over() if hooks.names_other_profile() else []:
-                log.console(message)
+            _tell(finish_rollback(instance.originals))

@@ -213,7 +213,7 @@ def test_a_configuration_that_cannot_be_read_fails(host):
 
 def test_installing_touches_only_generated_entries_and_outlasts_grub_mkconfig(host):
     host.put(GRUB, host.read(GRUB).replace(" $tuned_params", "").replace('set tuned_params="a=1 b"\n', ""))
-    assert loaders.install(host, ["c=1", "memmap=4G$8G"]) == ["Reboot to finish, then run epyc-verify."]
+    assert loaders.install(host, ["c=1", "memmap=4G$8G"]) == ("Reboot to finish, then run epyc-verify.",)
     ours = SECTION.format(r"c=1 memmap=4G\$8G")
     assert host.read(GRUB) == HEADER.replace("DEFAULT", "0").replace('set tuned_params="a=1 b"\n', ours) + MENU
     assert next_boot(host) == ["new", "c=1", "memmap=4G$8G"]

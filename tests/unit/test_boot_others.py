@@ -66,12 +66,12 @@ def test_the_arguments_are_installed_outlast_a_kernel_upgrade_and_are_taken_out(
     upgrade, source = set_up(host, kind), host.read(SOURCE) if has_source else None
     if not has_source:
         host.remove(SOURCE)
-    assert activate(host, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
+    assert activate(host, "epyc-hpc") == ("Reboot to finish, then run epyc-verify.",)
     assert (next_boot(host), verdict(host)[0]) == (OWN + HPC, 3)
     reboot(host)
     upgrade("6.2")
     assert (next_boot(host), verdict(host)[1]["boot.entry"].status, verdict(host)[0]) == (OWN + HPC, "passed", 0)
-    assert leave(host) == []
+    assert leave(host) == ()
     upgrade("6.3")  # The running kernel still has the arguments.
     assert next_boot(host) == OWN
     assert "iommu" not in str(boot_files(host))
@@ -182,12 +182,13 @@ def test_a_count_of_huge_pages_stays_with_its_size(host, kind, own, fault):
 
 
 @pytest.mark.parametrize("kind", ["entries", "image", "proxmox"])
-def test_arguments_that_release_1_3_only_recorded_are_pending_once_they_are_installed(host, kind):
+def test_arguments_that_an_earlier_boot_only_recorded_are_installed(host, kind):
     set_up(host, kind)
     boot_record.note_installed(host, HPC, host.machine)
     host.put("/proc/sys/kernel/random/boot_id", "later")
-    activate(host, "epyc-hpc")
-    assert verdict(host)[0] == 3
+    assert "Reboot to finish" in activate(host, "epyc-hpc")[-1]
+    reboot(host)
+    assert verdict(host)[0] == 0
 
 
 def test_systemd_boots_own_default_is_judged(host):
@@ -266,7 +267,7 @@ def test_under_secure_boot_the_command_that_is_given_signs_the_addon_once(host):
     assert (status, said.endswith(checks["boot.entry"].fix)) == (1, True)
     host.run(*shlex.split(re.search("`(ukify .*?)`", said).group(1)))
     for _ in range(2):
-        assert activate(host, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
+        assert activate(host, "epyc-hpc") == ("Reboot to finish, then run epyc-verify.",)
         assert verdict(host)[0] == 3
         leave(host)
         assert next_boot(host) == OWN
@@ -340,7 +341,7 @@ def test_with_rpm_ostree_tuned_installs_the_arguments_and_we_read_them(ostree):
     kargs, before = OWN + HPC, ostree.read(GRUB)
     fake_loaders.rpm_ostree(ostree, kargs)
     assert load(ostree, "epyc-hpc").options("bootloader")["grub2_cfg_file"] != "/dev/null"
-    assert activate(ostree, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
+    assert activate(ostree, "epyc-hpc") == ("Reboot to finish, then run epyc-verify.",)
     assert verdict(ostree)[0] == 3
     roll_back_for_off()
     assert (kargs, tuned_variable.arguments(ostree), ostree.read(GRUB)) == (OWN + HPC, HPC, before)
@@ -364,7 +365,7 @@ def test_with_bootc_alone_a_staged_deployment_is_pending_and_then_its_entry_is_r
     ostree.tools["bootc"] = lambda *words: (calls.append(words), ostree.put("/run/ostree/staged-deployment", ""), OK)[2]
     ostree.put("/boot/loader/entries/ostree-9.conf", "version 9\noptions ro")
     ostree.put("/run/ostree/staged-deployment", "")
-    assert activate(ostree, "epyc-hpc") == ["Reboot to finish, then run epyc-verify."]
+    assert activate(ostree, "epyc-hpc") == ("Reboot to finish, then run epyc-verify.",)
     status, checks = verdict(ostree)
     assert (status, checks["boot.entry"].status) == (3, "unavailable")
     ostree.remove("/run/ostree/staged-deployment")

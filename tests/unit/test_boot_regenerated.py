@@ -17,7 +17,7 @@ from tuned_host import GRUB, activate, load, next_boot, reboot, roll_back_for_of
 DEFAULTS = "/etc/default/grub"
 CLOUD = "/etc/default/grub.d/50-cloudimg-settings.cfg"
 HPC = ["iommu=pt", "tsc=nowatchdog"]
-REBOOT = ["Reboot to finish, then run epyc-verify."]
+REBOOT = ("Reboot to finish, then run epyc-verify.",)
 NEW_ENTRY = "id-5.14.0-500"
 
 
@@ -34,7 +34,7 @@ def regenerate(host):
 
 
 def leave(host):
-    assert roll_back_for_off() == []
+    assert roll_back_for_off() == ()
     load(host, "")
 
 

@@ -231,7 +231,7 @@ def test_a_dirty_limit_that_cannot_be_restored_does_not_stop_the_other(tuned):
     for path in limits:
         tuned.put(path, "0")
     with failing(tuned, "write", "/proc/sys/vm/dirty_ratio"):
-        (message,) = hooks.restore_dirty_limits(limits)
+        (message,) = hooks.finish_rollback(hooks.Originals("", limits))
     assert "/proc/sys/vm/dirty_ratio" in message
     assert tuned.read("/proc/sys/vm/dirty_background_ratio") == "10"
 

@@ -66,6 +66,20 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
+def test_what_runs_in_tuned_is_imported_at_once():
+    """The daemon outlives an upgrade. A later import would mix the modules of two releases, or find none."""
+    loaded, waiting = set(), {"bridge.hooks"}
+    while waiting:
+        loaded |= waiting
+        waiting = {name for module in waiting for name in imports(MODULES[module].read_text())} - loaded
+    nodes = [(module, node) for module in loaded for node in ast.walk(ast.parse(MODULES[module].read_text()))]
+    late = [
+        (module, node) for module, node in nodes if isinstance(node, (ast.Import, ast.ImportFrom)) and node.col_offset
+    ]
+    assert "machine.hwloc" in loaded
+    assert [module for module, node in late if imports(ast.unparse(node))] == []
+
+
 @pytest.mark.parametrize(
     ("module", "source", "expected"),
     [

@@ -6,8 +6,9 @@ import pytest
 
 from machines import M32, epyc_tune, machine, plan_for
 from planner import lstopo, planned, refused, snapshot, warned
-from tuned_epyc.machine import complaints, doubts, generations, hwloc, stored
+from tuned_epyc.machine import generations, hwloc, stored
 from tuned_epyc.machine.model import Processor
+from tuned_epyc.planning.warnings import about_topology
 
 
 def epyc(family, model):
@@ -40,8 +41,8 @@ def test_zen_6_has_the_kernels_models():
 @pytest.mark.parametrize("shape, noun", [({"sockets": 2}, "sockets"), ({"nodes": 2}, "NUMA nodes")])
 def test_an_l3_lies_in_one_socket_and_one_node(shape, noun):
     real = machine(ccxs=1, cores=2, threads=1, **shape)
-    assert doubts.about(real) == []
-    assert warned(doubts.about(real._replace(ccxs=(real.online,))), "CPUs 0-3", f"across {noun}", "ccx_map")
+    assert about_topology(real) == ()
+    assert warned(about_topology(real._replace(ccxs=(real.online,))), "CPUs 0-3", f"across {noun}", "ccx_map")
 
 
 def test_a_capture_of_a_milan_guest_with_one_l3(tmp_path):
@@ -98,7 +99,7 @@ def test_a_complaint_about_a_capture_is_passed_on(tmp_path):
 
 def test_plain_and_framed_complaints_each_take_one_line():
     stderr = "Ignoring a device.\n*****\n* Bad\n*\n* cache.\n*****\nIgnoring a device.\nIgnoring a node."
-    assert complaints.parse(stderr) == ("Ignoring a device.", "Bad cache.", "Ignoring a node.")
+    assert hwloc.warnings_in(stderr) == ("Ignoring a device.", "Bad cache.", "Ignoring a node.")
 
 
 def test_a_topology_that_was_stored_without_complaints_still_opens():

@@ -69,25 +69,20 @@ def test_a_failure_while_applying_reaches_the_terminal(host, plugin):
     assert message.startswith("The profile is not fully applied: the variable epyc_plan holds no plan")
 
 
-@pytest.mark.parametrize("has_hooks", [False, True])
-def test_a_daemon_that_holds_an_earlier_releases_modules_says_to_restart_it(monkeypatch, request, has_hooks):
-    import tuned.logs
+@pytest.mark.parametrize("hook", ["activate", "deactivate", "finish_rollback", "hand_over", "read_originals", "verify"])
+def test_a_library_that_lacks_a_hook_fails_the_import_before_the_daemon_is_changed(monkeypatch, request, hook):
+    """TuneD skips a plugin that it cannot import."""
+    from tuned.units.manager import Manager
 
-    told = []
-    monkeypatch.setattr(tuned.logs, "get", lambda: SimpleNamespace(console=told.append))
-    monkeypatch.delattr("tuned_epyc.host.system.RUN_FOLDER")
-    monkeypatch.delattr(hooks, "profile_being_replaced")
-    for name in () if has_hooks else ("hooks", "published"):
-        monkeypatch.delattr(f"tuned_epyc.bridge.{name}")
-        monkeypatch.delitem(sys.modules, f"tuned_epyc.bridge.{name}")
-    with pytest.raises(ImportError):
+    monkeypatch.delattr(hooks, hook)
+    with pytest.raises(ImportError, match=hook):
         request.getfixturevalue("plugin")
-    assert "`systemctl restart tuned`" in told[0]
+    assert Manager.create.__module__ == __name__
 
 
 @pytest.mark.parametrize("devices", [(), (set(),)], ids=["TuneD 2.10", "later"])
-def test_tuned_adm_verify_runs_ours_on_every_version(plugin, monkeypatch, devices):
-    monkeypatch.setattr(hooks, "verify", list)
+def test_tuned_adm_verify_runs_ours_on_every_version(host, plugin, devices):
+    host.tools["epyc-verify"] = lambda: process.Result(0, "", "")
     assert plugin._instance_verify_static(None, False, *devices) is True
 
 

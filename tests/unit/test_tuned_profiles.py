@@ -1,11 +1,14 @@
 """Our profiles and function, read by TuneD's real loader."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from fake_host import busy_host
-from machines import M32, plan_for
+from machines import M32, ROOT, plan_for
 from tuned_epyc.bootloader import tuned_variable
-from tuned_epyc.bridge import children, hooks, published
+from tuned_epyc.bridge import active_profile, hooks, published
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.reconciler import life_cycle
 from tuned_host import GRUB, SITE_PROFILES, activate, install, load, next_boot, reboot, roll_back_for_off, write_entry
@@ -46,6 +49,13 @@ def test_the_latency_limit_is_always_defined_and_zero_only_for_polling(host, set
 @pytest.mark.parametrize(("settings", "expected"), [("", {}), ("hugepages = 8", {"transparent_hugepages": "never"})])
 def test_kvm_host_turns_thp_off_only_with_huge_pages(host, settings, expected):
     assert load(host, "epyc-kvm-host", settings).options("vm") == expected
+
+
+def test_the_profiles_use_only_fields_that_the_daemon_of_an_earlier_release_answers():
+    """Such a daemon rolls back before it reloads the profile. A refusal would then leave the host untuned."""
+    text = "".join(path.read_text() for path in Path(ROOT).glob("profiles/*/tuned.conf"))
+    answered_since_1_3 = {"plan", "housekeeping", "isolated", "cmdline", "latency", "grub_config", "if_hugepages"}
+    assert {"plan"} < set(re.findall(r"\$\{f:epyc:(\w+)", text)) <= answered_since_1_3
 
 
 def test_a_refusal_carries_the_cause_and_the_fix(host):
@@ -121,10 +131,10 @@ def test_the_dirty_limit_that_was_in_force_comes_back(host, ratio, size):
     paths = ["/proc/sys/vm/dirty_ratio", "/proc/sys/vm/dirty_bytes"]
     for path, value in zip(paths, (ratio, size)):
         host.put(path, value)
-    limits = hooks.dirty_limits()
+    originals = hooks.read_originals()
     for path in paths:
         host.put(path, "0")
-    hooks.restore_dirty_limits(limits)
+    hooks.finish_rollback(originals)
     assert [host.read(path) for path in paths] == [ratio, size]
 
 
@@ -157,4 +167,4 @@ def test_a_setting_in_a_childs_variables_is_not_ignored_in_silence(host, variabl
     fix = " has no effect on the plan. Set it in /etc/tuned/epyc-lowlatency-variables.conf."
     expected = [start + fix for start in ignored]
     assert [message for message in activate(host, "site") if "no effect" in message] == expected
-    assert children.base_of(host, "site") == ("epyc-lowlatency", expected)
+    assert active_profile.base_of(host, "site") == ("epyc-lowlatency", tuple(expected))

@@ -86,7 +86,7 @@ def daemon_variables(packed_plan):
 
 
 def start_plugin(packed_plan):
-    return hooks.activate(packed_plan, daemon_variables(packed_plan).expand)
+    return hooks.activate(packed_plan, daemon_variables(packed_plan).expand, hooks.read_originals())
 
 
 def _controller():
@@ -120,7 +120,7 @@ def roll_back_for_off():
 
 
 def pack(plan):
-    return hooks.pack(last_good.Loaded(plan, "", None))
+    return last_good.Loaded(plan, "", None).packed()
 
 
 def next_boot(host):

@@ -45,10 +45,8 @@ Record = Dict[str, Addition]
 
 
 def read(host: Host) -> Record:
-    text, fix = (
-        host.read_if_present(PATH),
-        f"Take our arguments out of {SOURCE} and the entries by hand, and delete it.",
-    )
+    text = host.read_if_present(PATH)
+    fix = f"Take our arguments out of {SOURCE} and the entries by hand, and delete it."
     return {} if text is None else stored_json.load(text, _from_json, PATH, "record of boot arguments", fix)
 
 

@@ -68,9 +68,8 @@ def install(host: Host, partition: str, arguments: List[str]) -> None:
         try:
             output_of(host, "ukify", "build", "--cmdline=" + " ".join(arguments), f"--output={BUILT}")
         except OSError as error:
-            raise UserError(
-                str(error), "Install systemd-ukify if it is missing, and run `systemctl restart tuned`."
-            ) from None
+            fix = "Install systemd-ukify if it is missing, and run `systemctl restart tuned`."
+            raise UserError(str(error), fix) from None
         if arguments_in(host, BUILT) != arguments:
             raise UserError(f"ukify did not put the arguments in {BUILT}", "Reinstall systemd-ukify, and try again.")
     host.save(partition + OURS, host.read_exactly(BUILT))

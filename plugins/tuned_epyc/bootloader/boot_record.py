@@ -4,7 +4,7 @@ import json
 from typing import Any, List, NamedTuple, Set
 
 from tuned_epyc import stored_json
-from tuned_epyc.errors import FAULTS, one_line
+from tuned_epyc.errors import FAULTS, NO_WARNINGS, Warnings, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 
@@ -29,13 +29,13 @@ def read(host: Host) -> Record:
     return _NONE if damage(host) else _load(host)
 
 
-def damage(host: Host) -> List[str]:
-    """Returns a message if the record cannot be read."""
+def damage(host: Host) -> Warnings:
+    """Warns if the record cannot be read."""
     try:
         _load(host)
     except FAULTS as error:
-        return [one_line(error)]
-    return []
+        return Warnings(one_line(error))
+    return NO_WARNINGS
 
 
 def _load(host: Host) -> Record:
@@ -58,11 +58,6 @@ def note_installed(host: Host, arguments: List[str], topology: Topology) -> None
         earlier_machine = old.machine if old.machine != machine else ""
         new = Record(arguments, boot, "", sorted(still_running(host)), machine, earlier_machine)
     _write(host, old, new)
-
-
-def note_changed(host: Host) -> None:
-    old = read(host)
-    _write(host, old, old._replace(changed_in=host.boot_id()))
 
 
 def note_withdrawn(host: Host) -> None:

@@ -26,7 +26,7 @@ def platform(host: Host) -> str:
 
 def find_config(host: Host) -> Optional[str]:
     """The configuration that GRUB boots from, even if that is damaged or has been deleted."""
-    order = tuned_variable.CONFIGS[1:2] * (platform(host) == "efi") + tuned_variable.CONFIGS
+    order = (tuned_variable.EFI_CONFIG, *tuned_variable.CONFIGS) if platform(host) == "efi" else tuned_variable.CONFIGS
     signs = [os.path.dirname(path) for path in host.glob("/boot/grub*/*/normal.mod")]  # grub-install makes these.
     # RHEL's signed GRUB has no modules on the disk, but tells the kernel from which disk it was read.
     if "BOOT_IMAGE=(hd" in (host.get("/proc/cmdline") or ""):
@@ -110,7 +110,7 @@ class Grub(Loader):
 
     def _menu(self) -> grub_menu.Menu:
         host, folder = self.host, os.path.dirname(self.path)
-        repair = f"grub{'2' * (folder != '/boot/grub')}-mkconfig -o {self.path}"
+        repair = f"{'grub' if folder == '/boot/grub' else 'grub2'}-mkconfig -o {self.path}"
         parser, entries = functools.partial(parse, host, repair), functools.partial(bls.in_order, host)
         files = grub_menu.Files(folder, host.read_if_present, platform(host), parser, entries)
         return read_menu(host, files, self.path, repair)

@@ -45,7 +45,7 @@ class Menu:
 
     def expand(self, words: List[str]) -> List[str]:
         # Every feature_ variable that a configuration asks about has been set since GRUB 2.02.
-        return grub_script.expand(words, lambda name: self.variables.get(name, "y" * name.startswith("feature_")))
+        return grub_script.expand(words, lambda n: self.variables.get(n, "y" if n.startswith("feature_") else ""))
 
     def run(self, commands: List[Command], path: str, is_sure: bool = True) -> None:
         for command in commands:

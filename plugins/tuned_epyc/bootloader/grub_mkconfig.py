@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional
 
 from tuned_epyc import cmdline
 from tuned_epyc.bootloader.grub_config import NAME, SCRIPT, VARIABLE
@@ -48,6 +48,12 @@ esac
 }
 
 
+class _Assignment(NamedTuple):
+    path: str
+    name: str
+    value: str
+
+
 def set_variable(host: Host) -> None:
     host.provide(SCRIPT, _TEXTS[SCRIPT], 0o755)
 
@@ -79,12 +85,12 @@ def with_line(text: str, line: str) -> str:
     return text + ("\n" if text.endswith("\\\n") else "") + line + "\n"
 
 
-def _assignments(host: Host) -> List[Tuple[str, str, str]]:
-    """The path, name and value of each assignment of the command line, in the order in which they are read."""
+def _assignments(host: Host) -> List[_Assignment]:
+    """Each assignment of the command line, in the order in which they are read."""
     found = []
     for path in [DEFAULTS, *(host.glob(_FOLDER + "/*.cfg") if _reads_folder(host) else [])]:
         text = _LINE if path == _DROP_IN else host.get(path) or ""
-        found += [(path, name, value) for name, value in _ASSIGNMENT.findall(text)]
+        found += [_Assignment(path, name, value) for name, value in _ASSIGNMENT.findall(text)]
     return found
 
 

@@ -3,9 +3,9 @@
 from typing import List
 
 from tuned_epyc import cmdline
-from tuned_epyc.bootloader import additions, addon, boot_record, grub, ostree, proxmox, systemd_boot, tuned_variable
+from tuned_epyc.bootloader import additions, boot_record, grub, ostree, proxmox, systemd_boot, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Hidden, Loader, Unknown
-from tuned_epyc.errors import FAULTS, UserError, one_line, quoted
+from tuned_epyc.errors import FAULTS, NO_WARNINGS, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
 
 _REBOOT = "Reboot to finish, then run epyc-verify."
@@ -22,41 +22,34 @@ def find(host: Host) -> Loader:
     return grub.Grub(host, path) if path else Loader(host)
 
 
-def install(host: Host, arguments: List[str]) -> List[str]:
+def install(host: Host, arguments: List[str]) -> Warnings:
     """Returns what the user should be told. It promises a reboot only for arguments that it has read back."""
     loader = find(host)
     unsafe = [word for word in arguments if loader.syntax.search(word)]
     reason = "since the boot loader would take part of it for its own syntax. Add it to the boot entry yourself."
-    messages = [f"The boot argument {quoted(word)} is left out, {reason}" for word in unsafe]
+    left_out = Warnings(f"The boot argument {quoted(word)} is left out, {reason}" for word in unsafe)
     arguments = [word for word in arguments if word not in unsafe]
-    was_untouched = not _has_additions(host)
     try:
         loader.install(arguments)
-        if was_untouched and _has_additions(host):  # Release 1.3.0 recorded arguments that it could not install.
-            boot_record.note_changed(host)
     except FAULTS as error:
         fix = "" if isinstance(error, UserError) else ". Remove the cause, and run `systemctl restart tuned`."
-        return [*messages, f"The boot arguments were not installed: {one_line(error)}{fix}"]
-    return messages + (_read_back(host, loader, arguments) if arguments else [])
+        return Warnings(left_out, f"The boot arguments were not installed: {one_line(error)}{fix}")
+    return Warnings(left_out, _read_back(host, loader, arguments) if arguments else None)
 
 
-def _has_additions(host: Host) -> bool:
-    return host.exists(additions.PATH) or host.exists(addon.BUILT)
-
-
-def _read_back(host: Host, loader: Loader, arguments: List[str]) -> List[str]:
-    reboot = [_REBOOT] if cmdline.lacking(arguments, host.command_line()) else []
+def _read_back(host: Host, loader: Loader, arguments: List[str]) -> Warnings:
+    reboot = Warnings(_REBOOT if cmdline.lacking(arguments, host.command_line()) else None)
     try:
         entry = loader.default_entry()
     except Hidden:
         return reboot
     except (Damaged, Unknown, OSError) as error:
-        return [f"The next boot may lack the boot arguments: {one_line(error)}"]
+        return Warnings(f"The next boot may lack the boot arguments: {one_line(error)}")
     if cmdline.lacking(arguments, entry.arguments):
-        return [f"The boot arguments are not all in {entry.path}. {loader.how_to_add(arguments)}"]
+        return Warnings(f"The boot arguments are not all in {entry.path}. {loader.how_to_add(arguments)}")
     theirs = " ".join(word for word in arguments if word not in cmdline.lacking(arguments, entry.theirs()))
     named = f"These boot arguments were in {entry.path} already, and stay when you leave: {theirs}"
-    return [named, *reboot] if theirs else reboot
+    return Warnings(named if theirs else None, reboot)
 
 
 def clear(host: Host, has_other_profile: bool) -> bool:
@@ -74,11 +67,11 @@ def clear(host: Host, has_other_profile: bool) -> bool:
         raise UserError(one_line(error).rstrip("."), fix) from None
 
 
-def leftovers(host: Host) -> List[str]:
+def leftovers(host: Host) -> Warnings:
     """Names the arguments of our last plan that the default entry still has, though we did not put them there."""
     try:
         entry = find(host).default_entry()
     except FAULTS:
-        return []
+        return NO_WARNINGS
     words = " ".join(word for word in boot_record.read(host).arguments if word in entry.theirs())
-    return [f"{entry.path} still has {words}, which we have no record of adding"] * bool(words)
+    return Warnings(f"{entry.path} still has {words}, which we have no record of adding" if words else None)

@@ -1,6 +1,5 @@
 """Hosts with rpm-ostree or bootc. TuneD installs the arguments there, in a new deployment, which is always whole."""
 
-import contextlib
 import re
 from typing import List
 
@@ -41,11 +40,8 @@ class Ostree(Loader):
         if self.host.exists(_STAGED):
             raise Hidden("the staged deployment has no boot entry yet", "Reboot.")
         folder = "/boot/loader/entries"
-        paths = [
-            f"{folder}/{name}"
-            for name in self.host.names_if_present(folder)
-            if re.fullmatch(r"ostree-\d+.*\.conf", name)
-        ]
+        names = self.host.names_if_present(folder)
+        paths = [f"{folder}/{name}" for name in names if re.fullmatch(r"ostree-\d+.*\.conf", name)]
         if not paths:
             raise Damaged(f"{folder} has no entry of ostree's", "Mount /boot, or deploy the image again.")
         return max(paths, key=lambda path: int(re.findall(r"ostree-(\d+)", path)[0]))
@@ -57,10 +53,14 @@ class Ostree(Loader):
             return False
         # bootc takes out only what TuneD installed through it, and succeeds if that is nothing.
         has_bootc = not host.run(*_BOOTC_CLEAR).status
-        with contextlib.suppress(*[Hidden] * has_bootc):
+        try:
             options = [f"--delete={word}" for word in self.default_entry().installed]
-            # Up to version 2.25, TuneD also deletes other values of the same arguments, and notes them in its file.
-            deleted = re.findall(r'^TUNED_BOOT_KARGS_DELETED="(.*)"', host.read(tuned_variable.TUNED_FILE), re.M)
-            if options:
-                output_of(host, *_KARGS, *options, *(f"--append={word}" for word in "".join(deleted).split()))
+        except Hidden:
+            if not has_bootc:
+                raise
+            options = []
+        # Up to version 2.25, TuneD also deletes other values of the same arguments, and notes them in its file.
+        deleted = re.findall(r'^TUNED_BOOT_KARGS_DELETED="(.*)"', host.read(tuned_variable.TUNED_FILE), re.M)
+        if options:
+            output_of(host, *_KARGS, *options, *(f"--append={word}" for word in "".join(deleted).split()))
         return super().clear(keep)

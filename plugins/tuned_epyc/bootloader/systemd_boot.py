@@ -97,13 +97,8 @@ class SystemdBoot(Loader):
             ours = additions.words_in(additions.read(host), listed.path)
             return Entry(listed.path, listed.arguments, [word for word in ours if word in listed.arguments])
         folders = (listed.partition + addon.FOLDER, listed.path + ".extra.d")
-        paths = [
-            f"{folder}/{name}"
-            for folder in folders
-            for name in host.names_if_present(folder)
-            if name.endswith(".addon.efi")
-        ]
-        added = [word for path in paths for word in addon.arguments_in(host, path)]
+        paths = [f"{folder}/{name}" for folder in folders for name in host.names_if_present(folder)]
+        added = [word for path in paths if path.endswith(".addon.efi") for word in addon.arguments_in(host, path)]
         return Entry(listed.path, listed.arguments + added, addon.arguments_in(host, listed.partition + addon.OURS))
 
     def install(self, arguments: List[str]) -> None:
@@ -111,9 +106,8 @@ class SystemdBoot(Loader):
         default = self._default(entries)
         tuned_variable.save(self.host, arguments)
         if arguments:
-            additions.provide_source(
-                self.host, default.arguments if default.is_image else self._entry(default).theirs()
-            )
+            theirs = default.arguments if default.is_image else self._entry(default).theirs()
+            additions.provide_source(self.host, theirs)
         self._update(entries, [] if default.is_image else arguments)
         addon.install(self.host, default.partition, self._for_addon(default, arguments))
 

@@ -11,7 +11,8 @@ from tuned_epyc.errors import FAULTS
 from tuned_epyc.host.system import Host
 
 TUNED_FILE = "/etc/tuned/bootcmdline"
-CONFIGS = ("/etc/grub2.cfg", "/etc/grub2-efi.cfg", "/boot/grub/grub.cfg", "/boot/grub2/grub.cfg")
+EFI_CONFIG = "/etc/grub2-efi.cfg"
+CONFIGS = ("/etc/grub2.cfg", EFI_CONFIG, "/boot/grub/grub.cfg", "/boot/grub2/grub.cfg")
 ENVIRONMENTS = ("/boot/grub2/grubenv", "/boot/grub/grubenv")
 
 _IN_ENVIRONMENT = re.compile(rf"^({grub_config.NAME}=)(.*)\n", re.MULTILINE)

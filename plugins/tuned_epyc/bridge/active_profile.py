@@ -1,16 +1,19 @@
-"""The active profile, merged and expanded by TuneD's own loader. Loading changes nothing."""
+"""The active profile or a child profile, merged and expanded by TuneD's own loader. Loading changes nothing."""
 
+import contextlib
 import logging
 import os
 import re
 from types import SimpleNamespace
-from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cmdline
-from tuned_epyc.bridge.packing import unpack
-from tuned_epyc.errors import UserError
+from tuned_epyc.bridge import last_good
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.profiles import full_name, settings_path
+from tuned_epyc.planning.settings import Settings
 
 ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
@@ -21,12 +24,18 @@ _NOT_OPTIONS = ("priority", "uname_regex")  # TuneD 2.10 leaves these among a se
 Options = Dict[str, str]
 
 
+class Section(NamedTuple):
+    plugin: str
+    devices: str
+    options: Options
+
+
 class Active(NamedTuple):
     names: List[str]
     is_ours: bool = False
     error: Optional[UserError] = None  # Why the profile does not load.
     plan: Optional[Plan] = None  # Made afresh, from the settings and the machine as they are now.
-    sections: Tuple[Tuple[str, str, Options], ...] = ()  # The plugin, devices and options of each, in TuneD's order.
+    sections: Tuple[Section, ...] = ()  # In TuneD's order.
     has_daemon: bool = True
     refusal: Optional[UserError] = None  # Why `plan` is made from the last good settings, and not from the file.
 
@@ -55,11 +64,18 @@ def load(host: Host) -> Active:
     active = names(host)
     if not active:
         return Active(active)
-    logging.disable(logging.CRITICAL)
     try:
-        return _load(host, active)
+        with _without_logging():
+            return _load(host, active)
     except ImportError as error:
         raise UserError(f"TuneD cannot be loaded: {error}", "Install tuned, and use the system's Python.") from None
+
+
+@contextlib.contextmanager
+def _without_logging() -> Iterator[None]:
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
     finally:
         logging.disable(logging.NOTSET)
 
@@ -86,7 +102,7 @@ def _load(host: Host, active: List[str]) -> Active:
         if not seen:
             raise _Foreign
         sections = _sections(units, variables)
-        plan, _, refusal = unpack(variables.expand("${epyc_plan}"))
+        plan, _, refusal = last_good.unpack(variables.expand("${epyc_plan}"))
     except _Foreign:
         return Active(active)
     except Exception as error:  # Whatever a profile makes the loader raise, `reset` must still work.
@@ -122,6 +138,12 @@ def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
 
 def sysctl_options(host: Host, expand: Callable[[str], str]) -> Options:
     return _in_daemon(host, "sysctl", expand)[1]
+
+
+def tuned_version() -> Tuple[int, int]:
+    from tuned import version
+
+    return version.TUNED_VERSION_MAJOR, version.TUNED_VERSION_MINOR
 
 
 def replays_sysctls(host: Host) -> bool:
@@ -166,14 +188,15 @@ def _folders(config: Any) -> List[str]:
     return list(consts.LOAD_DIRECTORIES)
 
 
-def _sections(units: Iterable[Any], variables: Any) -> Tuple[Tuple[str, str, Options], ...]:
+def _sections(units: Iterable[Any], variables: Any) -> Tuple[Section, ...]:
     def priority(unit: Any) -> int:
         return int(getattr(unit, "priority", None) or unit.options.get("priority", 0))
 
-    return tuple(
-        (unit.type, unit.devices, {k: variables.expand(v) for k, v in unit.options.items() if k not in _NOT_OPTIONS})
-        for unit in sorted(filter(_applies, units), key=priority)
-    )
+    def section(unit: Any) -> Section:
+        options = {key: variables.expand(value) for key, value in unit.options.items() if key not in _NOT_OPTIONS}
+        return Section(unit.type, unit.devices, options)
+
+    return tuple(map(section, sorted(filter(_applies, units), key=priority)))
 
 
 def _applies(unit: Any) -> bool:
@@ -194,3 +217,32 @@ def _explain(host: Host, message: str, folders: List[str]) -> UserError:
         return UserError(f"TuneD cannot find the profile {name}", fix)
     problem, _, fix = message.partition("\n")
     return UserError(problem, fix or "Mend the profile, or choose another with tuned-adm.")
+
+
+def base_of(host: Host, name: str) -> Optional[Tuple[str, Warnings]]:
+    """The profile of ours that a child includes, and warnings. None if TuneD has no profile of this name."""
+    try:
+        with _without_logging():
+            variables = variables_of(host, [name])
+    except Exception as error:  # The loader raises whatever its parser does, and TuneD may not be installed.
+        if not any(host.exists(f"/etc/tuned/{folder}{name}/tuned.conf") for folder in ("", "profiles/")):
+            return None
+        raise UserError(f"TuneD cannot load the profile {name}: {error}", "Mend it, or name one of ours.") from None
+    match = re.fullmatch(r"\$\{f:epyc:plan:([\w-]+)\}", variables.get("epyc_plan", ""))
+    if not match:
+        raise UserError(f"the profile {name} includes no epyc profile", "Add include=epyc-lowlatency to its [main].")
+    base = full_name(match.group(1))
+    return base, ignored_settings(host, base, variables)
+
+
+def ignored_settings(host: Host, profile: str, variables: Options) -> Warnings:
+    """Stock profiles take settings from [variables], or from a file that it includes, so people put ours there."""
+    ours, included = settings_path(profile), os.path.normpath(variables.get("include", ""))
+    text = host.get(included) if os.path.isabs(included) and included != ours else None
+    found = [(key, value, "[variables]") for key, value in variables.items()]
+    found += [(key, value, included) for key, value in re.findall(r"(?m)^\s*(\w+)\s*=(.*)", text or "")]
+    return Warnings(
+        f"{key} in the profile's {where} has no effect on the plan. Set it in {ours}."
+        for key, value, where in found
+        if key in Settings._fields and "epyc_plan" not in value  # A value that comes from the plan agrees with it.
+    )

@@ -1,12 +1,17 @@
-"""The last settings that each profile was activated with. They stand in for a settings file that is refused, so that
-a typo does not cost a running host, or the next boot, its tuning."""
+"""The plan that a profile loads with, as the value of TuneD's variable epyc_plan.
 
+The last settings that the profile was activated with stand in for a settings file that is refused, so that a typo does
+not cost a running host, or the next boot, its tuning."""
+
+import base64
 import contextlib
+import json
+import zlib
 from typing import NamedTuple, Optional, Sequence
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import profiles, settings_file
+from tuned_epyc.planning import profiles, settings_file, stored
 from tuned_epyc.planning.plan import Plan, from_entries
 from tuned_epyc.planning.settings import Entry
 
@@ -17,6 +22,21 @@ class Loaded(NamedTuple):
     plan: Plan
     settings: str  # As they were written, since a word such as `all` means other CPUs on other hardware.
     refusal: Optional[UserError]  # What is wrong with the settings file, if the last good settings stand in for it.
+
+    def packed(self) -> str:
+        """Encodes it all as base64, because TuneD would take JSON's braces and colons for its own syntax."""
+        refusal = self.refusal and [self.refusal.problem, self.refusal.fix]
+        data = [stored.to_json(self.plan), self.settings, refusal]
+        return base64.b64encode(zlib.compress(json.dumps(data).encode())).decode()
+
+
+def unpack(packed: str) -> Loaded:
+    try:
+        plan, settings, refusal = json.loads(zlib.decompress(base64.b64decode(packed)).decode())
+        return Loaded(stored.from_json(plan), settings, refusal and UserError(*refusal))
+    except (ValueError, zlib.error):
+        fix = "Use or include epyc-lowlatency, epyc-hpc, epyc-kvm-host or epyc-eda; epyc-common does not work alone."
+        raise UserError("the variable epyc_plan holds no plan", fix) from None
 
 
 def load(host: Host, profile: str, may_stand_in: bool) -> Loaded:

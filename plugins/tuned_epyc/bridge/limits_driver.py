@@ -5,7 +5,7 @@ Only the limit is refused. If the profile were, a kernel upgrade that loses the 
 
 from typing import List, Optional, Sequence
 
-from tuned_epyc.errors import FAULTS, UserError, one_line
+from tuned_epyc.errors import FAULTS, NO_WARNINGS, UserError, Warnings, one_line
 from tuned_epyc.host import hsmp
 from tuned_epyc.host.system import Host, output_of
 from tuned_epyc.planning import profiles, settings_file
@@ -35,10 +35,12 @@ def refusal(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -
     return error.at(place(host, plan, keys[0], entries))
 
 
-def warning(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> List[str]:
+def warning(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> Warnings:
     """Says nothing of a driver that is installed and not yet loaded, because the unit will load it."""
     error = refusal(host, plan, entries)
-    return [one_line(error)] if error and host.run(_MODPROBE, "--dry-run", "--first-time", _MODULE).status else []
+    if error and host.run(_MODPROBE, "--dry-run", "--first-time", _MODULE).status:
+        return Warnings(one_line(error))
+    return NO_WARNINGS
 
 
 def place(host: Host, plan: Plan, key: str, entries: Optional[Sequence[Entry]] = None) -> str:

@@ -5,7 +5,7 @@ import re
 from typing import Callable, Dict, Iterable, List, NamedTuple, Sequence
 
 from tuned_epyc.bridge import active_profile
-from tuned_epyc.errors import one_line
+from tuned_epyc.errors import NO_WARNINGS, Warnings, one_line
 from tuned_epyc.host.system import Host
 
 # Of two files with the same name, the first folder's wins.
@@ -44,7 +44,8 @@ def of_site(host: Host) -> List[Line]:
 
 def of_vendor(host: Host) -> List[Line]:
     """The lines of packages, if this TuneD replays them. SUSE's sysctl reads the kernel package's file first."""
-    if not _replays_all():
+    # TuneD before 2.11, as on SLES 15, runs `sysctl --system`. Later versions read only the administrator's files.
+    if active_profile.tuned_version() >= (2, 11):
         return []
     files = _files(host, _SITE_FOLDERS + _VENDOR_FOLDERS)
     kernel = f"/boot/sysctl.conf-{host.get('/proc/sys/kernel/osrelease')}"
@@ -59,12 +60,12 @@ def in_force(lines: Iterable[Line]) -> List[Line]:
     return kept
 
 
-def undo_vendor_replay(host: Host, expand: Callable[[str], str]) -> List[str]:
+def undo_vendor_replay(host: Host, expand: Callable[[str], str]) -> Warnings:
     """Gives the profile's sysctls the values that a later TuneD would leave, and returns any failures. `expand` puts
     the daemon's variables in a text."""
     vendor = of_vendor(host)
     if not vendor or not active_profile.replays_sysctls(host):
-        return []
+        return NO_WARNINGS
     wanted = of_profile(active_profile.sysctl_options(host, expand))
     hit = [line for line in wanted if any(each.changes(line.name) for each in vendor)]
     site = [line for line in of_site(host) if any(line.changes(each.name) for each in hit)]
@@ -74,14 +75,7 @@ def undo_vendor_replay(host: Host, expand: Callable[[str], str]) -> List[str]:
             _set(host, line)
         except OSError as error:
             failures.append(f"Cannot set {line.name} to {line.value}: {one_line(error)}")
-    return failures
-
-
-def _replays_all() -> bool:
-    """TuneD before 2.11, as on SLES 15, runs `sysctl --system`. Later versions read only the administrator's files."""
-    from tuned import version
-
-    return bool((version.TUNED_VERSION_MAJOR, version.TUNED_VERSION_MINOR) < (2, 11))
+    return Warnings(failures)
 
 
 def _set(host: Host, line: Line) -> None:

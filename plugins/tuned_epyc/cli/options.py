@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
-from tuned_epyc.bridge import children, limits_driver, published
+from tuned_epyc.bridge import active_profile, limits_driver, published
 from tuned_epyc.cli import repeats
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
@@ -105,7 +105,7 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     topology, report = _load(args.topology)
     _warn_of_repeats(args.set)
     reasons: List[str] = []
-    warnings: List[str] = []
+    warnings = NO_WARNINGS
     if args.profile is not None:
         profile, reasons, warnings = _named_profile(args.profile)
     else:
@@ -113,8 +113,8 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
         profile = active.profile if active and active.profile else default
     entries = settings_file.overridden(_entries(args, profile, report), args.set)
     made = plan.from_entries(topology, profile, entries)
-    warnings += limits_driver.warning(Host(), made, entries) if args.topology is None else []
-    return made._replace(reasons=(*made.reasons, *reasons), warnings=(*made.warnings, *warnings))
+    about_limits = limits_driver.warning(Host(), made, entries) if args.topology is None else None
+    return made._replace(reasons=(*made.reasons, *reasons), warnings=Warnings(made.warnings, warnings, about_limits))
 
 
 def _warn_of_repeats(options: Iterable[str]) -> None:
@@ -125,12 +125,12 @@ def _warn_of_repeats(options: Iterable[str]) -> None:
         values[entry.key] = entry.text
 
 
-def _named_profile(name: str) -> Tuple[str, List[str], List[str]]:
+def _named_profile(name: str) -> Tuple[str, List[str], Warnings]:
     """Our own profile for the name and, if the name is that of a child, reasons and warnings to add to the plan."""
     try:
-        return profiles.full_name(name), [], []
+        return profiles.full_name(name), [], NO_WARNINGS
     except UserError:
-        found = children.base_of(Host(), name)
+        found = active_profile.base_of(Host(), name)
         if found is None:
             raise
     base, warnings = found
@@ -152,11 +152,11 @@ def _entries(args: argparse.Namespace, profile: str, report: Optional[Report]) -
     return settings_file.read_if_present(profiles.settings_path(profile)) if args.topology is None else []
 
 
-def warn(messages: Iterable[str]) -> None:
+def warn(warnings: Iterable[str]) -> None:
     label = terminal.paint("warning:", terminal.YELLOW, terminal.wants_colour(sys.stderr))
     sys.stdout.flush()
-    for message in messages:
-        print(label, terminal.printable(message), file=sys.stderr)
+    for warning in warnings:
+        print(label, terminal.printable(warning), file=sys.stderr)
 
 
 def print_json(data: object) -> None:

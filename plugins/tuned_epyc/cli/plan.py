@@ -5,7 +5,7 @@ import argparse
 import sys
 
 from tuned_epyc.cli import options, ownership
-from tuned_epyc.errors import EXIT_OK, UserError
+from tuned_epyc.errors import EXIT_OK, UserError, Warnings
 from tuned_epyc.planning import profiles, stored
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         placement = ownership.next_placement(args, plan)
     plan = plan._replace(
-        warnings=plan.warnings + tuple(placement.warnings),
+        warnings=Warnings(plan.warnings, placement.warnings),
         reasons=plan.reasons + tuple(report.about_balancing(plan, placement)),
     )
     owned = report.groups(placement)

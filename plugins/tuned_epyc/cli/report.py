@@ -10,7 +10,7 @@ from tuned_epyc.bridge import published
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import complaints, hwloc
+from tuned_epyc.machine import hwloc
 from tuned_epyc.owners import table
 from tuned_epyc.status import report, survey
 from tuned_epyc.verify.report import archive
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if os.path.lexists(args.file):
         raise UserError(f"{args.file} already exists", "Choose another name, or remove that file first.")
     exported = hwloc.run()
-    found = collect(Host(), exported.out, status, complaints.parse(exported.err))
+    found = collect(Host(), exported.out, status, hwloc.warnings_in(exported.err))
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")
     options.warn(found.problems)

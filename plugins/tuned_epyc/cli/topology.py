@@ -5,7 +5,8 @@ import sys
 
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK
-from tuned_epyc.machine import doubts, stored
+from tuned_epyc.machine import stored
+from tuned_epyc.planning.warnings import about_topology
 from tuned_epyc.render import layout, svg, terminal, text
 
 EXAMPLE = "epyc-tune topology --topology 'processor=milan pack:2 l3:4 core:8 pu:2' --format svg > machine.svg"
@@ -24,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
         print(svg.cpu_map(topology, [], notes=layout.device_rows(topology)))
     else:
         print(text.topology_report(topology, terminal.wants_colour(sys.stdout)))
-    options.warn(doubts.about(topology))
+    options.warn(about_topology(topology))
     return EXIT_OK

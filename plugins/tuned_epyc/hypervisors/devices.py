@@ -4,9 +4,7 @@ import re
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.machine.model import Device, Topology
-
-VIRTUAL_FUNCTION = "virtual function"  # The kind of a device that is known only by its parent.
+from tuned_epyc.machine.model import Device, DeviceKind, Topology
 
 # An adapter with hundreds of virtual functions also uses the bus numbers that follow its own.
 _MOST_FURTHER_BUSES = 3
@@ -22,7 +20,7 @@ def find(topology: Topology, name: str) -> Optional[Device]:
     for back in range(min(bus, _MOST_FURTHER_BUSES) + 1):
         for parent in topology.devices:
             if parent.address.startswith(f"{segment}:{bus - back:02x}:") and (not back or parent.kind == "network"):
-                return Device(f"{segment}:{bus:02x}:{match.group(3)}", VIRTUAL_FUNCTION, (), parent.cpus)
+                return Device(f"{segment}:{bus:02x}:{match.group(3)}", DeviceKind.VIRTUAL_FUNCTION, (), parent.cpus)
     return None
 
 

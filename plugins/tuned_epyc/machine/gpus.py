@@ -5,8 +5,8 @@ import math
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.errors import UserError
-from tuned_epyc.machine.model import Device, Topology
+from tuned_epyc.errors import UserError, Warnings
+from tuned_epyc.machine.model import Device, DeviceKind, Topology
 
 _NVIDIA, _AMD = "10de", "1002"
 _VARIABLES = {_NVIDIA: "CUDA_VISIBLE_DEVICES", _AMD: "ROCR_VISIBLE_DEVICES"}
@@ -36,14 +36,12 @@ class Gpu(NamedTuple):
     @property
     def variables(self) -> Dict[str, str]:
         # By default CUDA numbers the fastest GPU first.
-        order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.device.vendor == _NVIDIA else {}
-        # UCX names an RDMA device with its port, and a plain interface without.
-        nic = (
-            {"UCX_NET_DEVICES": _name(self.adapter) + (f":{self.port}" if self.adapter.rdma else "")}
-            if self.adapter
-            else {}
-        )
-        return {**order, self.variable: str(self.number), **nic}
+        found = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.device.vendor == _NVIDIA else {}
+        found[self.variable] = str(self.number)
+        if self.adapter:
+            # UCX names an RDMA device with its port, and a plain interface without.
+            found["UCX_NET_DEVICES"] = _name(self.adapter) + (f":{self.port}" if self.adapter.rdma else "")
+        return found
 
 
 def of(topology: Topology) -> List[Gpu]:
@@ -75,7 +73,7 @@ def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: str) -> List
     return paired
 
 
-def warnings(topology: Topology, gpus: Sequence[Gpu]) -> List[str]:
+def warnings(topology: Topology, gpus: Sequence[Gpu]) -> Warnings:
     found = []
     if len(topology.nodes_of(topology.online)) > 1 and any(gpu.device.cpus == topology.online for gpu in gpus):
         found.append("The machine does not say which NUMA node each GPU is on, so a rank may be far from its GPU.")
@@ -85,12 +83,12 @@ def warnings(topology: Topology, gpus: Sequence[Gpu]) -> List[str]:
         found.append("No network adapter is known, so UCX_NET_DEVICES is not set.")
     elif not gpus[0].adapter.rdma:
         found.append("No RDMA adapter is known, so UCX_NET_DEVICES names interfaces, over which UCX uses TCP.")
-    return found
+    return Warnings(found)
 
 
 def _in_order(topology: Topology, vendor: str) -> Tuple[List[Device], bool]:
     """One maker's GPUs in the order of its runtime, and whether that order is certain."""
-    devices = [device for device in topology.devices if device.kind == "gpu" and device.vendor == vendor]
+    devices = [device for device in topology.devices if device.kind == DeviceKind.GPU and device.vendor == vendor]
     if vendor == _NVIDIA or len(devices) < 2:
         return devices, True
     for pattern in _ROCM_NAMES:
@@ -106,7 +104,8 @@ def _fabric(topology: Topology, allowed: str) -> List[Device]:
 
     `allowed` is a value of UCX_NET_DEVICES: a list of adapters to use or, after a ^, to avoid.
     """
-    usable = [d for d in topology.devices if d.kind == "network" and d.address and _PLAIN_NAME.fullmatch(_name(d))]
+    nics = (device for device in topology.devices if device.kind == DeviceKind.NETWORK)
+    usable = [d for d in nics if d.address and _PLAIN_NAME.fullmatch(_name(d))]
     names = {entry.partition(":")[0].strip() for entry in allowed.lstrip("^").split(",")} - {"", "all"}
     named = [device for device in usable if names & set(device.names)]
     if allowed.startswith("^"):

@@ -7,8 +7,8 @@ from typing import List, Optional
 from xml.etree.ElementTree import ParseError
 
 from tuned_epyc import cpulist, files, process, units
-from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.machine import complaints, generations, hwloc_xml
+from tuned_epyc.errors import UserError, Warnings, quoted
+from tuned_epyc.machine import generations, hwloc_xml
 from tuned_epyc.machine.model import Topology
 
 LIMIT_MB = 64
@@ -21,6 +21,11 @@ _EXPORT = ["--of", "xml", "--disallowed", "--whole-io", "--no-icaches", "--ignor
 # Our own addition to a synthetic description, for which hwloc has no syntax.
 _PROCESSOR = re.compile(r"(?<!\S)processor=(\S*)")
 _CAPTURE = "Capture the machine again with `lstopo-no-graphics --disallowed --whole-io machine.xml`."
+# hwloc frames a serious warning in asterisks, and ends it with advice that is meant for its own users.
+_FRAMED = re.compile(r"^\*{4,}\n(.*?)^\*{4,}$", re.MULTILINE | re.DOTALL)
+_ADVICE = re.compile(r"The following FAQ entry.*|Please check that your input.*")
+# lstopo says these of every snapshot, and of a description with no NUMA level. They say nothing about the machine.
+_HARMLESS = re.compile("HWLOC_COMPONENTS|^Inserting a NUMA level")
 
 
 def load(source: Optional[str] = None) -> Topology:
@@ -37,7 +42,17 @@ def from_capture(data: bytes, name: str) -> Topology:
 
 
 def _from_result(result: process.Result, name: str) -> Topology:
-    return from_export(result.out, name)._replace(complaints=complaints.parse(result.err))
+    return from_export(result.out, name)._replace(complaints=warnings_in(result.err))
+
+
+def warnings_in(stderr: str) -> Warnings:
+    """What lstopo says when it ignores part of a machine and goes on, with one line for each warning."""
+    lines = _FRAMED.sub(lambda frame: _one_line(frame.group(1)), stderr).splitlines()
+    return Warnings(line.strip() for line in lines if line.strip() and not _HARMLESS.search(line))
+
+
+def _one_line(framed: str) -> str:
+    return _ADVICE.sub("", " ".join(re.sub(r"(?m)^\*", "", framed).split()))
 
 
 def from_export(xml: str, name: str) -> Topology:

@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element, fromstring
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.machine.model import CpuSets, Device, Node, Processor, Topology, in_order, within
+from tuned_epyc.machine.model import CpuSets, Device, DeviceKind, Distance, Node, Processor, Topology, in_order, within
 
 Objects = Dict[str, List[Element]]
 
-_KINDS = {"01": "storage", "02": "network", "03": "gpu", "12": "gpu", "0c06": "network"}
+_PCI_CLASSES = {DeviceKind.STORAGE: ("01",), DeviceKind.NETWORK: ("02", "0c06"), DeviceKind.GPU: ("03", "12")}
 # PCI classes that the model leaves out: bridges, system peripherals, USB, SMBus, AMD's security processor and its
 # dummy functions.
 _CHIPSET_CLASSES = ("06", "08", "0c03", "0c05", "10", "13")
@@ -88,11 +88,11 @@ def _dropped_nodes(ccxs: CpuSets, size: int) -> List[CpuSet]:
     return nodes
 
 
-def _distances(root: Element) -> Tuple[Tuple[int, int, int], ...]:
+def _distances(root: Element) -> Tuple[Distance, ...]:
     for matrix in root.iter("distances2"):
         if matrix.get("type") == "NUMANode" and matrix.get("name", "NUMALatency") == "NUMALatency":
             ids, values = _numbers(matrix, "indexes"), iter(_numbers(matrix, "u64values"))
-            return tuple((source, target, next(values)) for source in ids for target in ids)
+            return tuple(Distance(source, target, next(values)) for source in ids for target in ids)
     return ()
 
 
@@ -108,7 +108,7 @@ def _devices(parent: Element, near: CpuSet) -> Iterator[Device]:
             if device.names or not device.pci_class.startswith(_CHIPSET_CLASSES):
                 yield device
         elif kind == "OSDev" and element.get("osdev_type") == _NETWORK_OS_DEVICE:
-            yield Device("", "network", (element.attrib["name"],), near)
+            yield Device("", DeviceKind.NETWORK, (element.attrib["name"],), near)
         elif kind == "Bridge":
             yield from _devices(element, near)
         elif kind != "Core" and len(element):
@@ -120,7 +120,7 @@ def _pci_device(element: Element, near: CpuSet) -> Device:
     text = element.get("pci_type", "")
     types = {e.attrib["name"]: e.get("osdev_type") for e in element.findall("object") if e.get("type") == "OSDev"}
     rdma = min((name for name, kind in types.items() if kind == _RDMA_OS_DEVICE), default="")
-    label = _KINDS.get(text[:4], _KINDS.get(text[:2], "other"))
+    label = next((kind for kind, classes in _PCI_CLASSES.items() if text.startswith(classes)), DeviceKind.OTHER)
     return Device(element.get("pci_busid", ""), label, tuple(sorted(types)), near, text[:4], text[6:15], rdma)
 
 

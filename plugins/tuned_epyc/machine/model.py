@@ -7,6 +7,7 @@ from typing import Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.words import Word
 
 CpuSets = Tuple[CpuSet, ...]
 
@@ -21,9 +22,17 @@ class Node(NamedTuple):
         return "unnumbered node" if self.id is None else f"node {self.id}"
 
 
+class DeviceKind(Word):
+    NETWORK = "network"
+    STORAGE = "storage"
+    GPU = "gpu"
+    OTHER = "other"
+    VIRTUAL_FUNCTION = "virtual function"  # A device that the topology lacks, and that is known only by its parent.
+
+
 class Device(NamedTuple):
     address: str  # PCI, as 0000:c5:00.0; empty for an interface on another bus.
-    kind: str  # network, storage, gpu or other
+    kind: DeviceKind
     names: Tuple[str, ...]  # eth0, mlx5_0, nvme0n1
     cpus: CpuSet  # The CPUs that are local to the device.
     pci_class: str = ""  # Such as 0207. This and the next two are empty in a topology that release 1.3.0 stored.
@@ -41,6 +50,12 @@ class Processor(NamedTuple):
     model: Optional[int] = None
 
 
+class Distance(NamedTuple):
+    source: int  # A node's id, as is the target.
+    target: int
+    value: int
+
+
 class Topology(NamedTuple):
     """Each tuple of sets is ordered by lowest CPU, and covers the online CPUs once."""
 
@@ -52,7 +67,7 @@ class Topology(NamedTuple):
     logical_order: Tuple[int, ...]  # CPUs in hwloc's order, which Open MPI and Slurm use to number them.
     offline: CpuSet = NO_CPUS
     l3_bytes: Optional[int] = None  # Per CCX.
-    distances: Tuple[Tuple[int, int, int], ...] = ()  # From node, to node, distance.
+    distances: Tuple[Distance, ...] = ()
     devices: Tuple[Device, ...] = ()
     processor: Processor = Processor()
     irqs: Optional[int] = None  # Device interrupts that can be moved; known only on the live machine.
@@ -110,10 +125,8 @@ class Topology(NamedTuple):
         device = self.device(name)
         if device is None:
             names = [known for other in self.devices for known in other.names or (other.address,)]
-            fix = (
-                suggest(name, names) if names else "This topology has no devices; capture it with `lstopo --whole-io`."
-            )
-            raise UserError(f"there is no device {quoted(name)}", fix)
+            no_devices = "This topology has no devices; capture it with `lstopo --whole-io`."
+            raise UserError(f"there is no device {quoted(name)}", suggest(name, names) if names else no_devices)
         return device
 
     def distance(self, one: Node, other: Node) -> int:

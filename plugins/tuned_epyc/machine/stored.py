@@ -3,7 +3,7 @@
 from typing import Any, Dict, List, Optional
 
 from tuned_epyc import cpulist
-from tuned_epyc.machine.model import Device, Node, Processor, Topology
+from tuned_epyc.machine.model import Device, DeviceKind, Distance, Node, Processor, Topology
 from tuned_epyc.stored_json import check_version, field
 
 SCHEMA_VERSION = 1
@@ -42,7 +42,7 @@ def from_json(data: Any) -> Topology:
         logical_order=tuple(field(data, "logical_order", List[int])),
         offline=_cpus(data, "offline"),
         l3_bytes=field(data, "l3_bytes", Optional[int]),
-        distances=tuple((source, to, distance) for source, to, distance in field(data, "distances", List[List[int]])),
+        distances=tuple(Distance(a, b, value) for a, b, value in field(data, "distances", List[List[int]])),
         devices=tuple(map(_device, field(data, "devices", list))),
         processor=field(data, "processor", Processor),
         irqs=field(data, "irqs", Optional[int]),
@@ -60,7 +60,7 @@ def from_json(data: Any) -> Topology:
 def _device(data: Any) -> Device:
     names, cpus = tuple(field(data, "names", List[str])), _cpus(data, "cpus")
     optional = (field(data, name, str) if name in data else "" for name in ("pci_class", "pci_id", "rdma"))
-    return Device(field(data, "address", str), field(data, "kind", str), names, cpus, *optional)
+    return Device(field(data, "address", str), field(data, "kind", DeviceKind), names, cpus, *optional)
 
 
 def _cpus(data: Any, name: str) -> cpulist.CpuSet:

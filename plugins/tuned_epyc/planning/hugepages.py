@@ -1,10 +1,10 @@
 """From the `hugepages` setting to a count of pages on each node."""
 
 import re
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
 from tuned_epyc.machine.model import Node, Topology
 
 SIZES = {"2M": 2 * units.MIB, "1G": units.GIB}
@@ -100,14 +100,12 @@ def _count(amount: str, page: int, memory: Optional[int]) -> int:
         return int(amount)
     if amount.endswith("%"):
         if not memory:
-            raise UserError(
-                "hugepages: the topology does not give the size of memory", "Write a count or a size, such as 1G."
-            )
+            fix = "Write a count or a size, such as 1G."
+            raise UserError("hugepages: the topology does not give the size of memory", fix)
         count = int(memory * float(amount[:-1]) / 100) // page
         if not count and float(amount[:-1]):
-            raise UserError(
-                f"hugepages: {amount} of a node is less than one page", "Write hugepages = 1, or use 2M pages."
-            )
+            fix = "Write hugepages = 1, or use 2M pages."
+            raise UserError(f"hugepages: {amount} of a node is less than one page", fix)
         return count
     count, rest = divmod(units.parse_size(amount), page)
     if rest:
@@ -142,9 +140,9 @@ def _check_room(node: int, count: int, size: str, memory: Optional[int]) -> None
         )
 
 
-def warnings(topology: Topology, reservation: Optional[Reservation]) -> List[str]:
+def warnings(topology: Topology, reservation: Optional[Reservation]) -> Warnings:
     if reservation and any(node.memory is None for node in topology.nodes):
-        return ["The topology does not give the size of memory, so the huge pages may not fit."]
+        return Warnings("The topology does not give the size of memory, so the huge pages may not fit.")
     if reservation and not reservation.at_boot and reservation.page_bytes == units.GIB:
-        return ["1G pages for single nodes are reserved at run time, which may fail except soon after a boot."]
-    return []
+        return Warnings("1G pages for single nodes are reserved at run time, which may fail except soon after a boot.")
+    return NO_WARNINGS

@@ -1,16 +1,20 @@
 """The plan: a pure function of a machine, a profile and its settings."""
 
+import contextlib
 from typing import Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import NO_CPUS, CpuSet
-from tuned_epyc.errors import UserError
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, to_text, union
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import boot_args, cautions, hugepages, kernel_args, limits, split
+from tuned_epyc.planning import boot_args, hugepages, kernel_args, split, values
 from tuned_epyc.planning.hugepages import Reservation
-from tuned_epyc.planning.refusals import Blame
-from tuned_epyc.planning.settings import Entry, Settings, build, read_entry, spelled_out
+from tuned_epyc.planning.settings import CPU_KEYS, Entry, Isolation, Settings, build, read_entry, spelled_out
+from tuned_epyc.planning.warnings import about_plan
+
+# The boot arguments hold a list of CPUs up to five times, and must still fit.
+_LONGEST_LIST = boot_args.SOFT_LIMIT // 5
 
 
 class Plan(NamedTuple):
@@ -22,7 +26,7 @@ class Plan(NamedTuple):
     hugepages: Optional[Reservation]
     boot_args: Tuple[str, ...]
     reasons: Tuple[str, ...]
-    warnings: Tuple[str, ...]
+    warnings: Warnings
 
     @property
     def reserved(self) -> CpuSet:
@@ -32,7 +36,7 @@ class Plan(NamedTuple):
     @property
     def is_dynamic(self) -> bool:
         """Whether cpusets keep the system off the isolated CPUs, and each workload has a partition."""
-        return self.settings.isolation == "dynamic" and bool(self.isolated)
+        return self.settings.isolation == Isolation.DYNAMIC and bool(self.isolated)
 
     def boot_cpus(self, name: str, flag: str = "") -> CpuSet:
         """The CPUs listed in the boot argument `name`. If `flag` is given, the argument must have that flag."""
@@ -46,14 +50,14 @@ class Plan(NamedTuple):
 def from_entries(topology: Topology, profile: str, written: Sequence[Entry]) -> Plan:
     """The plan for settings as a user wrote them. A refusal names the line."""
     entries = [spelled_out(entry, topology.present) for entry in written]
-    blame = Blame(topology, profile, entries)
+    blame = _Blame(topology, profile, entries)
     for entry in entries:
         try:
             read_entry(profile, entry)
         except UserError as error:
             raise blame.with_value(entry, error) from None
     plan = make(topology, profile, build(profile, entries), entries)
-    return plan._replace(warnings=plan.warnings + tuple(_about_empty_list(plan, entries)))
+    return plan._replace(warnings=Warnings(plan.warnings, _about_empty_list(plan, entries)))
 
 
 def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
@@ -62,15 +66,15 @@ def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
         return
     for entry in entries:
         if entry.key == "isolated_cores" and not entry.text:
-            result = f"CPUs {cpulist.to_text(plan.isolated)} are" if plan.isolated else "nothing is"
+            result = f"CPUs {to_text(plan.isolated)} are" if plan.isolated else "nothing is"
             yield f"{entry.place}: isolated_cores is empty, so by default {result} isolated. Name CPUs, or take it out."
 
 
 def make(topology: Topology, profile: str, settings: Settings, entries: Sequence[Entry] = ()) -> Plan:
     """`entries` are the lines that the settings came from, for messages."""
-    blame, lists = Blame(topology, profile, entries), ("isolated_cores", "housekeeping")
+    blame, lists = _Blame(topology, profile, entries), ("isolated_cores", "housekeeping")
     with blame.on("isolation"):
-        if settings.isolation == "dynamic" and topology.cgroup_v1:
+        if settings.isolation == Isolation.DYNAMIC and topology.cgroup_v1:
             fix = "Boot with systemd.unified_cgroup_hierarchy=1 first, or keep isolation = boot."
             raise UserError("isolation = dynamic needs cgroup v2, and this machine runs cgroup v1", fix)
     with blame.on("ccx_map"):
@@ -81,23 +85,61 @@ def make(topology: Topology, profile: str, settings: Settings, entries: Sequence
     with blame.on("hugepages"):
         pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)
     with blame.on("boost_limit"):
-        limits.check(settings.boost_limit, chosen.isolated)
+        values.check_boost(settings.boost_limit, chosen.isolated)
     with blame.on(*lists):  # The additions are not to blame if the arguments are too long without them.
         boot_args.build(profile, settings._replace(boot_args_add=()), housekeeping, isolated, pages)
     with blame.on("boot_args_add"):
         arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
-    warnings = cautions.warnings(topology, profile, settings, chosen) + hugepages.warnings(topology, pages)
+    about_pages = hugepages.warnings(topology, pages)
+    warnings = Warnings(about_plan(topology, profile, settings, chosen), about_pages, about_arguments)
     reasons = chosen.reasons + tuple(split.near_nics(topology, settings, chosen))
     if not generations.is_epyc(topology.processor):
         reasons += ("This processor is not known to be an EPYC; each L3 cache counts as a CCX.",)
-    return Plan(
-        profile=profile,
-        topology=topology,
-        settings=settings,
-        housekeeping=chosen.housekeeping,
-        isolated=chosen.isolated,
-        hugepages=pages,
-        boot_args=arguments,
-        reasons=reasons,
-        warnings=tuple(warnings + about_arguments),
-    )
+    return Plan(profile, topology, settings, chosen.housekeeping, chosen.isolated, pages, arguments, reasons, warnings)
+
+
+class _Blame:
+    """Adds to the refusal of a setting its place and, for CPUs, a value that works on this machine."""
+
+    def __init__(self, topology: Topology, profile: str, entries: Sequence[Entry]) -> None:
+        self.topology, self.profile = topology, profile
+        self.entries = {entry.key: entry for entry in entries if entry.text}
+
+    @contextlib.contextmanager
+    def on(self, *keys: str) -> Iterator[None]:
+        """Blames an error on the first of the keys that is set. If none is, the machine is the cause."""
+        try:
+            yield
+        except UserError as error:
+            entry = next((self.entries[key] for key in keys if key in self.entries), None)
+            raise (error if entry is None else self.with_value(entry, error.at(entry.place))) from None
+
+    def with_value(self, entry: Entry, error: UserError) -> UserError:
+        if entry.key not in CPU_KEYS:
+            return error
+        return UserError(error.problem, f"{error.fix} This would work: {self._working(entry)}")
+
+    def _working(self, entry: Entry) -> str:
+        """The line that works and is nearest to what was written: the default housekeeping CPUs, and the user's."""
+        online = self.topology.online
+        if entry.key == "ccx_map":
+            return "ccx_map = " + "; ".join(map(to_text, self.topology.ccxs))
+        policies = split.workable_policies(self.topology, self.profile, Settings())
+        if not policies:
+            return "housekeeping = none"
+        policy, kept = policies[0]
+        written = _written(entry.text)
+        wanted = written if entry.key == "isolated_cores" or not written else online - written
+        isolated = union(core for core in self.topology.cores if core & wanted) - kept
+        if len(to_text(isolated)) > _LONGEST_LIST:
+            isolated = NO_CPUS
+        if entry.key == "isolated_cores":
+            return f"isolated_cores = {to_text(isolated or online - kept)}"
+        return f"housekeeping = {to_text(online - isolated) if isolated and written & online else policy}"
+
+
+def _written(text: str) -> CpuSet:
+    try:
+        return cpulist.parse(text)
+    except UserError:
+        return NO_CPUS

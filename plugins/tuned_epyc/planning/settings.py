@@ -6,30 +6,60 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.machine.model import CpuSets
-from tuned_epyc.planning import hugepages, kernel_args, limits, profiles, trimming, values
+from tuned_epyc.planning import hugepages, kernel_args, profiles, trimming, values
+from tuned_epyc.words import Word
+
+
+class Isolation(Word):
+    BOOT = "boot"
+    DYNAMIC = "dynamic"
+
+
+class Idle(Word):
+    C1 = "c1"
+    POLL = "poll"
+    DEFAULT = "default"
+
+
+class Switch(Word):
+    ON = "on"
+    OFF = "off"
+    DEFAULT = "default"
+
+
+class Guests(Word):
+    SHARED = "shared"
+    DEDICATED = "dedicated"
+
+
+class Sev(Word):
+    OFF = "off"
+    SEV = "sev"
+    ES = "sev-es"
+    SNP = "snp"
 
 
 class Settings(NamedTuple):
     housekeeping: Union[str, CpuSet] = "auto"
     isolated_cores: Optional[CpuSet] = None
-    isolation: str = "boot"
+    isolation: Isolation = Isolation.BOOT
     nic: Tuple[str, ...] = ()
     nic_queues: str = "default"
     ccx_map: CpuSets = ()
     load_balance: bool = True
-    idle: str = "c1"
-    boost: str = "default"
-    boost_limit: limits.Boost = limits.Boost()
+    idle: Idle = Idle.C1
+    boost: Switch = Switch.DEFAULT
+    boost_limit: values.Boost = values.Boost()
     power_limit: str = "default"
-    fair_server: str = "on"
+    fair_server: Switch = Switch.ON
     migration_cost_ns: Optional[int] = None
-    cache_aware: str = "default"
+    cache_aware: Switch = Switch.DEFAULT
     hugepages: "hugepages.Request" = hugepages.Request()
     hugepage_size: str = "2M"
     irq_keep: Tuple[str, ...] = ()
     trim_services: trimming.Trim = trimming.Trim()
-    guests: str = "shared"
-    sev: str = "off"
+    guests: Guests = Guests.SHARED
+    sev: Sev = Sev.OFF
     boot_args_add: Tuple[str, ...] = ()
     boot_args_drop: Tuple[str, ...] = ()
 
@@ -45,23 +75,23 @@ CPU_KEYS = ("isolated_cores", "housekeeping", "ccx_map")
 _READERS: Dict[str, Callable[[str], Any]] = {
     "housekeeping": values.policy_or_cpus,
     "isolated_cores": values.cpus,
-    "isolation": values.choice("boot", "dynamic"),
+    "isolation": values.choice(*Isolation),
     "nic": values.words,
     "nic_queues": values.queues,
     "ccx_map": values.cpu_groups,
     "load_balance": values.switch,
-    "idle": values.choice("c1", "poll", "default"),
-    "boost": values.choice("on", "off", "default"),
-    "boost_limit": limits.parse_boost,
-    "power_limit": limits.parse_power,
-    "fair_server": values.choice("on", "off"),
+    "idle": values.choice(*Idle),
+    "boost": values.choice(*Switch),
+    "boost_limit": values.parse_boost,
+    "power_limit": values.parse_power,
+    "fair_server": values.choice(Switch.ON, Switch.OFF),
     "migration_cost_ns": values.nanoseconds,
-    "cache_aware": values.choice("on", "off", "default"),
+    "cache_aware": values.choice(*Switch),
     "hugepages": hugepages.parse,
     "hugepage_size": hugepages.parse_size,
     "irq_keep": values.patterns,
-    "guests": values.choice("shared", "dedicated"),
-    "sev": values.choice("off", "sev", "sev-es", "snp"),
+    "guests": values.choice(*Guests),
+    "sev": values.choice(*Sev),
     "boot_args_add": kernel_args.parse_additions,
     "boot_args_drop": kernel_args.parse,
 }
@@ -84,10 +114,8 @@ def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
         if entry.text:
             chosen[entry.key], places[entry.key] = value, entry.place
     if "housekeeping" in chosen and "isolated_cores" in chosen:
-        problem = (
-            f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']}) are both set"
-        )
-        raise UserError(problem, "Keep only one of the two: the remaining CPUs form the other set.")
+        both = f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']})"
+        raise UserError(f"{both} are both set", "Keep only one of the two: the remaining CPUs form the other set.")
     if chosen.get("nic_queues", "default") != "default" and not chosen.get("nic"):
         fix = "Name the NICs in nic, or write nic_queues = default."
         raise UserError(f"{places['nic_queues']}: nic_queues is set, but no NIC is named", fix)
@@ -110,9 +138,8 @@ def read_entry(profile: str, entry: Entry) -> Any:
 
 def _check_key(key: str) -> None:
     if key not in Settings._fields:
-        raise UserError(
-            f"unknown setting {quoted(key)}", _FROM_OTHER_PROFILES.get(key) or suggest(key, Settings._fields)
-        )
+        fix = _FROM_OTHER_PROFILES.get(key) or suggest(key, Settings._fields)
+        raise UserError(f"unknown setting {quoted(key)}", fix)
 
 
 def _read(profile: str, key: str, text: str) -> Any:

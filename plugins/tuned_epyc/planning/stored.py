@@ -3,6 +3,7 @@
 from typing import Any, Dict, List, Optional
 
 from tuned_epyc import cpulist
+from tuned_epyc.errors import Warnings
 from tuned_epyc.machine import stored as stored_machine
 from tuned_epyc.planning import kernel_args, profiles, settings
 from tuned_epyc.planning.hugepages import Reservation
@@ -46,7 +47,7 @@ def from_json(data: Any) -> Plan:
         hugepages=None if field(data, "hugepages", Optional[dict]) is None else _reservation(data["hugepages"]),
         boot_args=tuple(field(data, "boot_args", List[str])),
         reasons=tuple(field(data, "reasons", List[str])),
-        warnings=tuple(field(data, "warnings", List[str])),
+        warnings=field(data, "warnings", Warnings),
     )
     if not plan.housekeeping or sorted([*plan.housekeeping, *plan.isolated]) != sorted(plan.topology.online):
         raise ValueError("'housekeeping' and 'isolated' do not divide the online CPUs between them")

@@ -120,7 +120,7 @@ def mend_bls_entries(host: Host) -> Outcome:
 
 
 def reset(host: Host) -> Outcome:
-    outcome = Outcome([], boot_record.damage(host), [])
+    outcome = Outcome([], list(boot_record.damage(host)), [])
     ours = boot_record.is_installed(host)  # This answer stands only if the next step fails.
     with outcome.attempt("load the active profile"):
         ours = _is_ours(host, active_profile.load(host))

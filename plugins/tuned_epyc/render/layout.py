@@ -7,7 +7,7 @@ from typing import Iterable, List, NamedTuple, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.machine import generations
-from tuned_epyc.machine.model import Device, Node, Topology
+from tuned_epyc.machine.model import Device, DeviceKind, Node, Topology
 from tuned_epyc.planning.plan import Plan
 
 # H and i stand for housekeeping and isolated cores.
@@ -79,7 +79,7 @@ def shape(topology: Topology) -> str:
 
 def device_rows(topology: Topology) -> List[str]:
     """Skips devices that have no driver, except NICs and GPUs, which may be passed through to a guest."""
-    shown = (device for device in topology.devices if device.names or device.kind in ("network", "gpu"))
+    shown = (d for d in topology.devices if d.names or d.kind in (DeviceKind.NETWORK, DeviceKind.GPU))
     return [_device_row(topology, device) for device in shown]
 
 

@@ -87,7 +87,8 @@ def _area(root: Element, area: Area, topology: Topology, marks: Dict[int, Mark])
     """Draws the CCXs in rows from the origin, and returns the width and height."""
     cores = [topology.cores_in(cpus) for _, cpus in area.ccxs]
     most = max(map(len, cores))
-    core_height = topology.threads_per_core * _CELL_HEIGHT + 3 + _TAG_HEIGHT * any(mark.tag for mark in marks.values())
+    tag_height = _TAG_HEIGHT if any(mark.tag for mark in marks.values()) else 0
+    core_height = topology.threads_per_core * _CELL_HEIGHT + 3 + tag_height
     width = max(min(most, _CORES_PER_ROW), 2) * _CELL_WIDTH + 6
     height = _LINE + -(-most // _CORES_PER_ROW) * core_height + 2
     per_row = min(max((_WIDTH - 3 * _GAP) // (width + _GAP), 1), len(cores))
@@ -111,7 +112,8 @@ def _core(root: Element, x: int, y: int, core: CpuSet, marks: Dict[int, Mark]) -
         top = y + row * _CELL_HEIGHT
         _box(root, x, top, _CELL_WIDTH - 2, _CELL_HEIGHT, marks[cpu].fill if cpu in marks else _UNMARKED)
         _text(root, x + _CELL_WIDTH // 2 - 1, top + 13, str(cpu), {"font-size": "10", "text-anchor": "middle"})
-    for mark in [marks[cpu] for cpu in threads if cpu in marks][:1]:
+    mark = next((marks[cpu] for cpu in threads if cpu in marks), None)
+    if mark:
         _tag(root, x, y + len(threads) * _CELL_HEIGHT + _TAG_HEIGHT - 2, mark)
 
 

@@ -49,11 +49,8 @@ def topology_report(topology: Topology, colour: bool) -> str:
 
 def plan_report(plan: Plan, colour: bool, workloads: Sequence[Group] = ()) -> str:
     groups = layout.plan_groups(plan)
-    lines = [
-        *cpu_map(plan.topology, layout.plan_groups(plan, workloads), colour),
-        "",
-        paint(f"Plan for {plan.profile}", BOLD, colour),
-    ]
+    lines = cpu_map(plan.topology, layout.plan_groups(plan, workloads), colour)
+    lines += ["", paint(f"Plan for {plan.profile}", BOLD, colour)]
     for group in groups:
         size = units.count(len(group.cpus), "CPU")
         lines.append(f"  {group.glyph}  {group.label:<12}  {cpulist.to_text(group.cpus) or 'none'} ({size})")
@@ -64,9 +61,8 @@ def plan_report(plan: Plan, colour: bool, workloads: Sequence[Group] = ()) -> st
         lines += wrap(f"Huge pages of {units.human_size(plan.hugepages.page_bytes)}: {pages}", "  ", "    ")
     lines += ["", paint("Workloads", BOLD, colour)] if workloads else []
     for group in workloads:
-        lines += wrap(
-            printable(f"{group.label}: {group.detail or cpulist.to_text(group.cpus)}"), f"  {group.glyph}  ", " " * 7
-        )
+        entry = f"{group.label}: {group.detail or cpulist.to_text(group.cpus)}"
+        lines += wrap(printable(entry), f"  {group.glyph}  ", " " * 7)
     lines += ["", paint("Why", BOLD, colour), *(line for why in plan.reasons for line in wrap(why, "  ", "    "))]
     lines += ["", paint("Boot arguments", BOLD, colour), *wrap(" ".join(plan.boot_args) or "none", "  ")]
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 from typing import Iterator, List, NamedTuple, Tuple
 
 from tuned_epyc import units
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads.model import Placed
@@ -17,16 +17,16 @@ class _Lcores(NamedTuple):
     polling: List[int]
 
 
-def eal(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
+def eal(plan: Plan, placed: Placed) -> Tuple[str, Warnings]:
     """Returns the arguments and any warnings. Each lcore is mapped to its CPU, so that any CPU's number will do."""
     main, polling = _lcores(plan, placed)
     pairs = ",".join(f"{lcore}@{cpu}" for lcore, cpu in enumerate([main, *polling]))
     memory = f" --socket-mem {_socket_memory(plan, placed)}" if placed.pages else ""
-    alone = [f"{placed.name} has one CPU, so there is only the main lcore. Give it more cores."] if not polling else []
-    return f"--lcores {pairs} --main-lcore 0{memory}", [*alone, *_about_memory(placed)]
+    alone = None if polling else f"{placed.name} has one CPU, so there is only the main lcore. Give it more cores."
+    return f"--lcores {pairs} --main-lcore 0{memory}", Warnings(alone, _about_memory(placed))
 
 
-def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
+def ovs(plan: Plan, placed: Placed) -> Tuple[str, Warnings]:
     """Returns the arguments for `ovs-vsctl set Open_vSwitch .`, and any warnings."""
     main, polling = _lcores(plan, placed)
     if not polling:
@@ -35,7 +35,7 @@ def ovs(plan: Plan, placed: Placed) -> Tuple[str, List[str]]:
     found = {"pmd-cpu-mask": hex(sum(1 << cpu for cpu in polling)), "dpdk-lcore-mask": hex(1 << main)}
     found.update({"dpdk-socket-mem": _socket_memory(plan, placed)} if placed.pages else {})
     text = " ".join(f"other_config:{key}={value}" for key, value in found.items())
-    return text, [*_about_ovs_threads(placed, main), *_about_memory(placed)]
+    return text, Warnings(_about_ovs_threads(placed, main), _about_memory(placed))
 
 
 def _about_ovs_threads(placed: Placed, main: int) -> Iterator[str]:

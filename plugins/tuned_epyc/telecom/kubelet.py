@@ -4,7 +4,7 @@ import re
 from typing import Any, Dict, List, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.telecom import yaml_text
 
@@ -21,9 +21,8 @@ _KUBE_MIB, _SYSTEM_MIB, _EVICTION_MIB = 1024, 1024, 100
 def minor_version(text: str) -> int:
     match = re.fullmatch(r"(?:Kubernetes )?v?1\.([0-9]{1,3})(\.[0-9]+([-+].*)?)?", text.strip())
     if not match:
-        raise UserError(
-            f"{quoted(text)} is not a version of Kubernetes", "Write what `kubelet --version` shows, or 1.34."
-        )
+        fix = "Write what `kubelet --version` shows, or 1.34."
+        raise UserError(f"{quoted(text)} is not a version of Kubernetes", fix)
     if int(match.group(1)) < _DROP_INS:
         raise UserError(f"Kubernetes {text} is too old", f"Use 1.{_DROP_INS} or later, whose kubelet reads drop-ins.")
     return int(match.group(1))
@@ -37,8 +36,7 @@ def check_fits(plan: Plan, workloads: List[str]) -> None:
         raise UserError(problem, "Take the workloads out of the workloads file, and run them as Guaranteed pods.")
 
 
-def drop_in(plan: Plan, minor: int) -> Tuple[str, List[str]]:
-    """Returns the text and any warnings."""
+def drop_in(plan: Plan, minor: int) -> Tuple[str, Warnings]:
     if not plan.is_dynamic:
         problem = "a Kubernetes node needs isolation = dynamic, or pods would pile up or inherit the housekeeping CPUs"
         raise UserError(problem, "Set it for epyc-lowlatency, or try it with --set isolation=dynamic.")
@@ -63,7 +61,7 @@ def drop_in(plan: Plan, minor: int) -> Tuple[str, List[str]]:
         "reservedMemory must add up to the memory in kubeReserved, systemReserved and evictionHard.",
     ]
     old = f"Before Kubernetes 1.{_NEW_OPTIONS}, a pod's cores may span CCXs, and shared pods use housekeeping CPUs too."
-    return yaml_text.document(comments, data), [old] if minor < _NEW_OPTIONS else []
+    return yaml_text.document(comments, data), Warnings(old if minor < _NEW_OPTIONS else None)
 
 
 def many_nodes(plan: Plan, minor: int) -> Dict[str, str]:

@@ -1,9 +1,10 @@
 """A PerformanceProfile, for a cluster whose Node Tuning Operator owns TuneD. Our package is not installed there."""
 
 import json
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, Tuple
 
 from tuned_epyc import cpulist
+from tuned_epyc.errors import Warnings
 from tuned_epyc.planning import settings
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.telecom import kubelet, yaml_text
@@ -15,8 +16,7 @@ _WITHOUT_FIELD = (
 )
 
 
-def profile(plan: Plan, minor: int) -> Tuple[str, List[str]]:
-    """Returns the text and any warnings."""
+def profile(plan: Plan, minor: int) -> Tuple[str, Warnings]:
     chosen = plan.settings
     data = {
         "apiVersion": "performance.openshift.io/v2",
@@ -34,7 +34,7 @@ def profile(plan: Plan, minor: int) -> Tuple[str, List[str]]:
             "hugepages": _hugepages(plan),
             "net": _net(plan),
             "realTimeKernel": {"enabled": False},
-            "workloadHints": {"realTime": True, "highPowerConsumption": chosen.idle == "poll"},
+            "workloadHints": {"realTime": True, "highPowerConsumption": chosen.idle == settings.Idle.POLL},
             "additionalKernelArgs": list(chosen.boot_args_add),
         },
     }
@@ -74,12 +74,12 @@ def _interfaces(plan: Plan, nic: str) -> Tuple[str, ...]:
     return device.names if device else () if ":" in nic else (nic,)
 
 
-def _warnings(plan: Plan, minor: int) -> List[str]:
+def _warnings(plan: Plan, minor: int) -> Warnings:
     chosen, default = plan.settings, settings.build(plan.profile)
     lost = [key for key in _WITHOUT_FIELD if getattr(chosen, key) != getattr(default, key)]
-    lost += ["idle"] if chosen.idle == "default" else []
+    lost += ["idle"] if chosen.idle == settings.Idle.DEFAULT else []
     has_net = _net(plan) and all(_interfaces(plan, nic) for nic in chosen.nic)
     lost += ["nic_queues"] if chosen.nic_queues != "default" and not has_net else []
     found = [f"A PerformanceProfile cannot express this value of {key}, so it is left out." for key in lost]
     old = f"Before Kubernetes 1.{kubelet.L3_BETA}, OpenShift does not keep a pod's cores in one CCX."
-    return found + ([old] if minor < kubelet.L3_BETA else [])
+    return Warnings(found, old if minor < kubelet.L3_BETA else None)

@@ -9,10 +9,12 @@ from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners.table import Kind
+from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import sharing, sizes, supply
+from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Pool
 from tuned_epyc.vm.request import Request
@@ -76,7 +78,7 @@ def _misfit(topology: Topology, guest: Guest) -> str:
 def _about_devices(topology: Topology, guest: Guest) -> Iterator[str]:
     for device in guest.devices:
         nodes = cpulist.to_text(node.id or 0 for node in topology.nodes_of(device.cpus))
-        if device.kind == devices.VIRTUAL_FUNCTION:
+        if device.kind == DeviceKind.VIRTUAL_FUNCTION:
             yield f"the topology lacks {device.address}, so it is taken for a virtual function on node {nodes}."
         if device.cpus.isdisjoint(guest.cpus):
             yield f"the node of the device {device.address} {_why_far(topology, guest)}."

@@ -1,19 +1,45 @@
-"""Warnings about a plan that is valid, but may not do what the user wants."""
+"""Warnings about a plan that is valid but may not do what the user wants, and about a topology that cannot be true."""
 
-from typing import Iterator, List
+from typing import Iterator
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import to_text, union
-from tuned_epyc.machine import doubts, generations
-from tuned_epyc.machine.model import CpuSets, Topology, split_by
+from tuned_epyc.errors import Warnings
+from tuned_epyc.machine import generations
+from tuned_epyc.machine.model import CpuSets, DeviceKind, Topology, split_by
 from tuned_epyc.planning import kernel_args, profiles
-from tuned_epyc.planning.settings import Settings
+from tuned_epyc.planning.settings import Settings, Sev
 from tuned_epyc.planning.split import Split, workable_policies
 
 VECTORS_PER_CPU = 200
 
 
-def warnings(topology: Topology, profile: str, settings: Settings, split: Split) -> List[str]:
+def about_topology(topology: Topology, is_mapped: bool = False) -> Warnings:
+    """A hypervisor or the firmware may misreport the caches. With `is_mapped` the CCXs come from ccx_map, and they are
+    believed, since a guest may misname its processor too."""
+    from_hwloc = Warnings(f'hwloc complains: "{text}"' for text in topology.complaints)
+    if is_mapped:
+        return from_hwloc
+    found = [f"{text} If the CCXs are wrong, give the real ones in ccx_map." for text in from_hwloc]
+    return Warnings(found, (f"{fault}. Give the real CCXs in ccx_map." for fault in _about_ccxs(topology)))
+
+
+def _about_ccxs(topology: Topology) -> Iterator[str]:
+    known = generations.generation(topology.processor)
+    if known is None or known.cores_per_ccx is None:
+        return
+    largest = max(len(topology.cores_in(ccx)) for ccx in topology.ccxs)
+    if largest > known.cores_per_ccx:
+        yield f"{largest} cores appear to share an L3, but {known.name} has at most {known.cores_per_ccx} in a CCX"
+        return
+    for noun, parts in (("sockets", topology.sockets), ("NUMA nodes", [node.cpus for node in topology.nodes])):
+        for ccx in topology.ccxs:
+            if not any(ccx <= part for part in parts):
+                yield f"CPUs {to_text(ccx)} appear to share an L3 across {noun}, which {known.name} cannot do"
+                return
+
+
+def about_plan(topology: Topology, profile: str, settings: Settings, split: Split) -> Warnings:
     found = list(_about_machine(topology, settings, split))
     if split.isolated:
         found += _about_sharing(topology, split)
@@ -23,11 +49,11 @@ def warnings(topology: Topology, profile: str, settings: Settings, split: Split)
     lacking = generations.lacks_sev(topology.processor, settings.sev)
     if lacking:
         found.append(f"{lacking}. No such guest will start.")
-    if settings.sev == "snp" and settings.hugepages.amounts:
+    if settings.sev == Sev.SNP and settings.hugepages.amounts:
         found.append("SEV-SNP guests cannot use reserved huge pages. Leave enough ordinary memory for them.")
-    elif settings.sev != "off" and settings.hugepages.amounts:
+    elif settings.sev != Sev.OFF and settings.hugepages.amounts:
         found.append("Some hosts (SLES 15 SP1) cannot start an SEV guest on reserved huge pages. Try one guest first.")
-    return found
+    return Warnings(found)
 
 
 def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iterator[str]:
@@ -38,12 +64,12 @@ def _about_machine(topology: Topology, settings: Settings, split: Split) -> Iter
     memoryless = union(node.cpus for node in topology.nodes if node.memory == 0)
     if memoryless:
         yield f"CPUs {to_text(memoryless)} have no local memory. Fit memory to every node."
-    yield from doubts.about(topology, is_mapped=bool(settings.ccx_map))
+    yield from about_topology(topology, is_mapped=bool(settings.ccx_map))
     for name in settings.nic:
         device = topology.device(name)
         if device is None:
             yield f"nic names {name}, which is not on this machine."
-        elif device.kind in ("storage", "gpu"):  # Not != "network": an FPGA card may report any other kind.
+        elif device.kind in (DeviceKind.STORAGE, DeviceKind.GPU):  # An FPGA card may report any other kind.
             yield f"nic names {name}, which is a {device.kind} device. `epyc-tune topology` lists the NICs."
 
 
@@ -94,7 +120,8 @@ def _about_confinement(topology: Topology, profile: str, split: Split) -> Iterat
         return
     if topology.cgroup_v1:
         yield "Under cgroup v1 host services stay unconfined. Boot with systemd.unified_cgroup_hierarchy=1."
-    with_io = union(d.cpus for d in topology.devices if d.kind != "other" and len(topology.nodes_of(d.cpus)) == 1)
+    devices = (device for device in topology.devices if device.kind != DeviceKind.OTHER)
+    with_io = union(device.cpus for device in devices if len(topology.nodes_of(device.cpus)) == 1)
     bare = [node.name for node in topology.nodes_of(with_io) if not node.cpus & split.housekeeping]
     if bare:
         yield f"No housekeeping CPU is near the devices on {', '.join(bare)}. Consider housekeeping = core-per-node."
