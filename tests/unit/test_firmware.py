@@ -18,7 +18,7 @@ from tuned_epyc.machine.model import Node, Processor
 from tuned_epyc.units import GIB
 from tuned_epyc.verify import firmware
 from tuned_epyc.verify.check import ADVICE, PASSED, UNAVAILABLE
-from tuned_epyc.verify.firmware import dmi, features
+from tuned_epyc.verify.firmware import dmi, processor
 
 MODALIAS = "cpu:type:x86,ven0002fam0019mod0011:feature:,0000,0001,00C2"
 BOOST, IDLE, KVM = f"{CPU_FOLDER}/cpufreq/boost", f"{CPU_FOLDER}/cpu0/cpuidle", "/sys/module/kvm_amd/parameters"
@@ -276,8 +276,8 @@ def test_a_guest_or_another_processor_gets_the_same_checks_and_no_advice(look, p
 
 def test_feature_numbers_agree_with_this_kernels_names():
     flags = Host().read("/proc/cpuinfo").split()
-    assert features.has(Host(), features.HYPERVISOR) == ("hypervisor" in flags)
-    assert features.has(Host(), features.SVM) == ("svm" in flags)
+    assert processor.has_feature(Host(), processor.HYPERVISOR) == ("hypervisor" in flags)
+    assert processor.has_feature(Host(), processor.SVM) == ("svm" in flags)
 
 
 @pytest.fixture

@@ -2,18 +2,23 @@
 
 from typing import NamedTuple, Sequence, Tuple
 
-PASSED = "passed"
-FAILED = "failed"
-PENDING = "pending"  # Wrong now, but the next boot will correct it.
-UNAVAILABLE = "unavailable"  # The check could not be made, and `actual` says why.
-ADVICE = "advice"  # Never fails a run.
+from tuned_epyc.words import Word
 
-STATUSES = (FAILED, PENDING, ADVICE, UNAVAILABLE, PASSED)
+
+class Status(Word):
+    FAILED = "failed"
+    PENDING = "pending"  # Wrong now, but the next boot will correct it.
+    ADVICE = "advice"  # Never fails a run.
+    UNAVAILABLE = "unavailable"  # The check could not be made, and `actual` says why.
+    PASSED = "passed"
+
+
+FAILED, PENDING, ADVICE, UNAVAILABLE, PASSED = Status
 
 
 class Check(NamedTuple):
     id: str  # As area.name. Unique in a run, and the same in every release.
-    status: str
+    status: Status
     expected: str
     actual: str
     fix: str = ""
@@ -21,7 +26,7 @@ class Check(NamedTuple):
     waiver: str = ""  # The site's reason, when it has waived this check.
 
 
-def judged(check_id: str, good: bool, expected: str, actual: str, fix: str, otherwise: str = FAILED) -> Check:
+def judged(check_id: str, good: bool, expected: str, actual: str, fix: str, otherwise: Status = FAILED) -> Check:
     return Check(check_id, PASSED, expected, actual) if good else Check(check_id, otherwise, expected, actual, fix)
 
 
@@ -34,7 +39,7 @@ def summary(faults: Sequence[str]) -> str:
     return faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
 
 
-def none_of(check_id: str, expected: str, faults: Sequence[str], fix: str, otherwise: str = FAILED) -> Check:
+def none_of(check_id: str, expected: str, faults: Sequence[str], fix: str, otherwise: Status = FAILED) -> Check:
     if not faults:
         return Check(check_id, PASSED, expected, "as expected")
     return Check(check_id, otherwise, expected, summary(faults), fix, tuple(faults))

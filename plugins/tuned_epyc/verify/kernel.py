@@ -1,4 +1,4 @@
-"""Checks that the boot arguments took effect. An argument can be on the command line and still do nothing."""
+"""Checks the state of the running kernel. A boot argument can be on the command line and still do nothing."""
 
 import re
 from typing import List, Optional
@@ -8,11 +8,12 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.planning import profiles
+from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import hugepages
 from tuned_epyc.reconciler.concerns.kthreads import HIDDEN
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, judged, unavailable
-from tuned_epyc.verify.firmware import features
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, judged, unavailable
+from tuned_epyc.verify.firmware import processor
 from tuned_epyc.workloads.room import pages_by_node
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
@@ -22,6 +23,7 @@ _FALLBACK_CLOCKS = {"hpet", "acpi_pm", "pit", "jiffies", "refined-jiffies"}
 _TIMERS = "/proc/timer_list"
 # Linux 6.1 prints nohz_mode, and 6.12 prints nohz.
 _NOHZ = re.compile(rb" *\.nohz(?:_mode)? *: *([0-9]+)")
+_PRESSURE = {"allocstall": "direct reclaims", "compact_stall": "compaction stalls", "numa_miss": "NUMA misses"}
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -32,14 +34,14 @@ def checks(context: Context, pending: bool) -> List[Check]:
     return found + ([_clock(context.host)] if context.plan.profile != profiles.EDA else [])
 
 
-def _same_cpus(context: Context, check_id: str, what: str, expected: CpuSet, actual: CpuSet, late: str) -> Check:
+def _same_cpus(context: Context, check_id: str, what: str, expected: CpuSet, actual: CpuSet, late: Status) -> Check:
     expected, actual = expected & context.online, actual & context.online
     texts = (f"{what}: {cpulist.to_text(cpus) or 'no CPU'}" for cpus in (expected, actual))
     fix = "Reboot." if late == PENDING else "Mend boot.cmdline if it failed; else read `journalctl -k -b`."
     return judged(check_id, expected == actual, next(texts), next(texts), fix, late)
 
 
-def _tickless(context: Context, late: str) -> Check:
+def _tickless(context: Context, late: Status) -> Check:
     expected = context.plan.boot_cpus("nohz_full")
     if expected and not context.host.exists(CPU_FOLDER + "/nohz_full"):
         fix = "Boot a kernel with CONFIG_NO_HZ_FULL, or accept the tick with boot_args_drop = nohz_full rcu_nocbs"
@@ -49,7 +51,7 @@ def _tickless(context: Context, late: str) -> Check:
     return _tick_stops(context.host, listed, late) if expected and listed.status == PASSED else listed
 
 
-def _tick_stops(host: Host, listed: Check, late: str) -> Check:
+def _tick_stops(host: Host, listed: Check, late: Status) -> Check:
     """The kernel lists the CPUs of nohz_full even when it can never stop their tick."""
     clocks = set((host.get(_USABLE_CLOCKS) or "").split())
     if clocks and clocks <= _FALLBACK_CLOCKS:
@@ -81,14 +83,14 @@ def _nohz_mode(host: Host) -> Optional[int]:
     return None
 
 
-def _domains(context: Context, late: str) -> Check:
+def _domains(context: Context, late: Status) -> Check:
     expected = context.plan.boot_cpus("isolcpus", "domain")
     if not expected and not context.host.exists(CPU_FOLDER + "/isolated"):
         return unavailable("kernel.domains", "not load-balanced: no CPU", "the kernel does not list isolated CPUs")
     return _same_cpus(context, "kernel.domains", "not load-balanced", expected, context.host.cpus("isolated"), late)
 
 
-def _rcu(context: Context, late: str) -> Check:
+def _rcu(context: Context, late: Status) -> Check:
     """No kernel file lists the offloaded CPUs, but each offloaded CPU must have an rcuo thread."""
     expected = context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs")
     names = [task.name for task in context.seen.processes if task.is_kernel]
@@ -106,7 +108,7 @@ def _rcu(context: Context, late: str) -> Check:
     return _same_cpus(context, "kernel.rcu_nocbs", "RCU offloaded", expected, threads & asked, late)
 
 
-def _boot_pages(context: Context, late: str) -> Check:
+def _boot_pages(context: Context, late: Status) -> Check:
     pages = context.plan.hugepages
     assert pages is not None
     added = pages_by_node(None, context.workloads.placement.workloads)  # workloads.hugepages checks these.
@@ -128,6 +130,18 @@ def _clock(host: Host) -> Check:
     if actual is None:
         return unavailable("kernel.clocksource", "tsc", "the kernel does not show its clock source")
     fix = f"Look for the cause in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {_CLOCK}`."
-    if features.has(host, features.HYPERVISOR):
+    if processor.has_feature(host, processor.HYPERVISOR):
         return judged("kernel.clocksource", actual in ("tsc", "kvm-clock"), "tsc or kvm-clock", actual, fix, ADVICE)
     return judged("kernel.clocksource", actual == "tsc", "tsc", actual, fix)
+
+
+def memory_pressure(host: Host, plan: Plan) -> List[Check]:
+    if plan.profile != profiles.HPC:
+        return []
+    counters = [line.split() for line in host.read("/proc/vmstat").splitlines()]
+    if not any(name.startswith(tuple(_PRESSURE)) for name, _ in counters):
+        return [unavailable("memory.pressure", "no memory pressure", "/proc/vmstat does not count its signs")]
+    totals = {label: sum(int(n) for name, n in counters if name.startswith(sign)) for sign, label in _PRESSURE.items()}
+    actual = ", ".join(f"{total} {label}" for label, total in totals.items()) + " since boot"
+    fix = "Fit each rank in its node's memory, and drop caches between jobs with the Slurm epilog."
+    return [judged("memory.pressure", not any(totals.values()), "no memory pressure", actual, fix, ADVICE)]

@@ -8,7 +8,7 @@ from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
 from tuned_epyc.render import terminal
 from tuned_epyc.render.metrics import Sample, family
 from tuned_epyc.render.terminal import paint, printable, wrap
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, STATUSES, UNAVAILABLE, Check
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, UNAVAILABLE, Check, Status
 from tuned_epyc.verify.run import Result
 
 SCHEMA_VERSION = 1
@@ -16,7 +16,7 @@ SCHEMA_VERSION = 1
 _WAIVED = "waived"
 _VERDICTS = {EXIT_OK: PASSED, EXIT_FAILED: FAILED, EXIT_REBOOT: PENDING}
 _HEADLINES = {PASSED: "Verified", FAILED: "FAILED", PENDING: "Correct so far; a reboot is pending"}
-_COLOURS = {PASSED: terminal.GREEN, FAILED: terminal.RED, PENDING: terminal.YELLOW}
+_COLOURS: Dict[str, str] = {PASSED: terminal.GREEN, FAILED: terminal.RED, PENDING: terminal.YELLOW}
 _DETAILS_SHOWN = 8
 _INDENT, _MARGIN = " " * 4, " " * 12
 
@@ -27,7 +27,7 @@ def _shown_as(check: Check) -> str:
 
 def _counts(result: Result) -> Dict[str, int]:
     found = Counter(map(_shown_as, result.checks))
-    return {status: found[status] for status in (*STATUSES, _WAIVED)}
+    return {status: found[status] for status in (*Status, _WAIVED)}
 
 
 def to_text(result: Result, verbose: bool, colour: bool) -> str:

@@ -18,7 +18,6 @@ from tuned_epyc.verify import (
     irqs,
     kernel,
     kubelet,
-    memory,
     power,
     profile,
     run_time,
@@ -84,6 +83,6 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
         *kubelet.checks(context),
         *sysctls.checks(host, active, pending),
         *power.checks(host, active),
-        *memory.checks(host, plan),
+        *kernel.memory_pressure(host, plan),
         *firmware.checks(host, plan),
     ]

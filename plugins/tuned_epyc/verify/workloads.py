@@ -11,6 +11,8 @@ from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify import sharing
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, none_of, summary, unavailable
+from tuned_epyc.verify import intruders
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, none_of, summary, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
 
@@ -62,7 +64,7 @@ def _file(context: Context) -> List[Check]:
     return [good] if placed else []
 
 
-def _placement(context: Context, own: Members, stale: List[str], late: str) -> Check:
+def _placement(context: Context, own: Members, stale: List[str], late: Status) -> Check:
     """Leaves out the units that must restart, since workloads.restart fails for them and has the fix."""
     own = {name: [thread for thread in threads if thread.unit not in stale] for name, threads in own.items()}
     check_id, expected = "workloads.placement", "each workload's threads on its CPUs"
@@ -100,7 +102,7 @@ def _missing(placed: List[Placed], own: Members) -> List[Check]:
     return [none_of("workloads.missing", "each named thread exists", faults, fix)] if running else []
 
 
-def _restart(context: Context, late: str) -> Tuple[List[Check], List[str]]:
+def _restart(context: Context, late: Status) -> Tuple[List[Check], List[str]]:
     """Also returns the units that must restart."""
     names, expected = context.workloads.placement.units, "each service started with its present drop-in"
     try:

@@ -1,7 +1,7 @@
 """How the firmware divides sockets into NUMA nodes, and whether all sockets and all nodes are alike."""
 
 from math import gcd
-from typing import Iterator, List, Sequence, Tuple
+from typing import Iterator, List, NamedTuple, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.machine import generations
@@ -14,6 +14,14 @@ _NODES_PER_SOCKET = {LOWLATENCY: (1,), HPC: (4,), EDA: (2, 1), KVM_HOST: (1,)}
 _NPS_SETTINGS = (1, 2, 4)
 # The firmware and the kernel take a few GiB from some nodes; a missing DIMM takes more.
 _SLACK_BYTES, _SLACK_SHARE = 4 * units.GIB, 0.04
+
+
+class _Part(NamedTuple):
+    """A socket or a node."""
+
+    name: str
+    cores: int
+    memory: int
 
 
 def rules(_: object, plan: Plan) -> Iterator[Rule]:
@@ -76,14 +84,14 @@ def _symmetry(topology: Topology) -> Finding:
     nodes = topology.nodes_of(topology.online)
     if len(topology.sockets) == len(nodes) == 1:
         raise Unseen("one socket with one node has nothing to be compared with")
-    sockets = [(f"socket {i}", len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
-    faults = _smaller(sockets) + _smaller([(n.name, len(topology.cores_in(n.cpus)), n.memory or 0) for n in nodes])
+    sockets = [_Part(f"socket {i}", len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
+    faults = _smaller(sockets) + _smaller([_Part(n.name, len(topology.cores_in(n.cpus)), n.memory or 0) for n in nodes])
     return Finding(not faults, faults[0] if faults else "sockets are alike, and so are nodes", tuple(faults))
 
 
-def _smaller(parts: Sequence[Tuple[str, int, int]]) -> List[str]:
-    """Names the sockets or nodes that are smaller than the largest. Each part is a name, a core count and bytes."""
-    most_cores, most_memory = max(part[1] for part in parts), max(part[2] for part in parts)
+def _smaller(parts: Sequence[_Part]) -> List[str]:
+    """Names the sockets or nodes that are smaller than the largest."""
+    most_cores, most_memory = max(part.cores for part in parts), max(part.memory for part in parts)
     faults = []
     for name, cores, memory in parts:
         if cores < most_cores:

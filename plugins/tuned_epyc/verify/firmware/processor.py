@@ -1,4 +1,4 @@
-"""SMT, boost and core C-states."""
+"""The processor's feature flags, SMT, boost and core C-states."""
 
 from typing import Iterator, Optional
 
@@ -8,10 +8,19 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments, on_off
 
+# The kernel's X86_FEATURE numbers: 32 * word + bit. Words 4 and 6 mirror CPUID registers, so they never change.
+HYPERVISOR = 4 * 32 + 31
+SVM = 6 * 32 + 2
+
 _SMT = {LOWLATENCY: False, EDA: False, KVM_HOST: True}
 _BOOST = {LOWLATENCY: False, HPC: True}
 _C_STATES = {LOWLATENCY: False, HPC: True}
 _HIDE_C_STATES = ("idle=poll", "idle=halt", "cpuidle.off=", "processor.max_cstate=")
+
+
+def has_feature(host: Host, feature: int) -> bool:
+    """Reads sysfs, because on older kernels a read of /proc/cpuinfo interrupts the other CPUs."""
+    return f"{feature:04X}" in (host.get(f"{CPU_FOLDER}/modalias") or "").split(",")
 
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:

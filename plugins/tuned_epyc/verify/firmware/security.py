@@ -6,7 +6,7 @@ from typing import Iterator
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import HPC, KVM_HOST, LOWLATENCY
-from tuned_epyc.verify.firmware import features
+from tuned_epyc.verify.firmware import processor
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen, kernel_arguments
 
 _KVM = "/sys/module/kvm_amd"
@@ -45,7 +45,7 @@ def _svm(host: Host) -> Finding:
     """Goes by kvm_amd, because older kernels keep the svm CPU flag even when the firmware has locked SVM off."""
     if host.exists(_KVM) and host.exists("/dev/kvm"):
         return Finding(True, "SVM is on")
-    if features.has(host, features.SVM):
+    if processor.has_feature(host, processor.SVM):
         return Finding(False, "kvm_amd is not loaded, so SVM may be off")
     return Finding(False, "SVM is off")
 
