@@ -16,7 +16,10 @@ from tuned_epyc.bridge import published
 from tuned_epyc.cli.report import status
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
+from tuned_epyc.message import Argument, ErrorText, Name, as_cgroup, as_names, say
 from tuned_epyc.planning import plan, settings, settings_file, stored
+from tuned_epyc.reconciler.concerns.masks import MaskKnob
+from tuned_epyc.verify import arguments
 from tuned_epyc.verify.check import FAILED, Check
 from tuned_epyc.verify.report import archive, collect
 from tuned_epyc.verify.report.scrub import Scrubber
@@ -73,11 +76,12 @@ def site(tmp_path, xml, monkeypatch):
     chosen = settings.build("epyc-kvm-host", settings_file.parse(SETTINGS, ""))
     made = plan.make(hwloc.from_export(xml, ""), "epyc-kvm-host", chosen)
     published.publish(host, made)
-    stray = "java (pid 7, 2 threads) in /system.slice/acme-feed.service may use CPUs 0-31"
+    stray = say("{} (pid 7) in {} may use CPUs 0-31", Name("java"), as_cgroup("/system.slice/acme-feed.service"))
+    irq, setter = say("IRQ 9 ({})", Name(f"{NIC}-rx-0")), Name("/etc/sysctl.d/90-Trader7.conf")
     checks = [
-        Check("boot.cmdline", FAILED, " ".join(made.boot_args), f"root=UUID={UUID} is not in the plan", "Reboot."),
-        Check("tasks.strays", FAILED, "none", stray, "", (stray, f"IRQ 9 ({NIC}-rx-0)"), "alice said so"),
-        Check(f"sysctl.net.ipv4.conf.{NIC}.rp_filter", FAILED, "0", "1, from /etc/sysctl.d/90-Trader7.conf"),
+        Check("boot.cmdline", FAILED, arguments.listed(made.boot_args), arguments.not_planned(f"root=UUID={UUID}")),
+        Check("tasks.strays", FAILED, "none", stray, "", (stray, irq), "alice said so"),
+        Check(say("sysctl.{}", Name(f"net.ipv4.conf.{NIC}.rp_filter")), FAILED, "0", say("1, from {}", setter)),
     ]
     monkeypatch.setattr(collect, "verify", lambda _: Result(["trader7-site"], made, checks))
     return host
@@ -110,7 +114,7 @@ def test_the_parts_and_versions(site, xml):
     assert len(members) == 7
     missing = ["epyc-workloads.conf", "workloads.json", "interrupts.txt", "epyc-tune.log"]
     assert [problem.partition(" is left out: ")[0] for problem in problems] == missing
-    assert json.loads(members["report.json"])["problems"] == problems
+    assert json.loads(members["report.json"])["problems"] == list(problems)
     versions = json.loads(members["report.json"])["versions"]
     assert (versions["tuned"], versions["systemd"], versions["kernel"]) == ("2.20.0", "252", "6.1.0-removed")
     assert json.loads(members["verify.json"])["checks"][1]["details"][1] == "IRQ 9 (enx-0-rx-0)"
@@ -123,12 +127,12 @@ def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):
     assert here == {**there, "workloads": [], "topology": {**there["topology"], "irqs": 0}}
 
 
-def test_a_report_keeps_the_complaints_of_hwloc_but_not_the_names_in_them(site, xml, saved):
+def test_a_report_keeps_that_hwloc_complained_but_not_what_it_said(site, xml, saved):
     site.remove(published.PLAN)
     members = collect.collect(site, xml, status, ("trader7 is not valid",)).members
     assert "trader7" not in "".join(members.values())
     for made in (json.loads(members["plan.json"]), plan_from(saved(**members))):
-        assert made["topology"]["complaints"] == ["removed is not valid"]
+        assert made["topology"]["complaints"] == ["removed"]
 
 
 def test_a_cpu_list_in_the_kernels_form_survives(site, saved):
@@ -165,31 +169,36 @@ def test_broken_settings_are_reported_and_fail_the_same_way_elsewhere(site, xml,
 @pytest.mark.parametrize(
     "text, scrubbed",
     [
-        ("at 10.20.30.40, or fe80::ec4:7aff:fe1b:2c3d", "at removed, or removed"),
-        ("2001:db8:0:1:2:3:4:5 0C-C4-7A-1B-2C-3D b859:9f03:00d4:1a2e", "removed removed removed"),
-        ("root=UUID=1A2B-3C4D is missing; BOOTIF=01-aa", "root=removed is missing; name1=removed"),
-        ("ds=nocloud;s=http://seed/ serial=123456789.", "ds=removed;s=removed serial=removed."),
-        ("in /boot/loader/entries/" + "3f" * 16 + "-6.1.conf,", "in /boot/loader/entries/removed-6.1.conf,"),
-        ("in /docker/abc, in /user.slice/user-1000.slice/x.scope", "in /removed, in /user.slice/removed"),
-        ("/sys/fs/cgroup/machine.slice/bank.scope/cpuset.cpus", "/sys/fs/cgroup/machine.slice/removed"),
-        ("WEB1 web1.lab.example db.lab.example web10", "removed removed name1.removed name2"),
-        ("enx001122334455 enx001122334466 enx001122334455", "enx-0 enx-1 enx-0"),
+        (as_names("10.20.30.40, fe80::ec4:7aff:fe1b:2c3d"), "name1, name2"),
+        (as_names("2001:db8:0:1:2:3:4:5 0C-C4-7A-1B-2C-3D b859:9f03:00d4:1a2e"), "name1 name2 name3"),
+        (as_names("2001:4860:4860::/48 route@2620:119:35::"), "name1/48 name2@name3"),
+        (arguments.listed(["root=UUID=1A2B-3C4D", "BOOTIF=01-aa"]), "name1=removed name2=removed"),
+        (arguments.listed(["ds=nocloud;s=http://seed/", "serial=123456789"]), "name1=removed name2=removed"),
+        (Argument("tsc=10.20.30.40"), "tsc=removed"),
+        (Name("/boot/loader/entries/" + "3f" * 16 + "-6.1.conf"), "/boot/loader/entries/name1-6.1.conf"),
+        (as_cgroup("/docker/abc"), "/removed"),
+        (as_cgroup("/user.slice/user-1000.slice/x.scope"), "/user.slice/removed"),
+        (ErrorText("/sys/fs/cgroup/machine.slice/bank.scope: Permission denied"), "removed: Permission denied"),
+        (as_names("WEB1 web1.lab.example db.lab.example web10"), "name1 name2 name3.name4 name5"),
+        (as_names("enx001122334455 enx001122334466 enx001122334455"), "enx-0 enx-1 enx-0"),
+        (as_names("globex name1"), "name1 name2"),
     ],
 )
 def test_identifiers_go(text, scrubbed):
-    assert Scrubber(["web1.lab.example", "(none)"]).text(text) == scrubbed
+    assert Scrubber(["web1.lab.example", "(none)"]).show(text) == scrubbed
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "isolcpus=managed_irq,domain,4-63,68-127 tsc=nowatchdog hugepagesz=1G AllowedCPUs=0-3,8-11, or",
-        "IRQ 130 (mlx5_comp0@pci:0000:c1:00.0 0000:c1:00.0) on CPU 5",
-        "4000000000, from /etc/sysctl.d/99-x.conf; /proc hides it; 4800 MT/s; ffffffff,0000000f in /init.scope",
+        arguments.listed(["isolcpus=managed_irq,domain,4-63,68-127", "tsc=nowatchdog", "hugepagesz=1G"]),
+        say("IRQ {} ({}) on CPU {}", 130, as_names("mlx5_comp0@pci:0000:c1:00.0 0000:c1:00.0"), frozenset([5])),
+        say("{}, from {}; {}", Name("4000000000"), Name("/etc/sysctl.d/99-x.conf"), FAILED),
+        say("{} in {}", MaskKnob("").show("ffffffff,0000000f"), as_cgroup("/init.scope")),
     ],
 )
 def test_what_debugging_needs_stays(text):
-    assert Scrubber(["web1"]).text(text) == text
+    assert Scrubber(["web1"]).show(text) == text
 
 
 def test_an_archive_of_release_1_3_0_opens_whole():

@@ -13,11 +13,11 @@ from planner import lstopo
 from tuned_epyc import process
 from tuned_epyc.bridge import last_good, published
 from tuned_epyc.cli import report
-from tuned_epyc.planning import profiles, settings
+from tuned_epyc.planning import profiles, settings, values
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.verify import output, run, waivers
-from tuned_epyc.verify.report import verdict
+from tuned_epyc.verify.report import activity
 from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
 from tuned_host import CLOCK, SITE_PROFILES, THP, activate, boot, load, reboot, write_entry
@@ -76,18 +76,18 @@ def give_log(host, *messages):
 @pytest.mark.parametrize("has_drifted", [False, True])
 def test_a_child_profiles_values(host, members, has_drifted):
     key, url = "a1b2c3d4-00112233-deadbeef-99887766", "|/usr/bin/curl -T - https://bob:hunter2@dumps.globex.com/"
-    values = {
+    planted = {
         "net.ipv4.tcp_fastopen_key": key,
         "kernel.core_pattern": url,
         "kernel.modprobe": PHRASE,
         "net.ipv4.conf.globex0.tag": PIN,
     }
     host.put("/sys/module/nvme/parameters/key", PIN)
-    sysctls = "".join(f"{name}={value}\n" for name, value in {**values, "net.core.busy_poll": "50"}.items())
+    sysctls = "".join(f"{name}={value}\n" for name, value in {**planted, "net.core.busy_poll": "50"}.items())
     use_child(host, f"[sysctl]\n{sysctls}kernel.globex={PIN}\n[sysfs]\n/sys/module/nvme/parameters/key={PIN}")
     host.remove("/proc/sys/kernel/globex")
     if has_drifted:
-        for name, value in values.items():
+        for name, value in planted.items():
             host.put("/proc/sys/" + name.replace(".", "/"), value + "1")
         host.put("/sys/module/nvme/parameters/key", PIN + "1")
         host.put("/etc/sysctl.d/90-globex.conf", "kernel.modprobe = other")
@@ -281,7 +281,7 @@ def test_a_host_with_no_names_of_its_own_loses_no_finding(tmp_path, monkeypatch,
     host.put("/proc/cmdline", "ro nohz=off isolcpus=3 iommu=nopt")
     write_entry(host, "")
     for result in (healthy, run.verify(host)):
-        kept = verdict.to_json(result, Scrubber([]))["checks"]
+        kept = activity.verdict(result, Scrubber([]))["checks"]
         pairs = (pair for a, b in zip(output.to_json(result)["checks"], kept) for pair in zip(a.values(), b.values()))
         assert [(said, shown) for said, shown in pairs if said != shown] == []
 
@@ -290,3 +290,38 @@ def test_every_setting_is_known_by_name_and_default():
     for profile in profiles.DEFAULTS:
         lines = [f"{key} = {text}" for key, text in settings.to_text(settings.build(profile)).items()]
         assert [Scrubber([]).text(line) for line in lines] == lines
+
+
+def test_names_that_differ_only_in_an_address_stay_apart(host, members, tmp_path):
+    host.put(file.PATH, "[a]\nunits = feed@233.252.0.1\n[b]\nunits = feed@233.252.0.2")
+    found = members()
+    assert leaks(found, "233.252", "feed@") == []
+    (tmp_path / "copy").write_text(found["epyc-workloads.conf"])
+    done = epyc_tune("plan", "--topology", tmp_path / "report.tar.gz", "--workloads", tmp_path / "copy")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"housekeeping = {policy}" for policy in values.POLICIES),
+        *("idle = poll", "isolation = dynamic", "guests = dedicated", "sev = sev-es", "sev = snp", "power_limit = max"),
+        *("boost_limit = housekeeping:2000, isolated:3700", "trim_services = strict -cups", "hugepage_size = 1G"),
+        *("load_balance = false", "nic_queues = housekeeping"),
+    ],
+)
+def test_every_choice_of_a_setting_is_public(line):
+    assert Scrubber([]).is_public(line)
+
+
+def test_a_plans_warnings_have_placeholders_for_names(host, members):
+    activate(host, LOWLATENCY, "boot_args_drop = tuna")
+    made = json.loads(members()["plan.json"])
+    assert any(f"boot_args_drop names {made['settings']['boot_args_drop']}," in line for line in made["warnings"])
+    assert "tuna" not in json.dumps(made)
+
+
+def test_a_line_of_the_log_with_an_unknown_word_goes_whole(host, members):
+    give_log(host, f"the plan is globex {PIN}", f"cannot set {PIN}: Device or resource busy")
+    lines = [line.partition(" ")[2] for line in members()["epyc-tune.log"].splitlines()]
+    assert lines == ["removed", "removed: Device or resource busy"]

@@ -13,8 +13,9 @@ from tuned_epyc import cmdline, process
 from tuned_epyc.bootloader import additions, bls, grub_config, grub_menu, grub_mkconfig, grub_script, tuned_variable
 from tuned_epyc.bootloader.interface import BY_HAND, Damaged, Entry, Loader, Unknown
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
 
-HOW_TO_ADD = (
+HOW_TO_ADD = say(
     "Run `systemctl restart tuned`. If that does not help, make grub.cfg anew with update-grub or grub2-mkconfig. "
     "In an entry of your own, put $tuned_params on the linux line, before any --."
 )

@@ -11,6 +11,8 @@ from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
+from tuned_epyc.machine import complaints, hwloc
+from tuned_epyc.message import say
 from tuned_epyc.owners import table
 from tuned_epyc.status import report, survey
 from tuned_epyc.verify.report import archive
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     found = collect(Host(), exported.out, status, hwloc.warnings_in(exported.err))
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")
-    options.warn(found.problems)
+    options.warn(found.warnings)
     return EXIT_OK
 
 
@@ -39,7 +41,7 @@ def status(host: Host) -> Dict[str, Any]:
     """Asks no hypervisor, because a libvirtd that hangs must not hold up a report. /proc shows the running guests."""
     plan = published.read_plan(host)
     if plan is None:
-        raise UserError("no plan is published", "Run `epyc-verify`, which says why.")
+        raise UserError(say("no plan is published"), "Run `epyc-verify`, which says why.")
     workloads = record.read(host)
     return report.as_json(survey.take(plan, workloads, table.live(host, plan, workloads), [], host, []))
 

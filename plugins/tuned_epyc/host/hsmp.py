@@ -6,9 +6,10 @@ import struct
 from typing import NamedTuple, Tuple
 
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import safe, say
 
 DEVICE = "/dev/hsmp"
-MISSING = f"there is no {DEVICE}: it needs HSMP on in the firmware, and the amd_hsmp driver"
+MISSING = say("there is no {}: it needs HSMP on in the firmware, and the amd_hsmp driver", safe(DEVICE))
 
 # struct hsmp_message: id, count of arguments, count of answers, eight words for arguments or answers, socket.
 _MESSAGE = struct.Struct("=IHH8IH2x")

@@ -3,12 +3,14 @@ verify all work from those statements, so they cannot disagree."""
 
 from typing import Callable, Dict, FrozenSet, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Type, TypeVar
 
-from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners.snapshot import Snapshot
+from tuned_epyc.host.tasks import Task
+from tuned_epyc.message import Name, say
+from tuned_epyc.owners.this_host import Decision
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.decision import Decision
 from tuned_epyc.workloads.model import Placed
@@ -36,7 +38,7 @@ class Knob:
         self.key: Key = (self.kind, *arguments)
 
     def __str__(self) -> str:
-        return self.arguments[0]
+        return Name(self.arguments[0])
 
     def read(self, host: Host) -> Optional[str]:
         """Returns None if the file, task or IRQ no longer exists. Any other failure raises."""
@@ -54,7 +56,7 @@ class Knob:
         """Does the steps that knobs of this kind must take together, before each is written by itself."""
 
     def show(self, value: str) -> str:
-        return value or "unset"
+        return Name(value) if value else say("unset")
 
     def explain(self, error: Exception) -> str:
         return getattr(error, "strerror", None) or one_line(error)
@@ -151,7 +153,7 @@ class Context(NamedTuple):
 
     @property
     def on_housekeeping(self) -> str:
-        return f"on CPUs {cpulist.to_text(self.plan.housekeeping)}"
+        return say("on CPUs {}", self.plan.housekeeping)
 
 
 def files_statement(
@@ -169,4 +171,4 @@ def files_statement(
 
 
 def why_denied(host: Host) -> str:
-    return "kernel lockdown (Secure Boot) closes debugfs" if host.is_root() else "only root can read it"
+    return say("kernel lockdown (Secure Boot) closes debugfs") if host.is_root() else say("only root can read it")

@@ -4,6 +4,7 @@ import re
 from typing import List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cmdline
+from tuned_epyc.message import Argument, say
 from tuned_epyc.planning import boot_args, kernel_args
 from tuned_epyc.planning.plan import Plan
 
@@ -48,26 +49,36 @@ _CONFLICTS = (
 def faults(plan: Plan, words: Sequence[str]) -> List[str]:
     """`words` is a whole command line, with any -- and what follows it."""
     planned, heard = _heard(plan.boot_args), _heard(words)
-    found = [_why_absent(word, words) for word in plan.boot_args if not _has(heard if word in planned else words, word)]
+    found: List[str] = [
+        _why_absent(word, words) for word in plan.boot_args if not _has(heard if word in planned else words, word)
+    ]
     for word in {kernel_args.name(word): word for word in planned if _has(heard, word)}.values():
         winner = _winner(word, heard)
-        found += [f"{winner} overrides {word}"] if not _has(planned, winner) else []
+        found += [say("{} overrides {}", Argument(winner), Argument(word))] if not _has(planned, winner) else []
     found += filter(None, (_conflict(conflict, planned, heard) for conflict in _CONFLICTS))
     found += _page_counts(planned, heard)
     for word in heard:
         if boot_args.breaks_snp(plan.settings, word):
-            found.append(f"{word} disables SEV-SNP")
+            found.append(say("{} disables SEV-SNP", Argument(word)))
         elif kernel_args.name(word) in kernel_args.ISOLATING and not _has(planned, word):
-            found.append(f"{word} is not in the plan")
+            found.append(not_planned(word))
     return found
+
+
+def listed(words: Sequence[str]) -> str:
+    return say(" ").join(map(Argument, words))
+
+
+def not_planned(word: str) -> str:
+    return say("{} is not in the plan", Argument(word))
 
 
 def _page_counts(planned: Sequence[str], heard: Sequence[str]) -> List[str]:
     """The kernel takes only the first hugepagesz of each size, with the count that follows it."""
-    found = []
+    found: List[str] = []
     for pair in (group for group in cmdline.groups(planned) if len(group) == 2 and all(w in heard for w in group)):
         first = next(group for group in cmdline.groups(heard) if _has(group[:1], pair[0]))
-        found += [f"{' '.join(first)} overrides {' '.join(pair)}"] if first[1:] != pair[1:] else []
+        found += [say("{} overrides {}", listed(first), listed(pair))] if first[1:] != pair[1:] else []
     return found
 
 
@@ -93,7 +104,8 @@ def _has(words: Sequence[str], word: str) -> bool:
 
 
 def _why_absent(word: str, words: Sequence[str]) -> str:
-    return f"{word} comes after --, so the kernel leaves it to init" if _has(words, word) else f"{word} is missing"
+    reason = say("comes after --, so the kernel leaves it to init") if _has(words, word) else say("is missing")
+    return say("{} {}", Argument(word), reason)
 
 
 def _winner(word: str, heard: Sequence[str]) -> str:
@@ -108,7 +120,7 @@ def _conflict(conflict: _Conflict, planned: Sequence[str], heard: Sequence[str])
     deciding = _matching(f"{conflict.undone_by}|{conflict.restored_by}", heard)[-1:]
     # An argument that the site has put in the plan is the site's decision.
     culprits = [word for word in _matching(conflict.undone_by, deciding) if not _has(planned, word)]
-    return f"{culprits[0]} undoes {ours[0]}" if ours and culprits else None
+    return say("{} undoes {}", Argument(culprits[0]), Argument(ours[0])) if ours and culprits else None
 
 
 def _matching(pattern: str, words: Sequence[str]) -> List[str]:

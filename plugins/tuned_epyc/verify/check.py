@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Sequence, Tuple
 
+from tuned_epyc.message import say
 from tuned_epyc.words import Word
 
 
@@ -17,6 +18,8 @@ FAILED, PENDING, ADVICE, UNAVAILABLE, PASSED = Status
 
 
 class Check(NamedTuple):
+    """Build each text with `message.say`, or a report hides it."""
+
     id: str  # As area.name. Unique in a run, and the same in every release.
     status: Status
     expected: str
@@ -36,10 +39,10 @@ def unavailable(check_id: str, expected: str, reason: str) -> Check:
 
 def summary(faults: Sequence[str]) -> str:
     """The first fault and a count of the others, for `actual`. The whole list goes in `details`."""
-    return faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
+    return say("{}, and {} more", faults[0], len(faults) - 1) if len(faults) > 1 else faults[0]
 
 
 def none_of(check_id: str, expected: str, faults: Sequence[str], fix: str, otherwise: Status = FAILED) -> Check:
     if not faults:
-        return Check(check_id, PASSED, expected, "as expected")
+        return Check(check_id, PASSED, expected, say("as expected"))
     return Check(check_id, otherwise, expected, summary(faults), fix, tuple(faults))

@@ -3,10 +3,11 @@
 import re
 from typing import List, Optional
 
-from tuned_epyc import cmdline, cpulist, units
+from tuned_epyc import cmdline
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.message import ErrorText, Name, safe, say, sized
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import hugepages
@@ -36,18 +37,18 @@ def checks(context: Context, pending: bool) -> List[Check]:
 
 def _same_cpus(context: Context, check_id: str, what: str, expected: CpuSet, actual: CpuSet, late: Status) -> Check:
     expected, actual = expected & context.online, actual & context.online
-    texts = (f"{what}: {cpulist.to_text(cpus) or 'no CPU'}" for cpus in (expected, actual))
-    fix = "Reboot." if late == PENDING else "Mend boot.cmdline if it failed; else read `journalctl -k -b`."
+    texts = (say("{}: {}", what, cpus or say("no CPU")) for cpus in (expected, actual))
+    fix = say("Reboot.") if late == PENDING else say("Mend boot.cmdline if it failed; else read `journalctl -k -b`.")
     return judged(check_id, expected == actual, next(texts), next(texts), fix, late)
 
 
 def _tickless(context: Context, late: Status) -> Check:
     expected = context.plan.boot_cpus("nohz_full")
     if expected and not context.host.exists(CPU_FOLDER + "/nohz_full"):
-        fix = "Boot a kernel with CONFIG_NO_HZ_FULL, or accept the tick with boot_args_drop = nohz_full rcu_nocbs"
-        actual = "this kernel lacks CONFIG_NO_HZ_FULL"
-        return Check("kernel.nohz_full", FAILED, f"tickless: {cpulist.to_text(expected)}", actual, fix)
-    listed = _same_cpus(context, "kernel.nohz_full", "tickless", expected, context.host.cpus("nohz_full"), late)
+        fix = say("Boot a kernel with CONFIG_NO_HZ_FULL, or accept the tick with boot_args_drop = nohz_full rcu_nocbs")
+        actual = say("this kernel lacks CONFIG_NO_HZ_FULL")
+        return Check("kernel.nohz_full", FAILED, say("tickless: {}", expected), actual, fix)
+    listed = _same_cpus(context, "kernel.nohz_full", say("tickless"), expected, context.host.cpus("nohz_full"), late)
     return _tick_stops(context.host, listed, late) if expected and listed.status == PASSED else listed
 
 
@@ -55,18 +56,19 @@ def _tick_stops(host: Host, listed: Check, late: Status) -> Check:
     """The kernel lists the CPUs of nohz_full even when it can never stop their tick."""
     clocks = set((host.get(_USABLE_CLOCKS) or "").split())
     if clocks and clocks <= _FALLBACK_CLOCKS:
-        actual = "the tick runs on every CPU, because the kernel has marked the TSC unstable"
-        fix = "Find the cause with `journalctl -k -b | grep -i tsc`, and reboot without notsc or tsc=unstable."
+        actual = say("the tick runs on every CPU, because the kernel has marked the TSC unstable")
+        fix = say("Find the cause with `journalctl -k -b | grep -i tsc`, and reboot without notsc or tsc=unstable.")
         return listed._replace(status=late, actual=actual, fix=fix)
     try:
         mode = _nohz_mode(host)
     except OSError as error:
-        reason = "only root can read it" if isinstance(error, PermissionError) else f"{_TIMERS}: {error.strerror}"
-        return unavailable(listed.id, listed.expected, reason)
+        if isinstance(error, PermissionError):
+            return unavailable(listed.id, listed.expected, say("only root can read it"))
+        return unavailable(listed.id, listed.expected, say("{}: {}", safe(_TIMERS), ErrorText(error.strerror)))
     if mode is None:
-        return unavailable(listed.id, listed.expected, f"{_TIMERS} does not show whether the tick can stop")
-    fix = "Reboot." if late == PENDING else "Take nohz=off out of the boot arguments, and reboot."
-    actual = "the tick runs on every CPU, because the kernel's tickless mode is off"
+        return unavailable(listed.id, listed.expected, say("{} does not show whether the tick can stop", safe(_TIMERS)))
+    fix = say("Reboot.") if late == PENDING else say("Take nohz=off out of the boot arguments, and reboot.")
+    actual = say("the tick runs on every CPU, because the kernel's tickless mode is off")
     return listed if mode else listed._replace(status=late, actual=actual, fix=fix)
 
 
@@ -84,17 +86,17 @@ def _nohz_mode(host: Host) -> Optional[int]:
 
 
 def _domains(context: Context, late: Status) -> Check:
-    expected = context.plan.boot_cpus("isolcpus", "domain")
+    what, expected = say("not load-balanced"), context.plan.boot_cpus("isolcpus", "domain")
     if not expected and not context.host.exists(CPU_FOLDER + "/isolated"):
-        return unavailable("kernel.domains", "not load-balanced: no CPU", "the kernel does not list isolated CPUs")
-    return _same_cpus(context, "kernel.domains", "not load-balanced", expected, context.host.cpus("isolated"), late)
+        return unavailable("kernel.domains", what + say(": no CPU"), say("the kernel does not list isolated CPUs"))
+    return _same_cpus(context, "kernel.domains", what, expected, context.host.cpus("isolated"), late)
 
 
 def _rcu(context: Context, late: Status) -> Check:
     """No kernel file lists the offloaded CPUs, but each offloaded CPU must have an rcuo thread."""
     expected = context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs")
     names = [task.name for task in context.seen.processes if task.is_kernel]
-    wanted = f"RCU offloaded: {cpulist.to_text(expected)}"
+    wanted = say("RCU offloaded: {}", expected)
     if not names:
         return unavailable("kernel.rcu_nocbs", wanted, HIDDEN)
     threads = frozenset(int(name.partition("/")[2]) for name in names if re.fullmatch(r"rcuo[ps]/[0-9]+", name))
@@ -104,8 +106,8 @@ def _rcu(context: Context, late: Status) -> Check:
         asked = booted.boot_cpus("rcu_nocbs") | context.host.cpus("nohz_full")
     except UserError:
         # The kernel also accepts 2-N. No plan has such a list, so boot.cmdline reports the argument.
-        return unavailable("kernel.rcu_nocbs", wanted, "the running kernel's rcu_nocbs is not a plain CPU list")
-    return _same_cpus(context, "kernel.rcu_nocbs", "RCU offloaded", expected, threads & asked, late)
+        return unavailable("kernel.rcu_nocbs", wanted, say("the running kernel's rcu_nocbs is not a plain CPU list"))
+    return _same_cpus(context, "kernel.rcu_nocbs", say("RCU offloaded"), expected, threads & asked, late)
 
 
 def _boot_pages(context: Context, late: Status) -> Check:
@@ -116,23 +118,26 @@ def _boot_pages(context: Context, late: Status) -> Check:
     for node, planned in pages.pages:
         count = int(context.host.get(hugepages.path_of(node, pages.page_bytes)) or 0)
         found.append((node, max(count - added.get(node, 0), min(count, planned))))
-    expected, actual = (", ".join(f"{count} on node {node}" for node, count in each) for each in (pages.pages, found))
+    expected, actual = (
+        say(", ").join(say("{} on node {}", count, node) for node, count in each) for each in (pages.pages, found)
+    )
     # When the pages do not divide evenly, the kernel chooses which nodes get an extra page.
     good = sorted(count for _, count in found) == sorted(count for _, count in pages.pages)
-    fix = "Reboot." if late == PENDING else "Reboot. If pages are still missing, ask for fewer in hugepages."
+    fix = say("Reboot.") if late == PENDING else say("Reboot. If pages are still missing, ask for fewer in hugepages.")
     return judged(
-        "memory.hugepages", good, f"pages of {units.human_size(pages.page_bytes)}: {expected}", actual, fix, late
+        "memory.hugepages", good, say("pages of {}: {}", sized(pages.page_bytes), expected), actual, fix, late
     )
 
 
 def _clock(host: Host) -> Check:
-    actual = host.get(_CLOCK)
-    if actual is None:
-        return unavailable("kernel.clocksource", "tsc", "the kernel does not show its clock source")
-    fix = f"Look for the cause in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {_CLOCK}`."
+    actual = Name(host.get(_CLOCK) or "")
+    if not actual:
+        return unavailable("kernel.clocksource", say("tsc"), say("the kernel does not show its clock source"))
+    fix = say("Look for the cause in `journalctl -k -b | grep -i tsc`, or run `echo tsc > {}`.", safe(_CLOCK))
     if processor.has_feature(host, processor.HYPERVISOR):
-        return judged("kernel.clocksource", actual in ("tsc", "kvm-clock"), "tsc or kvm-clock", actual, fix, ADVICE)
-    return judged("kernel.clocksource", actual == "tsc", "tsc", actual, fix)
+        good = actual in ("tsc", "kvm-clock")
+        return judged("kernel.clocksource", good, say("tsc or kvm-clock"), actual, fix, ADVICE)
+    return judged("kernel.clocksource", actual == "tsc", say("tsc"), actual, fix)
 
 
 def memory_pressure(host: Host, plan: Plan) -> List[Check]:
@@ -140,8 +145,8 @@ def memory_pressure(host: Host, plan: Plan) -> List[Check]:
         return []
     counters = [line.split() for line in host.read("/proc/vmstat").splitlines()]
     if not any(name.startswith(tuple(_PRESSURE)) for name, _ in counters):
-        return [unavailable("memory.pressure", "no memory pressure", "/proc/vmstat does not count its signs")]
+        return [unavailable("memory.pressure", say("no memory pressure"), say("/proc/vmstat does not count its signs"))]
     totals = {label: sum(int(n) for name, n in counters if name.startswith(sign)) for sign, label in _PRESSURE.items()}
-    actual = ", ".join(f"{total} {label}" for label, total in totals.items()) + " since boot"
-    fix = "Fit each rank in its node's memory, and drop caches between jobs with the Slurm epilog."
-    return [judged("memory.pressure", not any(totals.values()), "no memory pressure", actual, fix, ADVICE)]
+    actual = say(", ").join(say("{} {}", total, safe(label)) for label, total in totals.items()) + say(" since boot")
+    fix = say("Fit each rank in its node's memory, and drop caches between jobs with the Slurm epilog.")
+    return [judged("memory.pressure", not any(totals.values()), say("no memory pressure"), actual, fix, ADVICE)]

@@ -6,10 +6,11 @@ import time
 from typing import Iterator, List
 
 from tuned_epyc import cpulist
-from tuned_epyc.errors import FAULTS, one_line
+from tuned_epyc.errors import FAULTS
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.message import Name, safe, say, why
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import Check, none_of, unavailable
 from tuned_epyc.workloads import file
@@ -17,7 +18,7 @@ from tuned_epyc.workloads import file
 _ID = "kubelet.reserved"
 # This finds the one setting in YAML and in JSON, for which the system's Python may have no parser.
 _SETTING = re.compile(r"""(?m)^[^#\n]*?\breservedSystemCPUs["']?\s*:[ \t]*["']?([0-9][0-9, -]*|)""")
-_FIX = (
+_FIX = say(
     "Drain the node, save `epyc-tune plan --format kubelet` in the kubelet's --config-dir, delete cpu_manager_state "
     "and memory_manager_state in /var/lib/kubelet, and restart the kubelet."
 )
@@ -26,19 +27,20 @@ _FIX = (
 def checks(context: Context) -> List[Check]:
     if not context.plan.is_dynamic:
         return []
-    host, expected = context.host, f"the kubelet reserves CPUs {cpulist.to_text(context.plan.housekeeping)}"
+    host, expected = context.host, say("the kubelet reserves CPUs {}", context.plan.housekeeping)
     named = (task for task in context.seen.processes if task.name == "kubelet")
     kubelet = next((task for task in named if tasks.user(host, task.pid) == 0), None)  # Any user can take that name.
     if kubelet is None:
         has_pods = any(cgroups.is_populated(host, name) for name in ("kubepods.slice", "kubepods"))
-        return [unavailable(_ID, expected, "there are pods, but no process is named kubelet")] if has_pods else []
+        return [unavailable(_ID, expected, say("there are pods, but no process is named kubelet"))] if has_pods else []
     if context.workloads.placement.workloads:
-        fault = "the kubelet ignores partitions, and gives the CPUs of workloads to pods"
-        return [none_of(_ID, expected, [fault], f"Empty {file.PATH} and run `epyc-tune apply`, or stop the kubelet.")]
+        fault = say("the kubelet ignores partitions, and gives the CPUs of workloads to pods")
+        fix = say("Empty {} and run `epyc-tune apply`, or stop the kubelet.", safe(file.PATH))
+        return [none_of(_ID, expected, [fault], fix)]
     try:
         return [none_of(_ID, expected, _faults(context, kubelet), _FIX)]
     except FAULTS as error:
-        return [unavailable(_ID, expected, f"cannot read the kubelet's settings: {one_line(error)}")]
+        return [unavailable(_ID, expected, say("cannot read the kubelet's settings: {}", why(error)))]
 
 
 def _faults(context: Context, kubelet: Task) -> List[str]:
@@ -46,15 +48,15 @@ def _faults(context: Context, kubelet: Task) -> List[str]:
     host = context.host
     words = host.read(f"/proc/{kubelet.pid}/cmdline")
     main, folder, reserved = (_option(words, name) for name in ("config", "config-dir", "reserved-cpus"))
-    source, changed = "--reserved-cpus", []
+    source, has_changed = "--reserved-cpus", False
     for path in [] if reserved else filter(None, [main, *(_drop_ins(host, folder) if folder else [])]):
         for value in _SETTING.findall(host.read(path)):
             source, reserved = path, value
-            changed = [f"{path} has changed since the kubelet started"] if _is_newer(host, path, kubelet) else []
+            has_changed = _is_newer(host, path, kubelet)
     cpus = cpulist.parse(reserved)
     if cpus == context.plan.housekeeping:
-        return changed
-    return [f"{source} reserves CPUs {cpulist.to_text(cpus)}" if cpus else "the kubelet reserves no CPU by number"]
+        return [say("{} has changed since the kubelet started", Name(source))] if has_changed else []
+    return [say("{} reserves CPUs {}", Name(source), cpus) if cpus else say("the kubelet reserves no CPU by number")]
 
 
 def _drop_ins(host: Host, folder: str) -> Iterator[str]:

@@ -5,16 +5,16 @@ import re
 import struct
 from typing import Dict, Iterable, List, Optional, Tuple
 
-from tuned_epyc import cpulist
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.bridge.hooks import NO_LATENCY_LIMIT
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.message import ErrorText, Name, safe, say
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of, unavailable
 
 _LATENCY = "/dev/cpu_dma_latency"
-_RESTART = "Run `systemctl restart tuned`, and find what changed the setting."
-_NO_CPUFREQ = "there is no cpufreq driver"
+_RESTART = say("Run `systemctl restart tuned`, and find what changed the setting.")
+_NO_CPUFREQ = say("there is no cpufreq driver")
 
 
 def checks(host: Host, active: Active) -> List[Check]:
@@ -36,7 +36,7 @@ def _grouped(values: Iterable[Tuple[int, str]]) -> List[str]:
     cpus: Dict[str, List[int]] = {}
     for cpu, value in values:
         cpus.setdefault(value, []).append(cpu)
-    return [f"{value} on CPUs {cpulist.to_text(each)}" for value, each in sorted(cpus.items())]
+    return [say("{} on CPUs {}", value, frozenset(each)) for value, each in sorted(cpus.items())]
 
 
 def _governors_wanted(active: Active, cpus: CpuSet) -> Dict[int, List[str]]:
@@ -58,23 +58,24 @@ def _matches(cpu: int, patterns: List[str]) -> bool:
 
 def _governor(host: Host, active: Active, online: CpuSet) -> Check:
     wanted = {cpu: names for cpu, names in _governors_wanted(active, online).items() if names}
-    expected = "; ".join(_grouped((cpu, " or ".join(names)) for cpu, names in wanted.items())) or "any governor"
+    choices = _grouped((cpu, say(" or ").join(map(Name, names))) for cpu, names in wanted.items())
+    expected = say("; ").join(choices) or say("any governor")
     actual = _per_cpu(host, wanted, "cpufreq/scaling_governor")
     if not actual:
-        return unavailable("cpu.governor", expected, _NO_CPUFREQ if wanted else "the profile sets no governor")
-    wrong = _grouped((cpu, name) for cpu, name in actual.items() if name not in wanted[cpu])
+        return unavailable("cpu.governor", expected, _NO_CPUFREQ if wanted else say("the profile sets no governor"))
+    wrong = _grouped((cpu, Name(name)) for cpu, name in actual.items() if name not in wanted[cpu])
     return none_of("cpu.governor", expected, wrong, _RESTART)
 
 
 def _frequency(host: Host, online: CpuSet) -> Check:
-    expected, limits = "one frequency limit on all CPUs", _per_cpu(host, online, "cpufreq/scaling_max_freq")
+    expected, limits = say("one frequency limit on all CPUs"), _per_cpu(host, online, "cpufreq/scaling_max_freq")
     if not limits:
         return unavailable("cpu.frequency", expected, _NO_CPUFREQ)
-    groups = _grouped((cpu, f"{int(khz) // 1000} MHz") for cpu, khz in limits.items())
+    groups = _grouped((cpu, say("{} MHz", int(khz) // 1000)) for cpu, khz in limits.items())
     if len(groups) == 1:
         return Check("cpu.frequency", PASSED, expected, groups[0])
-    fix = "Unless the limits differ on purpose, raise the lower limits with `cpupower frequency-set --max`."
-    return Check("cpu.frequency", ADVICE, expected, "; ".join(groups), fix)
+    fix = say("Unless the limits differ on purpose, raise the lower limits with `cpupower frequency-set --max`.")
+    return Check("cpu.frequency", ADVICE, expected, say("; ").join(groups), fix)
 
 
 def _latency_limit(host: Host, option: str) -> Optional[int]:
@@ -97,15 +98,16 @@ def _state_latency(host: Host, by: str, key: str) -> str:
 
 
 def _idle(host: Host, online: CpuSet, limit: int) -> Check:
-    expected = f"no idle state slower than {limit} us" + (", and C1 on" if limit else "")
+    expected = say("no idle state slower than {} us", limit) + (say(", and C1 on") if limit else "")
     c1_disabled = _per_cpu(host, online, "cpuidle/state1/disable")
     if not c1_disabled:
-        return unavailable("cpu.idle", expected, "there is no cpuidle driver, so no deep state is used")
+        return unavailable("cpu.idle", expected, say("there is no cpuidle driver, so no deep state is used"))
     try:
         with open(host.path(_LATENCY), "rb", buffering=0) as device:
             actual = struct.unpack("i", device.read(4))[0]
     except OSError as error:
-        return unavailable("cpu.idle", expected, f"cannot read {_LATENCY}, which needs root: {error.strerror}")
-    faults = [f"the limit is {actual} us"] if actual > limit else []
-    faults += _grouped((cpu, "C1 is off") for cpu, value in c1_disabled.items() if limit and value != "0")
-    return none_of("cpu.idle", expected, faults, _RESTART + " `cpupower idle-set -e 1` turns C1 on.")
+        reason = say("cannot read {}, which needs root: {}", safe(_LATENCY), ErrorText(error.strerror))
+        return unavailable("cpu.idle", expected, reason)
+    faults: List[str] = [say("the limit is {} us", actual)] if actual > limit else []
+    faults += _grouped((cpu, say("C1 is off")) for cpu, value in c1_disabled.items() if limit and value != "0")
+    return none_of("cpu.idle", expected, faults, _RESTART + say(" `cpupower idle-set -e 1` turns C1 on."))

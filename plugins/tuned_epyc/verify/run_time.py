@@ -2,12 +2,12 @@
 
 from typing import List
 
-from tuned_epyc.errors import one_line
+from tuned_epyc.message import safe, say, why
 from tuned_epyc.reconciler import concerns
 from tuned_epyc.reconciler.knobs import Context, Statement, Want
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, summary, unavailable
 
-_FIX = "Run `epyc-tune apply`; it gives the reason for any change that it cannot make."
+_FIX = say("Run `epyc-tune apply`; it gives the reason for any change that it cannot make.")
 _WHY_NOTHING = {
     "irq.affinity": "no IRQ was found outside irq_keep",
     "kthread.affinity": "no movable kernel thread was found",
@@ -34,8 +34,8 @@ def checks(context: Context) -> List[Check]:
 def _unread(context: Context, check_id: str, errors: List[Exception]) -> Check:
     """A concern that cannot read the machine fails, unless the only cause is that verify does not run as root."""
     if not context.host.is_root() and all(isinstance(error, PermissionError) for error in errors):
-        return unavailable(check_id, "readable", "only root can read it")
-    return Check(check_id, FAILED, "readable", one_line(errors[0]), _FIX)
+        return unavailable(check_id, say("readable"), say("only root can read it"))
+    return Check(check_id, FAILED, say("readable"), why(errors[0]), _FIX)
 
 
 def _judge(statement: Statement) -> Check:
@@ -45,7 +45,7 @@ def _judge(statement: Statement) -> Check:
         return _judge_empty(statement)
     wrong = [_describe(want) for want in statement.wants if not want.complies]
     if not wrong:
-        actual = f"{len(statement.wants)} of {len(statement.wants)} as expected"
+        actual = say("{} of {} as expected", len(statement.wants), len(statement.wants))
         return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
     status = FAILED if statement.strict else ADVICE
     return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.notes))
@@ -53,10 +53,11 @@ def _judge(statement: Statement) -> Check:
 
 def _judge_empty(statement: Statement) -> Check:
     if statement.id == "services.trimmed":  # systemd was asked about each service, so finding none is an answer.
-        actual = "no installed service needs trimming"
+        actual = say("no installed service needs trimming")
         return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
-    return unavailable(statement.id, statement.expected, _WHY_NOTHING.get(statement.id, "nothing was found to check"))
+    reason = _WHY_NOTHING.get(statement.id, "nothing was found to check")
+    return unavailable(statement.id, statement.expected, safe(reason))
 
 
 def _describe(want: Want) -> str:
-    return f"{want.knob}: {want.knob.show(want.actual)}" + (f"; {want.note}" if want.note else "")
+    return say("{}: {}", want.knob, want.knob.show(want.actual)) + (say("; {}", want.note) if want.note else "")

@@ -6,6 +6,7 @@ from typing import Dict, List, Sequence
 from tuned_epyc import files
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import Name, say
 from tuned_epyc.verify import profile
 from tuned_epyc.verify.check import ADVICE, PASSED, Check
 
@@ -42,5 +43,6 @@ def applied(checks: List[Check], waivers: Dict[str, str]) -> List[Check]:
     unused = sorted(set(waivers) - set(ids))
     if not unused:
         return marked
-    actual = f"no check is called {', '.join(unused)}"
-    return [*marked, Check("waivers.unused", ADVICE, "each waiver names a check", actual, suggest(unused[0], ids))]
+    actual = say("no check is called {}", say(", ").join(map(Name, unused)))
+    fix = suggest(unused[0], ids)
+    return [*marked, Check("waivers.unused", ADVICE, say("each waiver names a check"), actual, fix)]

@@ -4,10 +4,13 @@ import errno
 from typing import List
 
 from tuned_epyc.host import boost
+from tuned_epyc.message import safe, say
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
-_ABSENT = "no cpufreq driver offers boost; it may be off in the firmware"
-_REFUSED = "the kernel refuses to switch boost, which is off in the firmware. To have it, enable Core Performance Boost"
+_ABSENT = say("no cpufreq driver offers boost; it may be off in the firmware")
+_REFUSED = say(
+    "the kernel refuses to switch boost, which is off in the firmware. To have it, enable Core Performance Boost"
+)
 
 
 class _Switch(FileKnob):
@@ -26,7 +29,7 @@ def state(context: Context) -> List[Statement]:
     # Without a want, an offline policy would be restored, which fails, or its refusal would be forgotten.
     known = {*context.entries, *context.kernel_managed}
     wants += [Want(knob, "", True, []) for knob in map(_Switch, switches.offline) if knob.key in known]
-    return [Statement("cpu.boost", f"boost {setting}", wants, unavailable, if_refused=_REFUSED)]
+    return [Statement("cpu.boost", say("boost {}", safe(setting)), wants, unavailable, if_refused=_REFUSED)]
 
 
 def _on(switches: boost.Switches) -> List[Want]:

@@ -5,6 +5,7 @@ from typing import List, Optional
 
 from tuned_epyc import units
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say, sized
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.reconciler.knobs import Context, Entry, FileKnob, Statement, Want
 from tuned_epyc.workloads.room import pages_by_node
@@ -63,8 +64,8 @@ def state(context: Context) -> List[Statement]:
     counts = {path_of(node, size): count for node, count in by_node.items()}
     added = {path_of(node, size): count for node, count in pages_by_node(None, workloads).items()}
     wants = context.each(lambda path: _want(context, path, counts[path], added.get(path, 0)), counts)
-    listed = ", ".join(f"{count} on node {node}" for node, count in sorted(by_node.items()))
-    return [Statement(check_id, f"pages of {units.human_size(size)}: {listed}", wants)]
+    listed = say(", ").join(say("{} on node {}", count, node) for node, count in sorted(by_node.items()))
+    return [Statement(check_id, say("pages of {}: {}", sized(size), listed), wants)]
 
 
 def _want(context: Context, path: str, count: int, added: int) -> Want:

@@ -6,6 +6,7 @@ from typing import Dict, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.message import Name, say
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 UNIT = "irqbalance.service"
@@ -24,7 +25,7 @@ class BanKnob(Knob):
     is_atomic = False
 
     def __str__(self) -> str:
-        return "irqbalance"
+        return say("irqbalance")
 
     def read(self, host: Host) -> Optional[str]:
         return host.read_if_present(ENVIRONMENT) or ""
@@ -43,7 +44,7 @@ class BanKnob(Knob):
             systemd.control(host, "try-restart", UNIT)
 
     def show(self, value: str) -> str:
-        return f"banned from CPUs {_variables(value)[_LIST]}" if value else "no ban of ours"
+        return say("banned from CPUs {}", Name(_variables(value)[_LIST])) if value else say("no ban of ours")
 
 
 def state(context: Context) -> List[Statement]:
@@ -58,7 +59,7 @@ def state(context: Context) -> List[Statement]:
     value, knob = _environment(context, theirs), BanKnob()
     actual = knob.read(host) or ""
     override = _override(context, unit["MainPID"], theirs) if actual == value else ""
-    expected = f"irqbalance banned from CPUs {cpulist.to_text(context.plan.isolated)}"
+    expected = say("irqbalance banned from CPUs {}", context.plan.isolated)
     return [
         Statement("irq.irqbalance", expected, [Want(knob, actual, actual == value and not override, [value], override)])
     ]
@@ -99,4 +100,4 @@ def _override(context: Context, pid: str, theirs: Dict[str, Dict[str, str]]) -> 
     if all(running.get(name) == wanted[name] for name in (_MASK, _LIST)):
         return ""
     culprits = [path for path, variables in theirs.items() if _MASK in variables or _LIST in variables]
-    return "the running irqbalance has another ban" + (f", from {culprits[-1]}" if culprits else "")
+    return say("the running irqbalance has another ban") + (say(", from {}", Name(culprits[-1])) if culprits else "")

@@ -10,6 +10,7 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import as_names, say
 from tuned_epyc.reconciler.concerns.masks import MaskKnob, mask_statement
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
@@ -23,7 +24,7 @@ class IrqKnob(Knob):
     refusals = (errno.EIO, errno.EPERM)  # A write to a managed IRQ gives EIO, or EPERM from Linux 6.12.
 
     def __str__(self) -> str:
-        return "IRQ {} ({})".format(*self.arguments)
+        return say("IRQ {} ({})", *map(as_names, self.arguments))
 
     def read(self, host: Host) -> Optional[str]:
         number = int(self.arguments[0])
@@ -50,16 +51,16 @@ def is_managed(context: Context, irq: Irq) -> bool:
 def state(context: Context) -> List[Statement]:
     if not context.plan.isolated:
         return []
-    default = ("irq.default", "new IRQs", "/proc/irq/default_smp_affinity")
+    default = ("irq.default", say("new IRQs"), "/proc/irq/default_smp_affinity")
     found = context.each(lambda row: mask_statement(context, *row), [default])
     # If a mask that we wrote lacks some targets, housekeeping has grown since we placed the IRQs.
     written = {key[1]: entry.written for key, entry in context.entries.items() if key[0] == MaskKnob.kind}
     ours = [mask for path, mask in written.items() if mask and mask == context.host.get(path)]
     has_grown = any(context.targets - cpulist.from_mask(mask) for mask in ours)
-    found.append(Statement("irq.affinity", f"IRQs {context.on_housekeeping}", _wants(context, has_grown)))
+    found.append(Statement("irq.affinity", say("IRQs {}", context.on_housekeeping), _wants(context, has_grown)))
     if any(placed.irq_core for placed in context.workloads.ready):
         wants = context.each(lambda irq: _workload_want(context, irq), context.irqs)
-        found.append(Statement("workloads.irqs", "each workload's IRQs on its core for them", wants))
+        found.append(Statement("workloads.irqs", say("each workload's IRQs on its core for them"), wants))
     return found
 
 

@@ -8,11 +8,12 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.message import Name, say
 from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
-HIDDEN = "/proc hides the kernel's threads here"
-_LINUX_7 = (
+HIDDEN = say("/proc hides the kernel's threads here")
+_LINUX_7 = say(
     "from Linux 7, nohz_full does not keep kernel threads away. On a node with no housekeeping CPU the kernel "
     "can put that node's threads back on isolated CPUs, as it does when a CPU comes online"
 )
@@ -21,14 +22,14 @@ _LINUX_7 = (
 class ThreadKnob(Knob):
     """The arguments are the thread's pid and start time, because the kernel reuses pids."""
 
-    name = "kernel thread"  # The journal does not keep the thread's own name.
+    name: str = say("kernel thread")  # The journal does not keep the thread's own name.
 
     def __init__(self, *arguments: str, name: str = "") -> None:
         super().__init__(*arguments)
-        self.pid, self.name = int(arguments[0]), name or self.name
+        self.pid, self.name = int(arguments[0]), Name(name) or self.name
 
     def __str__(self) -> str:
-        return f"{self.name} (pid {self.pid})"
+        return say("{} (pid {})", self.name, self.pid)
 
     def task(self, host: Host) -> Optional[Task]:
         task = tasks.read(host, self.pid, self.pid)
@@ -61,7 +62,7 @@ def state(context: Context) -> List[Statement]:
     threads = [task for task in context.seen.processes if task.is_kernel]
     left_alone = _irqs_left_alone(context, threads)
     movable = [task for task in threads if task.is_movable and _irq_of(task) not in left_alone]
-    expected = f"movable kernel threads {context.on_housekeeping}"
+    expected = say("movable kernel threads {}", context.on_housekeeping)
     wants = context.each(lambda task: _want(context, task), movable)
     is_linux_7 = context.host.kernel_release() >= [7]
     # The kernel may start later threads on these CPUs, so a thread that is found there is only advice.

@@ -7,6 +7,7 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import apic, hsmp
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.message import Name, as_names, say
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 
@@ -16,7 +17,7 @@ class BoostKnob(Knob):
     kind = "boost-limit"
 
     def __str__(self) -> str:
-        return f"the boost limit of APIC id {self.arguments[1]}"
+        return say("the boost limit of APIC id {}", int(self.arguments[1]))
 
     def read(self, host: Host) -> Optional[str]:
         socket, apic_id = map(int, self.arguments)
@@ -27,7 +28,7 @@ class BoostKnob(Knob):
         hsmp.send(host, socket, hsmp.SET_BOOST_LIMIT, apic_id << 16 | int(value))
 
     def show(self, value: str) -> str:
-        return f"{value} MHz"
+        return say("{} MHz", Name(value))
 
 
 class PowerKnob(Knob):
@@ -36,7 +37,7 @@ class PowerKnob(Knob):
     kind = "power-limit"
 
     def __str__(self) -> str:
-        return f"the power limit of socket {self.arguments[0]}"
+        return say("the power limit of socket {}", int(self.arguments[0]))
 
     def read(self, host: Host) -> Optional[str]:
         return str(hsmp.send(host, int(self.arguments[0]), hsmp.POWER_LIMIT)[0])
@@ -45,7 +46,7 @@ class PowerKnob(Knob):
         hsmp.send(host, int(self.arguments[0]), hsmp.SET_POWER_LIMIT, int(value))
 
     def show(self, value: str) -> str:
-        return f"{int(value) / 1000:g} W"
+        return say("{:g} W", int(value) / 1000)
 
 
 def state(context: Context) -> List[Statement]:
@@ -66,7 +67,7 @@ def _boost(context: Context) -> Optional[Statement]:
         if mhz:
             knob = BoostKnob(_socket(context, core), str(ids[min(core & context.online)]))
             wants.append(_want(context, knob, mhz))
-    return Statement("cpu.boost_limit", f"boost_limit = {limit}", wants)
+    return Statement("cpu.boost_limit", say("boost_limit = {}", as_names(str(limit))), wants)
 
 
 def _power(context: Context) -> Optional[Statement]:
@@ -81,7 +82,7 @@ def _power(context: Context) -> Optional[Statement]:
             place = limits_driver.place(context.host, context.plan, "power_limit")
             raise UserError(f"{place}: {problem}", "Write power_limit = max, or raise cTDP in the firmware.")
         wants.append(_want(context, PowerKnob(socket), milliwatts))
-    return Statement("cpu.power_limit", f"power_limit = {limit}", wants)
+    return Statement("cpu.power_limit", say("power_limit = {}", as_names(str(limit))), wants)
 
 
 def _socket(context: Context, cpus: CpuSet) -> str:

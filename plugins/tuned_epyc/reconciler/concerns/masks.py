@@ -2,6 +2,7 @@
 
 from tuned_epyc import cpulist
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import safe, say
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
 
@@ -12,13 +13,13 @@ class MaskKnob(FileKnob):
         return cpulist.from_mask(value) & host.cpus("online")
 
     def show(self, value: str) -> str:
-        return f"{value} (CPUs {cpulist.to_text(cpulist.from_mask(value))})"
+        return say("{} (CPUs {})", safe(value), cpulist.from_mask(value))
 
 
 def mask_statement(context: Context, check_id: str, what: str, path: str) -> Statement:
-    expected, knob = f"{what} {context.on_housekeeping}", MaskKnob(path)
+    expected, knob = say("{} {}", what, context.on_housekeeping), MaskKnob(path)
     actual = knob.read(context.host)
     if actual is None:
-        return Statement(check_id, expected, [], f"the kernel has no {path}")
+        return Statement(check_id, expected, [], say("the kernel has no {}", safe(path)))
     complies = context.is_placed(knob, actual, cpulist.from_mask(actual), context.targets)
     return Statement(check_id, expected, [Want(knob, actual, complies, [cpulist.to_mask(context.targets)])])

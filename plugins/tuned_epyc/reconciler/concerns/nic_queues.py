@@ -10,6 +10,7 @@ from typing import List, Optional
 from tuned_epyc.host import nics
 from tuned_epyc.host.nics import Channels
 from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.message import Message, Name, safe, say
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 
@@ -39,7 +40,8 @@ class QueuesKnob(Knob):
 
     def show(self, value: str) -> str:
         counts = zip(Channels._fields, value.split())
-        return "queues " + ", ".join(f"{name} {count}" for name, count in counts if count != "0" and name != "other")
+        used = (say("{} {}", safe(name), Name(count)) for name, count in counts if count != "0" and name != "other")
+        return say("queues {}", say(", ").join(used))
 
     def explain(self, error: Exception) -> str:
         is_refused = getattr(error, "errno", None) == errno.EINVAL
@@ -57,13 +59,13 @@ def state(context: Context) -> List[Statement]:
         return []
     count = len(context.plan.housekeeping) if settings.nic_queues == "housekeeping" else int(settings.nic_queues)
     found = {name: nics.interfaces(context.host, name) for name in settings.nic}
-    notes = [f"{name} has no interface, so its queues are not set" for name in found if not found[name]]
+    notes = [say("{} has no interface, so its queues are not set", Name(name)) for name in found if not found[name]]
     interfaces = sorted({interface for each in found.values() for interface in each})
     wants = context.each(lambda interface: _want(context.host, interface, count, notes), interfaces)
-    return [Statement("nic.queues", f"{count} queues on each nic, or the most that it has", wants, notes=notes)]
+    return [Statement("nic.queues", say("{} queues on each nic, or the most that it has", count), wants, notes=notes)]
 
 
-def _want(host: Host, interface: str, count: int, notes: List[str]) -> Want:
+def _want(host: Host, interface: str, count: int, notes: List[Message]) -> Want:
     try:
         most, now = nics.channels(host, interface)
     except OSError as error:
@@ -72,5 +74,5 @@ def _want(host: Host, interface: str, count: int, notes: List[str]) -> Want:
     names = ["combined"] if now.combined else ["rx", "tx"]
     wanted = now._replace(**{name: min(count, getattr(most, name)) for name in names})
     limit = min(getattr(most, name) for name in names)
-    notes += [f"{interface} has at most {limit} queues, and not {count}"] if limit < count else []
+    notes += [say("{} has at most {} queues, and not {}", Name(interface), limit, count)] if limit < count else []
     return Want(QueuesKnob(interface), _text(now), now == wanted, [_text(wanted)])

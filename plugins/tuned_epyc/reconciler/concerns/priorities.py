@@ -5,6 +5,7 @@ from typing import List, Optional
 
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.message import safe, say
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns.kthreads import HIDDEN, ThreadKnob
 from tuned_epyc.reconciler.knobs import Context, Statement, Want
@@ -27,7 +28,7 @@ class PriorityKnob(ThreadKnob):
 
     def show(self, value: str) -> str:
         policy, priority = map(int, value.split())
-        return f"{_POLICY_NAMES.get(policy, f'policy {policy}')} {priority}"
+        return say("{} {}", safe(_POLICY_NAMES.get(policy, f"policy {policy}")), priority)
 
 
 def _value(task: Task) -> str:
@@ -41,7 +42,7 @@ def state(context: Context) -> List[Statement]:
     threads = [task for task in context.seen.processes if task.is_kernel]
     wants = [_want(task, 2) for task in threads if task.name in softirq]
     wants += [_want(task, 4) for task in threads if task.name.startswith("rcub/")]
-    expected = "ksoftirqd at FIFO 2 on isolated CPUs, rcub at FIFO 4"
+    expected = say("ksoftirqd at FIFO 2 on isolated CPUs, rcub at FIFO 4")
     return [Statement("kthread.priority", expected, wants, "" if threads else HIDDEN)]
 
 

@@ -2,7 +2,7 @@
 
 from typing import List
 
-from tuned_epyc import cpulist
+from tuned_epyc.message import safe, say
 from tuned_epyc.reconciler.knobs import Context, Statement, files_statement, why_denied
 
 _DEBUGFS = "/sys/kernel/debug"
@@ -17,17 +17,16 @@ def state(context: Context) -> List[Statement]:
     if settings.fair_server == "off" and context.plan.isolated:
         cpus = context.plan.isolated & context.online
         paths = [f"{FAIR_SERVER}/cpu{cpu}/runtime" for cpu in sorted(cpus)]
-        expected = f"no fair server on CPUs {cpulist.to_text(cpus)}"
-        absent = _why_absent(context, "the kernel has no fair server")
+        expected = say("no fair server on CPUs {}", cpus)
+        absent = _why_absent(context, say("the kernel has no fair server"))
         found.append(
             files_statement(context, "sched.fair_server", expected, list(filter(host.exists, paths)), "0", absent)
         )
     if settings.migration_cost_ns is not None:
         cost, paths = str(settings.migration_cost_ns), list(filter(host.exists, _MIGRATION_COST))[:1]
-        absent = _why_absent(context, "the kernel does not offer it")
-        found.append(
-            files_statement(context, "sched.migration_cost", f"a migration cost of {cost} ns", paths, cost, absent)
-        )
+        absent = _why_absent(context, say("the kernel does not offer it"))
+        expected = say("a migration cost of {} ns", settings.migration_cost_ns)
+        found.append(files_statement(context, "sched.migration_cost", expected, paths, cost, absent))
     return found + _cache_aware(context)
 
 
@@ -37,11 +36,12 @@ def _cache_aware(context: Context) -> List[Statement]:
     paths = list(filter(host.exists, [CACHE_AWARE]))
     if wish == "default" or not (paths or host.kernel_release() >= [7, 2]):
         return []
-    expected, absent = f"cache-aware scheduling {wish}", _why_absent(context, "the kernel does not offer it")
+    expected = say("cache-aware scheduling {}", safe(wish))
+    absent = _why_absent(context, say("the kernel does not offer it"))
     return [files_statement(context, "sched.cache_aware", expected, paths, "1" if wish == "on" else "0", absent)]
 
 
 def _why_absent(context: Context, otherwise: str) -> str:
     if context.host.names(_DEBUGFS):
         return otherwise
-    return "debugfs is not mounted" if context.host.is_root() else why_denied(context.host)
+    return say("debugfs is not mounted") if context.host.is_root() else why_denied(context.host)

@@ -6,6 +6,7 @@ from typing import Dict, List, Optional, Sequence
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
+from tuned_epyc.message import Name, as_names, safe, say
 from tuned_epyc.planning import trimming
 from tuned_epyc.reconciler.concerns.service_use import in_use
 from tuned_epyc.reconciler.knobs import Context, Key, Knob, Statement, Want
@@ -50,7 +51,7 @@ class UnitKnob(Knob):
         return value.split()[0]
 
     def show(self, value: str) -> str:
-        return "as at boot" if value == _NEVER_STARTED else value.replace("unmasked ", "").replace(" ", " and ")
+        return safe("as at boot" if value == _NEVER_STARTED else value.replace("unmasked ", "").replace(" ", " and "))
 
 
 def _trim(host: Host, names: Sequence[str]) -> None:
@@ -128,8 +129,9 @@ def state(context: Context) -> List[Statement]:
             actual = _value(host, name, units[name])
             complies = actual == _TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
             wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [_TRIMMED]))
-    notes = [f"{owner} is not trimmed: {reason}" for owner, reason in skipped.items()]
-    return [Statement("services.trimmed", f"services trimmed ({trim})", list(wants.values()), notes=notes)]
+    notes = [say("{} is not trimmed: {}", Name(owner), reason) for owner, reason in skipped.items()]
+    expected = say("services trimmed ({})", as_names(str(trim)))
+    return [Statement("services.trimmed", expected, list(wants.values()), notes=notes)]
 
 
 def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
@@ -159,11 +161,11 @@ def _skipped(
         going = {name for owner, group in groups.items() if not skipped[owner] for name in group}
         for owner, group in groups.items():
             blockers = sorted((set().union(*(needers[name] for name in group)) & running) - going)
-            skipped[owner] = skipped[owner] or (f"{blockers[0]} needs it" if blockers else "")
+            skipped[owner] = skipped[owner] or (say("{} needs it", Name(blockers[0])) if blockers else "")
     return {owner: reason for owner, reason in skipped.items() if reason}
 
 
 def _own_reason(host: Host, owner: str, group: List[str], trim: trimming.Trim) -> str:
     if any(map(trimming.is_protected, group)):
-        return f"it is {group[0]}, which the machine needs"
-    return "" if owner in trim.added else in_use(host, owner)
+        return say("it is {}, which the machine needs", Name(group[0]))
+    return "" if owner in trim.added else safe(in_use(host, owner))

@@ -9,6 +9,8 @@ from typing import List
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
+from tuned_epyc.owners import members
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
@@ -33,7 +35,8 @@ def state(context: Context) -> List[Statement]:
         is_needed = _has_named_thread(context) or (is_hypervisor and _runs_guest(context))
         is_wanted = is_needed or (is_hypervisor and _defines_guest(host))
     want = Want(knob, actual, actual == _UNLIMITED, [_UNLIMITED])
-    return [Statement("sched.rt_throttling", "no real-time throttling", [want], strict=is_needed)] if is_wanted else []
+    statement = Statement("sched.rt_throttling", say("no real-time throttling"), [want], strict=is_needed)
+    return [statement] if is_wanted else []
 
 
 def _has_named_thread(context: Context) -> bool:

@@ -4,6 +4,7 @@ from typing import List
 
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import generations
+from tuned_epyc.message import say, why
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, unavailable
 from tuned_epyc.verify.firmware import checklist, dimms, fabric, iommu, layout, processor, security
@@ -15,9 +16,9 @@ _TOPICS = (processor.rules, layout.rules, dimms.rules, iommu.rules, security.rul
 def checks(host: Host, plan: Plan) -> List[Check]:
     rules = [rule for topic in _TOPICS for rule in topic(host, plan)]
     if processor.has_feature(host, processor.HYPERVISOR):
-        reason = "a virtual machine cannot see its host's firmware"
+        reason = say("a virtual machine cannot see its host's firmware")
     elif not generations.is_epyc(plan.topology.processor):
-        reason = "the advice is for EPYC processors only"
+        reason = say("the advice is for EPYC processors only")
     else:
         return [_judge(rule) for rule in rules]
     return [unavailable(rule.id, rule.expected, reason) for rule in rules]
@@ -26,8 +27,8 @@ def checks(host: Host, plan: Plan) -> List[Check]:
 def _judge(rule: Rule) -> Check:
     try:
         found = rule.look()
-    except Unseen as reason:
-        return unavailable(rule.id, rule.expected, str(reason))
+    except Unseen as error:
+        return unavailable(rule.id, rule.expected, why(error))
     if found.good:
         return Check(rule.id, PASSED, rule.expected, found.actual, details=found.details)
     return Check(rule.id, ADVICE, rule.expected, found.actual, rule.fix, found.details)

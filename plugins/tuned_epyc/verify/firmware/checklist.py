@@ -2,8 +2,8 @@
 
 from typing import Iterator
 
-from tuned_epyc import units
 from tuned_epyc.machine import generations
+from tuned_epyc.message import counted, safe, say
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
 from tuned_epyc.verify.firmware.rule import Finding, Rule
@@ -44,13 +44,13 @@ _BOOST_ITEMS = {
 }
 _ROME_ITEM = "Memory speed: 2933 MT/s, in step with the fabric, unless bandwidth limits the application"
 _SEV_ITEM = "SEV-ES ASID Space Limit: above the number of SEV-ES and SNP guests; the rest serve plain SEV"
-_FIX = "Go through the list in the firmware's set-up, then waive this check."
+_FIX = say("Go through the list in the firmware's set-up, then waive this check.")
 
 
 def rules(_: object, plan: Plan) -> Iterator[Rule]:
-    items = tuple(_items(plan))
-    finding = Finding(False, f"{units.count(len(items), 'firmware setting')} that Linux cannot see", items)
-    yield Rule("firmware.checklist", "checked by hand", _FIX, lambda: finding)
+    items = tuple(map(safe, _items(plan)))
+    finding = Finding(False, say("{} that Linux cannot see", counted(len(items), "firmware setting")), items)
+    yield Rule("firmware.checklist", say("checked by hand"), _FIX, lambda: finding)
 
 
 def _items(plan: Plan) -> Iterator[str]:

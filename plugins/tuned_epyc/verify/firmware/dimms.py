@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from typing import Iterator, List, Sequence
 
-from tuned_epyc import units
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.message import as_names, counted, say, sized
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.firmware import dmi
 from tuned_epyc.verify.firmware.dmi import Slot
@@ -18,18 +18,20 @@ _CHANNEL = re.compile(r"P[0-9].*CHANNEL[ _]?(?:[0-9]+|[A-Z])", re.IGNORECASE)
 
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:
-    fix = "Fit the same DIMMs to every channel, in the order of the board's manual."
-    yield Rule("firmware.dimms", "the same DIMMs on every channel", fix, lambda: _look(dmi.slots(host), plan.topology))
+    fix = say("Fit the same DIMMs to every channel, in the order of the board's manual.")
+    expected = say("the same DIMMs on every channel")
+    yield Rule("firmware.dimms", expected, fix, lambda: _look(dmi.slots(host), plan.topology))
 
 
 def _look(slots: Sequence[Slot], topology: Topology) -> Finding:
     fitted = [slot for slot in slots if slot.fitted]
-    sizes = [units.human_size(size) for size in sorted({slot.size for slot in fitted} - {0})]
+    sizes = [sized(size) for size in sorted({slot.size for slot in fitted} - {0})]
     faults = _channel_faults(slots, topology) if len(fitted) < len(slots) else []
-    faults += [f"DIMMs of {' and '.join(sizes)} are mixed"] if len(sizes) > 1 else []
+    faults += [say("DIMMs of {} are mixed", say(" and ").join(sizes))] if len(sizes) > 1 else []
     speed = dmi.speed(slots)
-    actual = f"{len(fitted)} of {len(slots)} memory slots are filled" + (f", at {speed} MT/s" if speed else "")
-    return Finding(not faults, f"{actual}; {faults[0]}" if faults else actual, tuple(faults))
+    rate = say(", at {} MT/s", speed) if speed else ""
+    actual = say("{} of {} memory slots are filled{}", len(fitted), len(slots), rate)
+    return Finding(not faults, say("{}; {}", actual, faults[0]) if faults else actual, tuple(faults))
 
 
 def _channel_faults(slots: Sequence[Slot], topology: Topology) -> List[str]:
@@ -39,7 +41,7 @@ def _channel_faults(slots: Sequence[Slot], topology: Topology) -> List[str]:
     counts = Counter(match.group() for match, fitted in named if match and fitted)
     most = max(counts.values())
     short = sorted({match.group() for match, _ in named if match and counts[match.group()] < most})
-    return [f"{name} has {units.count(counts[name], 'DIMM')}, against {most}" for name in short]
+    return [say("{} has {}, against {}", as_names(name), counted(counts[name], "DIMM"), most) for name in short]
 
 
 def _with_a_processor(slots: Sequence[Slot], topology: Topology) -> Sequence[Slot]:
@@ -51,5 +53,5 @@ def _with_a_processor(slots: Sequence[Slot], topology: Topology) -> Sequence[Slo
 def _count_faults(fitted: int, topology: Topology) -> List[str]:
     channels = generations.memory_channels(topology.processor) * len(topology.sockets)
     if not channels:
-        raise Unseen("DMI names no memory channels, and this processor's channel count is not known")
-    return [f"{units.count(fitted, 'DIMM')} cannot fill {channels} channels evenly"] if fitted % channels else []
+        raise Unseen(say("DMI names no memory channels, and this processor's channel count is not known"))
+    return [say("{} cannot fill {} channels evenly", counted(fitted, "DIMM"), channels)] if fitted % channels else []

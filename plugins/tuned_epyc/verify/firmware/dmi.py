@@ -4,6 +4,7 @@ import struct
 from typing import List, NamedTuple, Sequence
 
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import ErrorText, Name, safe, say
 from tuned_epyc.units import KIB, MIB
 from tuned_epyc.verify.firmware.rule import Unseen
 
@@ -29,10 +30,11 @@ def slots(host: Host) -> List[Slot]:
             with open(host.path(path), "rb") as stream:
                 found += _parse(stream.read())
         except OSError as error:
-            needs_root = isinstance(error, PermissionError)
-            raise Unseen("only root can read DMI" if needs_root else f"{path}: {error.strerror}") from None
+            reason = say("{}: {}", Name(path), ErrorText(error.strerror))
+            raise Unseen(say("only root can read DMI") if isinstance(error, PermissionError) else reason) from None
     if not any(slot.fitted for slot in found):
-        raise Unseen("DMI lists no memory" if host.exists(_ENTRIES) else "no DMI entries; try `modprobe dmi_sysfs`")
+        reason = safe("DMI lists no memory" if host.exists(_ENTRIES) else "no DMI entries; try `modprobe dmi_sysfs`")
+        raise Unseen(reason)
     return sorted(found)
 
 

@@ -4,6 +4,7 @@ from typing import Callable, Iterator, Tuple
 
 from tuned_epyc.host import hsmp
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say, why
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import HPC, KVM_HOST
 from tuned_epyc.verify.firmware import dmi
@@ -15,30 +16,31 @@ _FULL_SPEED = 0.97
 
 def rules(host: Host, plan: Plan) -> Iterator[Rule]:
     if plan.profile == HPC and plan.settings.power_limit in ("default", "max"):
-        expected = "the power limit at its maximum"
-        fix = "Set cTDP and PPL to the part's maximum in the firmware, or set power_limit = max."
+        expected = say("the power limit at its maximum")
+        fix = say("Set cTDP and PPL to the part's maximum in the firmware, or set power_limit = max.")
         yield Rule("firmware.power_limit", expected, fix, lambda: _on_each_socket(_power, host, plan))
     if plan.profile != KVM_HOST:
-        expected, fix = "the memory clock of P-state P0", "Set APBDIS to 1 and the SoC P-state to P0 in the firmware."
+        expected = say("the memory clock of P-state P0")
+        fix = say("Set APBDIS to 1 and the SoC P-state to P0 in the firmware.")
         yield Rule("firmware.fabric_pstate", expected, fix, lambda: _on_each_socket(_clocks, host, plan))
 
 
 def _on_each_socket(look: Callable[[Host, int], Finding], host: Host, plan: Plan) -> Finding:
     found = [look(host, socket) for socket in range(len(plan.topology.sockets))]
-    lines = tuple(f"socket {socket} {finding.actual}" for socket, finding in enumerate(found))
-    return Finding(all(finding.good for finding in found), "; ".join(lines))
+    lines = tuple(say("socket {} {}", socket, finding.actual) for socket, finding in enumerate(found))
+    return Finding(all(finding.good for finding in found), say("; ").join(lines))
 
 
 def _ask(host: Host, socket: int, question: hsmp.Message) -> Tuple[int, ...]:
     try:
         return hsmp.send(host, socket, question)
     except OSError as error:
-        raise Unseen(str(error)) from None
+        raise Unseen(why(error)) from None
 
 
 def _power(host: Host, socket: int) -> Finding:
     limit, most = (_ask(host, socket, question)[0] for question in (hsmp.POWER_LIMIT, hsmp.POWER_LIMIT_MAX))
-    return Finding(limit >= most, f"may draw {limit / 1000:g} W of {most / 1000:g} W")
+    return Finding(limit >= most, say("may draw {:g} W of {:g} W", limit / 1000, most / 1000))
 
 
 def _clocks(host: Host, socket: int) -> Finding:
@@ -46,6 +48,6 @@ def _clocks(host: Host, socket: int) -> Finding:
     fabric, memory = _ask(host, socket, hsmp.FCLK_MCLK)
     speed = dmi.speed(dmi.slots(host))
     if not speed:
-        raise Unseen("DMI does not give the memory's speed")
-    actual = f"runs its fabric at {fabric} MHz and its memory at {2 * memory} of {speed} MT/s"
+        raise Unseen(say("DMI does not give the memory's speed"))
+    actual = say("runs its fabric at {} MHz and its memory at {} of {} MT/s", fabric, 2 * memory, speed)
     return Finding(2 * memory >= speed * _FULL_SPEED, actual)

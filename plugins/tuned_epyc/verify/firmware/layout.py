@@ -6,6 +6,7 @@ from typing import Iterator, List, NamedTuple, Sequence
 from tuned_epyc import units
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.message import counted, safe, say, sized
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
 from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen
@@ -27,14 +28,14 @@ class _Part(NamedTuple):
 def rules(_: object, plan: Plan) -> Iterator[Rule]:
     topology = plan.topology
     wanted = _possible(topology, _NODES_PER_SOCKET[plan.profile])
-    names = " or ".join(f"NPS{count}" for count in wanted)
-    fix = f"Set NUMA Nodes Per Socket to {names} in the firmware."
+    names = say(" or ").join(say("NPS{}", count) for count in wanted)
+    fix = say("Set NUMA Nodes Per Socket to {} in the firmware.", names)
     yield Rule("firmware.nps", names, fix, lambda: _nps(topology, wanted))
     if plan.profile == LOWLATENCY:
-        fix = "Disable ACPI SRAT L3 Cache As NUMA Domain in the firmware."
-        yield Rule("firmware.l3_as_numa", "L3 as NUMA off", fix, lambda: _l3_as_numa(topology))
-    fix = "Look for a failed or missing DIMM, and for cores or CCDs switched off in the firmware."
-    yield Rule("firmware.symmetry", "sockets of one size, and nodes of one size", fix, lambda: _symmetry(topology))
+        fix = say("Disable ACPI SRAT L3 Cache As NUMA Domain in the firmware.")
+        yield Rule("firmware.l3_as_numa", say("L3 as NUMA off"), fix, lambda: _l3_as_numa(topology))
+    fix = say("Look for a failed or missing DIMM, and for cores or CCDs switched off in the firmware.")
+    yield Rule("firmware.symmetry", say("sockets of one size, and nodes of one size"), fix, lambda: _symmetry(topology))
 
 
 def _possible(topology: Topology, counts: Sequence[int]) -> List[int]:
@@ -46,7 +47,7 @@ def _possible(topology: Topology, counts: Sequence[int]) -> List[int]:
 
 def _require_all_cores(topology: Topology) -> None:
     if topology.parked_cores:
-        raise Unseen("offline cores hide part of the machine")
+        raise Unseen(say("offline cores hide part of the machine"))
 
 
 def _nodes_per_socket(topology: Topology) -> int:
@@ -62,41 +63,42 @@ def _nps(topology: Topology, wanted: Sequence[int]) -> Finding:
     count = _nodes_per_socket(topology)
     known = generations.generation(topology.processor)
     if known and known.name == "Naples":
-        raise Unseen("Naples has no NPS setting")
+        raise Unseen(say("Naples has no NPS setting"))
     if len(topology.sockets) > 1 and len(topology.nodes_of(topology.online)) == 1:
-        return Finding(False, "one NUMA node spans the sockets (NPS0, or NUMA is off)")
+        return Finding(False, say("one NUMA node spans the sockets (NPS0, or NUMA is off)"))
     if count not in _NPS_SETTINGS and _node_for_each_l3(topology):
-        raise Unseen("L3 as NUMA hides the NPS setting")
-    return Finding(count in wanted, f"{units.count(count, 'NUMA node')} per socket")
+        raise Unseen(say("L3 as NUMA hides the NPS setting"))
+    return Finding(count in wanted, say("{} per socket", counted(count, "NUMA node")))
 
 
 def _l3_as_numa(topology: Topology) -> Finding:
     count = _nodes_per_socket(topology)
     if not _node_for_each_l3(topology):
-        return Finding(True, "L3 as NUMA is off")
+        return Finding(True, say("L3 as NUMA is off"))
     if count in _NPS_SETTINGS:
-        raise Unseen(f"with {count} CCXs in a socket, L3 as NUMA looks like NPS{count}")
-    return Finding(False, "each L3 is a NUMA node")
+        raise Unseen(say("with {} CCXs in a socket, L3 as NUMA looks like NPS{}", count, count))
+    return Finding(False, say("each L3 is a NUMA node"))
 
 
 def _symmetry(topology: Topology) -> Finding:
     _require_all_cores(topology)
     nodes = topology.nodes_of(topology.online)
     if len(topology.sockets) == len(nodes) == 1:
-        raise Unseen("one socket with one node has nothing to be compared with")
-    sockets = [_Part(f"socket {i}", len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
-    faults = _smaller(sockets) + _smaller([_Part(n.name, len(topology.cores_in(n.cpus)), n.memory or 0) for n in nodes])
-    return Finding(not faults, faults[0] if faults else "sockets are alike, and so are nodes", tuple(faults))
+        raise Unseen(say("one socket with one node has nothing to be compared with"))
+    sockets = [_Part(say("socket {}", i), len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
+    parts = [_Part(safe(node.name), len(topology.cores_in(node.cpus)), node.memory or 0) for node in nodes]
+    faults = _smaller(sockets) + _smaller(parts)
+    return Finding(not faults, faults[0] if faults else say("sockets are alike, and so are nodes"), tuple(faults))
 
 
 def _smaller(parts: Sequence[_Part]) -> List[str]:
     """Names the sockets or nodes that are smaller than the largest."""
     most_cores, most_memory = max(part.cores for part in parts), max(part.memory for part in parts)
-    faults = []
+    faults: List[str] = []
     for name, cores, memory in parts:
         if cores < most_cores:
-            faults.append(f"{name} has {units.count(cores, 'core')}, against {most_cores}")
+            faults.append(say("{} has {}, against {}", name, counted(cores, "core"), most_cores))
         if most_memory - memory > max(_SLACK_BYTES, most_memory * _SLACK_SHARE):
-            size = units.human_size(memory) if memory else "no memory"
-            faults.append(f"{name} has {size}, against {units.human_size(most_memory)}")
+            size = sized(memory) if memory else say("no memory")
+            faults.append(say("{} has {}, against {}", name, size, sized(most_memory)))
     return faults

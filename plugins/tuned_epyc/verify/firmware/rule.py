@@ -6,6 +6,7 @@ from typing import Callable, List, NamedTuple, Tuple
 
 from tuned_epyc import cmdline
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import safe
 
 
 class Unseen(Exception):
@@ -30,4 +31,4 @@ def kernel_arguments(host: Host) -> List[str]:
 
 
 def on_off(state: bool) -> str:
-    return "on" if state else "off"
+    return safe("on" if state else "off")

@@ -1,4 +1,4 @@
-"""The report's account of what runs and has run: interrupts, the owners of cores, and the unit's log."""
+"""What runs and has run: verify's result, interrupts, the owners of cores, and the unit's log."""
 
 import json
 import re
@@ -7,10 +7,27 @@ from typing import Any, Dict
 
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host, output_of
+from tuned_epyc.message import ErrorText
+from tuned_epyc.planning import profiles
+from tuned_epyc.verify import output
+from tuned_epyc.verify.check import Check
 from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
+from tuned_epyc.verify.run import Result
 
 _LOG_LINES = 2000
 _MICROSECONDS = 10**6
+
+
+def verdict(result: Result, scrubber: Scrubber) -> Dict[str, Any]:
+    active = [name if name in profiles.DEFAULTS else scrubber.name(name) for name in result.active]
+    return output.to_json(result._replace(active=active, checks=[_check(check, scrubber) for check in result.checks]))
+
+
+def _check(check: Check, scrubber: Scrubber) -> Check:
+    # A profile chooses the ids of these two areas. All other ids are our own.
+    check_id = scrubber.show(check.id) if check.id.startswith(("sysctl.", "sysfs.")) else check.id
+    expected, actual, fix, *details = map(scrubber.show, (check.expected, check.actual, check.fix, *check.details))
+    return Check(check_id, check.status, expected, actual, fix, tuple(details), check.waiver and REMOVED)
 
 
 def interrupts(host: Host, scrubber: Scrubber) -> str:
@@ -30,12 +47,8 @@ def _interrupt(row: str, cpus: int, scrubber: Scrubber) -> str:
 
 def status(data: Dict[str, Any], scrubber: Scrubber) -> Any:
     """`data` is what `status --format json` prints."""
-    safe = scrubber.tree(data, "profile", "kind", "unit")
-    for thread in (thread for cpu in safe["isolated_cpus"] for thread in cpu["threads"]):
-        thread.update(unit=scrubber.name(thread["unit"]), name=scrubber.name(thread["name"]))
-    for owner in safe["owners"]:
-        owner["name"] = scrubber.name(owner["name"])
-    return safe
+    safe = scrubber.tree({**data, "warnings": []}, "profile", "kind")
+    return {**safe, "warnings": [scrubber.show(ErrorText(warning)) for warning in data["warnings"]]}
 
 
 def log(host: Host, scrubber: Scrubber) -> str:
@@ -50,4 +63,4 @@ def log(host: Host, scrubber: Scrubber) -> str:
 def _log_line(entry: Dict[str, Any], scrubber: Scrubber) -> str:
     moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(int(entry["__REALTIME_TIMESTAMP"]) // _MICROSECONDS))
     message = entry.get("MESSAGE")  # journalctl gives a message that is not printable text as a list of bytes.
-    return f"{moment} {' '.join(scrubber.text(message).split()) if isinstance(message, str) else REMOVED}\n"
+    return f"{moment} {' '.join(scrubber.line(message).split()) if isinstance(message, str) else REMOVED}\n"

@@ -3,17 +3,17 @@
 import functools
 import json
 import re
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 from tuned_epyc.bridge import active_profile, published
-from tuned_epyc.errors import FAULTS
+from tuned_epyc.errors import FAULTS, UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
-from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import plan, profiles, settings_file
+from tuned_epyc.message import ErrorText, Message
+from tuned_epyc.planning import profiles, stored
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.verify.report import activity, archive, configuration, machine, verdict
-from tuned_epyc.verify.report.scrub import Scrubber
+from tuned_epyc.verify.report import activity, archive, configuration, machine
+from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
 from tuned_epyc.verify.run import verify
 
 _HOST_NAMES = ("/proc/sys/kernel/hostname", "/proc/sys/kernel/domainname", "/etc/hostname")
@@ -21,7 +21,7 @@ _HOST_NAMES = ("/proc/sys/kernel/hostname", "/proc/sys/kernel/domainname", "/etc
 
 class Collected(NamedTuple):
     members: Dict[str, str]
-    problems: List[str]
+    warnings: Warnings
 
 
 def collect(
@@ -30,25 +30,33 @@ def collect(
     """`xml` is hwloc's export of the host. hwloc has mended that, so its `complaints` must be kept beside it.
     `status` gives the JSON of that command, which lies in a later layer."""
     scrubber = Scrubber(name for path in _HOST_NAMES for name in re.findall(r"(?m)^[^#\s]+", host.get(path) or ""))
-    configuration.allow_misspelt_keys(host, scrubber)
-    topology = hwloc.with_live_facts(hwloc.from_export(xml, "this machine"), host.path("/"))
-    topology = topology._replace(complaints=complaints)
-    found = Collected({archive.TOPOLOGY: machine.topology(xml, scrubber)}, [])
+    safe_xml = machine.topology(xml, scrubber)
+    topology = hwloc.with_live_facts(hwloc.from_export(safe_xml, "this machine"), host.path("/"))
+    topology = topology._replace(complaints=tuple(REMOVED for _ in complaints))
+    problems = []
 
     def attempt(name: str, make: Callable[[], Any]) -> Any:
         try:
             return make()
         except FAULTS as error:
-            found.problems.append(f"{name} is left out: " + scrubber.text(str(error).partition("\n")[0]))
+            problem = error.problem if isinstance(error, UserError) else str(error)
+            reason = scrubber.show(problem if isinstance(problem, Message) else ErrorText(problem))
+            problems.append(f"{name} is left out: {reason}")
             return None
 
     running = attempt("The published plan", lambda: published.read_plan(host))
     profile = running.profile if running else _active(host)
+
+    def plan() -> Plan:
+        if running:
+            return configuration.published_plan(running, scrubber)
+        return configuration.fresh_plan(host, topology, profile or profiles.LOWLATENCY, scrubber)
+
     parts: Dict[str, Callable[[], str]] = {
-        archive.PLAN: lambda: _dump(configuration.plan(running or _fresh(host, topology, profile), scrubber)),
+        archive.PLAN: lambda: _dump(stored.to_json(plan())),
         archive.WORKLOADS: lambda: configuration.workloads_text(host, scrubber),
         archive.PLACEMENT: lambda: configuration.placement(host, scrubber),
-        archive.VERIFY: lambda: _dump(verdict.to_json(verify(host), scrubber)),
+        archive.VERIFY: lambda: _dump(activity.verdict(verify(host), scrubber)),
         archive.STATUS: lambda: _dump(activity.status(status(host), scrubber)),
         archive.INTERRUPTS: lambda: activity.interrupts(host, scrubber),
         archive.LOG: lambda: activity.log(host, scrubber),
@@ -64,12 +72,12 @@ def collect(
         "plan_published": running is not None,
         "irqs": topology.irqs,
         "cgroup_v1": topology.cgroup_v1,
-        "complaints": list(map(scrubber.text, complaints)),
+        "complaints": topology.complaints,
         "versions": machine.versions(host, xml, scrubber),
-        "problems": found.problems,
+        "problems": problems,
     }
-    found.members.update({name: text for name, text in texts.items() if text}, **{archive.SUMMARY: _dump(summary)})
-    return found
+    members = {archive.TOPOLOGY: safe_xml, **texts, archive.SUMMARY: _dump(summary)}
+    return Collected({name: text for name, text in members.items() if text}, Warnings(problems))
 
 
 def _dump(data: object) -> str:
@@ -78,9 +86,3 @@ def _dump(data: object) -> str:
 
 def _active(host: Host) -> Optional[str]:
     return next((name for name in active_profile.names(host) if name in profiles.DEFAULTS), None)
-
-
-def _fresh(host: Host, topology: Topology, active: Optional[str]) -> Plan:
-    profile = active or profiles.LOWLATENCY
-    entries = settings_file.read_if_present(host.path(profiles.settings_path(profile)))
-    return plan.from_entries(topology, profile, entries)

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from typing import Any, Callable, Dict, Iterable
+from typing import Callable, Sequence
 
 from tuned_epyc import files
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import NO_WARNINGS, UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import profiles, settings, settings_file, stored
+from tuned_epyc.machine.model import Topology
+from tuned_epyc.message import safe, say
+from tuned_epyc.planning import plan, profiles, settings, settings_file, stored
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry, Settings
 from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
@@ -22,26 +24,29 @@ _SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
 _THREAD_NAME_BYTES = 15
 
 
-def allow_misspelt_keys(host: Host, scrubber: Scrubber) -> None:
-    """A key that is one letter away from ours tells nothing about the site, and explains its refusal."""
-    for path in (*map(profiles.settings_path, profiles.DEFAULTS), file.PATH):
-        for key in re.findall(r"(?m)^\s*(\w+)\s*=", (host.get(path) or "").lower()):
-            if any(_is_near(key, ours) for ours in (*Settings._fields, *Workload._fields)):
-                scrubber.allow(key)
-
-
-def _is_near(key: str, ours: str) -> bool:
-    return all(sum((Counter(one) - Counter(other)).values()) <= 1 for one, other in ((key, ours), (ours, key)))
-
-
-def plan(made: Plan, scrubber: Scrubber) -> Dict[str, Any]:
+def published_plan(made: Plan, scrubber: Scrubber) -> Plan:
+    """A plan's sentences may hold names, so they are worked out again from the scrubbed settings and topology."""
+    bare = made._replace(reasons=(), warnings=NO_WARNINGS, topology=made.topology._replace(complaints=()))
     fixed = ("profile", "boot_args", "settings", "processor", "address", "kind", "pci_class", "pci_id")
-    data: Dict[str, Any] = scrubber.tree(stored.to_json(made), *fixed)
+    data = scrubber.tree(stored.to_json(bare), *fixed)
     data["boot_args"] = [scrubber.argument(argument) for argument in made.boot_args]
     data["settings"] = {key: _setting(key, text, scrubber) for key, text in data["settings"].items()}
-    for device, shown in zip(made.topology.devices, data["topology"]["devices"]):
-        shown["names"] = [scrubber.name(name) for name in device.names]
-    return data
+    data["topology"]["complaints"] = [REMOVED for _ in made.topology.complaints]
+    shown = stored.from_json(data)
+    try:
+        again = plan.make(shown.topology, shown.profile, shown.settings)
+    except UserError:  # The release that published the plan accepted what this release refuses.
+        return shown
+    return shown._replace(reasons=again.reasons, warnings=again.warnings)
+
+
+def fresh_plan(host: Host, topology: Topology, profile: str, scrubber: Scrubber) -> Plan:
+    """`topology` is scrubbed already. Since the plan sees only scrubbed input, even its refusal is safe."""
+    text = settings_text(host, profile, topology.present, scrubber)
+    try:
+        return plan.from_entries(topology, profile, settings_file.parse(text, profiles.settings_path(profile)))
+    except UserError as error:
+        raise UserError(safe(error.problem), error.fix) from None
 
 
 def settings_text(host: Host, profile: str, present: CpuSet, scrubber: Scrubber) -> str:
@@ -70,7 +75,7 @@ def workloads_text(host: Host, scrubber: Scrubber) -> str:
 def placement(host: Host, scrubber: Scrubber) -> str:
     workloads = record.read(host)
     if not workloads:
-        raise UserError("no workload is placed", "Run `epyc-tune apply`.")
+        raise UserError(say("no workload is placed"), "Run `epyc-tune apply`.")
     return record.to_text([_placed(placed, scrubber) for placed in workloads]) + "\n"
 
 
@@ -80,7 +85,7 @@ def _copy(path: str, what: str, copied: Callable[[str], str]) -> str:
     return "\n".join(map(copied, settings_file.lines(text))).rstrip("\n") + "\n"
 
 
-def _line(line: str, keys: Iterable[str], value: Callable[[Entry], str], scrubber: Scrubber) -> str:
+def _line(line: str, keys: Sequence[str], value: Callable[[Entry], str], scrubber: Scrubber) -> str:
     """`value` gives the safe form of a valid value, and raises UserError for any other."""
     try:
         entry = settings_file.parse_line(line, "")
@@ -89,11 +94,17 @@ def _line(line: str, keys: Iterable[str], value: Callable[[Entry], str], scrubbe
     if entry is None:
         return ""
     if entry.key not in keys:
-        return f"{entry.key if scrubber.is_simple(entry.key) else scrubber.placeholder(entry.key)} = {_REFUSED}"
+        is_safe = scrubber.is_simple(entry.key) or any(_is_near(entry.key, ours) for ours in keys)
+        return f"{entry.key if is_safe else scrubber.placeholder(entry.key)} = {_REFUSED}"
     try:
         return f"{entry.key} = {value(entry)}"
     except UserError:
         return f"{entry.key} = {entry.text if scrubber.is_simple(entry.text) else _REFUSED}"
+
+
+def _is_near(key: str, ours: str) -> bool:
+    """A key that is one letter away from ours tells nothing about the site, and explains its refusal."""
+    return all(sum((Counter(one) - Counter(other)).values()) <= 1 for one, other in ((key, ours), (ours, key)))
 
 
 def _setting(key: str, text: str, scrubber: Scrubber) -> str:

@@ -29,11 +29,15 @@ def topology(xml: str, scrubber: Scrubber) -> str:
 
     hwloc writes one element on each line.
     """
+
+    def safe_name(escaped: str) -> str:
+        return html.escape(scrubber.name(html.unescape(escaped)))
+
     lines = []
     for line in xml.split("\n"):
         info = _HWLOC_INFO.match(line)
         if line.lstrip().startswith("<object "):
-            lines.append(re.sub(r'(?<= name=")[^"]*', lambda name: scrubber.name(html.unescape(name.group())), line))
+            lines.append(re.sub(r'(?<= name=")[^"]*', lambda name: safe_name(name.group()), line))
         elif not info or info.group(1) in _KEPT_INFO:
             lines.append(line)
     return "\n".join(lines)
