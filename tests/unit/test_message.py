@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,8 @@ def computed_templates(source):
 
 
 def test_every_template_is_a_literal():
-    paths = set(LIBRARY.rglob("*.py")) - {LIBRARY / "message.py"}
+    paths = [path for path in LIBRARY.rglob("*.py") if re.search(r"tuned_epyc(\.| import .*)message", path.read_text())]
+    assert LIBRARY / "verify/boot.py" in paths
     assert [(path.name, line) for path in paths for line in computed_templates(path.read_text())] == []
 
 
