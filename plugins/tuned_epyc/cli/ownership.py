@@ -5,7 +5,7 @@ from typing import List, Optional, Sequence
 
 from tuned_epyc.bridge import published
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import table, isolation
+from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import file, placement, record

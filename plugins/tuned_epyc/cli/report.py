@@ -11,7 +11,6 @@ from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_OK, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
-from tuned_epyc.machine import complaints, hwloc
 from tuned_epyc.message import say
 from tuned_epyc.owners import table
 from tuned_epyc.status import report, survey

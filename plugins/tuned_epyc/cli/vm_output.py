@@ -12,9 +12,8 @@ from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors import libvirt_daemon, libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import generations
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Owner
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import report, sev

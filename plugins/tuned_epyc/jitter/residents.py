@@ -9,8 +9,8 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import snapshot, table
+from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.workloads import record
 

@@ -8,9 +8,8 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs.pool import Pool, of_caller
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import guests, isolation, table
-from tuned_epyc.owners.table import Owner
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import NAME_VARIABLE

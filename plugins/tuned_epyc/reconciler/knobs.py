@@ -7,10 +7,8 @@ from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import FAULTS, UserError, one_line
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners.snapshot import Snapshot
-from tuned_epyc.host.tasks import Task
 from tuned_epyc.message import Name, say
-from tuned_epyc.owners.this_host import Decision
+from tuned_epyc.owners.snapshot import Snapshot
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.decision import Decision
 from tuned_epyc.workloads.model import Placed

@@ -5,10 +5,9 @@ from typing import Any, Dict, List, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.interrupts import Irq
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.owners.threads import Thread
-from tuned_epyc.owners.table import Owner
 from tuned_epyc.render import layout, svg, text
 from tuned_epyc.render.layout import Group
 from tuned_epyc.render.terminal import BOLD, paint, printable, wrap

@@ -10,10 +10,9 @@ from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Node
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.owners.threads import Thread
-from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of

@@ -8,9 +8,8 @@ from tuned_epyc.bridge import sysctl_files
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.bridge.sysctl_files import Line, path_of, plain
 from tuned_epyc.host.system import Host
-from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
 from tuned_epyc.message import Name, as_names, safe, say
-from tuned_epyc.verify.check import ADVICE, FAILED, PENDING, Check, judged, none_of, unavailable
+from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
 from tuned_epyc.verify.values import meets
 
 # These hold sizes, times and switches. Any other sysctl or file may hold a key, a command or an address.

@@ -10,8 +10,6 @@ from tuned_epyc.owners.threads import Thread, missing
 from tuned_epyc.reconciler.concerns import drop_ins, unit_facts, workloads
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify import sharing
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, none_of, summary, unavailable
-from tuned_epyc.verify import intruders
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, none_of, summary, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
@@ -95,9 +93,7 @@ def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator
 
 def _missing(placed: List[Placed], own: Members) -> List[Check]:
     running = [each for each in placed if each.threads and own[each.name]]
-    faults = [
-        f"{each.name} has no thread named {name}" for each in running for name in missing(each, own[each.name])
-    ]
+    faults = [f"{each.name} has no thread named {name}" for each in running for name in missing(each, own[each.name])]
     fix = "Compare `threads` with the names that `ps -eLo pid,comm` shows. Run `epyc-tune apply` for a late thread."
     return [none_of("workloads.missing", "each named thread exists", faults, fix)] if running else []
 

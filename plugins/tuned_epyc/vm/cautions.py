@@ -5,16 +5,12 @@ from typing import Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import quoted
-from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.machine.model import Topology
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Owner
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import sharing, sizes, supply
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Pool
 from tuned_epyc.vm.request import Request

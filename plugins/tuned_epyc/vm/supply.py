@@ -6,9 +6,8 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.owners.table import Kind
 from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Owner
+from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import memory, pool
 from tuned_epyc.vm.pool import Pool

@@ -9,7 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import FAULTS, UserError
 from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.owners import loans, isolation
+from tuned_epyc.owners import isolation, loans
 from tuned_epyc.reconciler.concerns import pins, slices
 from tuned_epyc.reconciler.concerns.slices import SliceKnob
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want

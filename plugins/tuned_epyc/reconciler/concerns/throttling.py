@@ -10,7 +10,6 @@ from typing import List
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.message import say
-from tuned_epyc.owners import members
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
 
