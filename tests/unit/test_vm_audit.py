@@ -189,7 +189,7 @@ def test_one_device_in_two_guests_and_a_device_far_from_its_guest():
     assert "0000:21:02.0 is on node 0" in str(
         messages(plan, [edited(b, "0xc1' slot='0x00", "0x21' slot='0x02")], "device")
     )
-    assert "lacks the device 0000:55:00.0" in next(audit.unchecked(CARDS, [edited(b, "0xc1", "0x55")]))
+    assert "lacks the device 0000:55:00.0" in audit.unchecked(CARDS, [edited(b, "0xc1", "0x55")])[0]
 
 
 def test_an_expander_bus_in_the_wrong_cell():

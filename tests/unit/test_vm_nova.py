@@ -151,7 +151,7 @@ def test_each_device_is_offered_and_asked_for(load, monkeypatch):
     asked = [item.split(":") for item in flavor.extra_specs["pci_passthrough:alias"].split(",")]
     assert [(classes[aliases[name]], count) for name, count in asked] == [([address], "1") for address in addresses]
     assert hardware.get_pci_numa_policy_constraint(flavor, IMAGE) == "required"
-    assert "Nova 2023.1" in " ".join(nova.cautions(topology, guests[0]))
+    assert "Nova 2023.1" in " ".join(nova.Nova().warnings(topology, guests[0]))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import Device, Node, Processor, in_order
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import cautions, guest, intent, packing, request, supply
+from tuned_epyc.vm import guest, guest_warnings, intent, packing, request, supply
 
 NAPLES = Processor("AMD EPYC 7601 32-Core Processor", 0x17, 0x01)
 NPS4 = machine(sockets=2, nodes=4, ccxs=4, memory=32 * GIB)
@@ -28,7 +28,9 @@ def place(topology, *specs, **options):
 
 
 def warnings(topology, *specs, **settings):
-    return " ".join(cautions.about_guests(*asked(topology, specs, **settings), place(topology, *specs, **settings)))
+    return " ".join(
+        guest_warnings.about_guests(*asked(topology, specs, **settings), place(topology, *specs, **settings))
+    )
 
 
 def pins_of(cores):

@@ -208,9 +208,9 @@ def test_a_retune_only_adds_to_this_guest(ending):
     guest = place(CARDS, "vcpus=8,memory=16G,device=c1:00.0")[0]
     added = "affinity: 20-23,52-55\nsockets: 1\nnuma: 1\nnuma0: cpus=0-7,hostnodes=1,memory=16384,policy=bind\n"
     before, after = (text.replace("\n", ending) for text in (RENDER, RENDER.replace(SECTIONS, added + SECTIONS)))
-    assert proxmox.retune(before, guest, CARDS) == after
-    assert proxmox.retune(after, guest, CARDS) == after
-    assert list(proxmox.cautions(CARDS, guest, before)) == []
+    assert proxmox.retune(before, guest) == after
+    assert proxmox.retune(after, guest) == after
+    assert list(proxmox.Proxmox().warnings(CARDS, guest, before)) == []
 
 
 @pytest.mark.parametrize(

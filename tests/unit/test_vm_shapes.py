@@ -113,7 +113,7 @@ def test_a_guest_that_moves_to_one_node_keeps_its_buses_but_not_their_cells():
     old, (g,) = libvirt.new(place(CARDS, BOTH)[0], True, None), place(CARDS, BOTH + ",node=1")
     new = libvirt_xml.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt")
     assert (new.device_cells, audit.faults(plan_for(CARDS, "kvm-host"), [new])) == ((), [])
-    assert re.findall(r"index (\d) loses its <node>", " ".join(libvirt_changes.cautions(g, old))) == ["1", "3"]
+    assert re.findall(r"index (\d) loses its <node>", " ".join(libvirt_changes.warnings(g, old))) == ["1", "3"]
 
 
 @pytest.mark.parametrize(
@@ -138,4 +138,4 @@ def test_a_retune_moves_devices_behind_expander_buses_and_says_so(kind, cells, w
     plain = libvirt.new(place(CARDS, BOTH + ",node=0")[0], True, None).replace("q35", kind)
     old = plain.replace("</source>", "</source><address type='pci' bus='0x05' slot='0x01'/>", 1)
     assert libvirt_xml.parse(accepted(libvirt.retune(old, g, True, None)), "libvirt").device_cells == cells
-    assert words in " ".join(libvirt_changes.cautions(g, old))
+    assert words in " ".join(libvirt_changes.warnings(g, old))

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tuned_epyc.cli import described, options
+from tuned_epyc.cli import options
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import slurm, slurm_conf
 from tuned_epyc.planning.plan import Plan
@@ -22,5 +22,5 @@ def text(args: argparse.Namespace, plan: Plan) -> str:
         options.warn([f"With {counted}_as_socket in slurm.conf, slurmd will count other sockets. Take it out."])
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
-    topology = described.without_made_up_memory(topology, args.topology)
+    topology = options.without_made_up_memory(topology, args.topology)
     return slurm.node_line(topology, name, kind, plan.reserved, parameters)

@@ -161,3 +161,10 @@ def warn(warnings: Iterable[str]) -> None:
 
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
+
+
+def without_made_up_memory(topology: Topology, source: Optional[str]) -> Topology:
+    """Marks memory as unknown if a synthetic description gives no size, since hwloc then invents 1 GB a node."""
+    if source is None or os.path.exists(source) or "memory" in source.lower():
+        return topology
+    return topology._replace(nodes=tuple(node._replace(memory=None) for node in topology.nodes))

@@ -8,7 +8,7 @@ from typing import List
 
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import defined_guests, described, options, ownership
+from tuned_epyc.cli import defined_guests, options, ownership
 from tuned_epyc.errors import EXIT_OK
 from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
@@ -32,14 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     live = Host() if args.topology is None else None
     plan = options.plan_in_force(args, _default_profile(args))
-    plan = plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
+    plan = plan._replace(topology=options.without_made_up_memory(plan.topology, args.topology))
     workloads = ownership.in_force(args, plan)
     warnings = _about_host(live, plan) if live and args.workloads is None else []
     defined = defined_guests.saved(args, plan.topology)
-    if live:
-        defined = defined_guests.with_proxmox(defined, plan.topology, live, warnings)
-    if args.connect is not None or (live and live.exists("/run/libvirt")):
-        defined = defined_guests.with_libvirts(args, defined, False, warnings)
+    has_libvirt = bool(live and live.exists("/run/libvirt"))
+    defined, unseen = defined_guests.with_hosts(args, defined, plan.topology, live, has_libvirt)
+    warnings += unseen
     found = survey.take(plan, workloads, ownership.owners(args, plan, workloads), defined, live, warnings)
     if args.format == "json":
         options.print_json(report.as_json(found))

@@ -3,19 +3,26 @@ Nova or Xen. Also retunes a guest's file, and audits guests. Nothing is defined 
 
 import argparse
 import sys
-from typing import List, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import defined_guests, described, options, ownership, vm_output, vm_placing
-from tuned_epyc.cli.vm_output import Result
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError
+from tuned_epyc.cli import defined_guests, options, ownership, vm_output
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, NO_WARNINGS, UserError, Warnings
 from tuned_epyc.host.system import Host
-from tuned_epyc.hypervisors import guest_files, stored, wishes
-from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors import devices, guest_files, stored, wishes
+from tuned_epyc.hypervisors.domain import Domain, number
+from tuned_epyc.hypervisors.guest_files import GuestFile
+from tuned_epyc.hypervisors.wishes import Mode, Sev, Wishes
+from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import audit, cautions, cautions_intent, report
+from tuned_epyc.vm import audit, guest, guest_warnings, intent, memory, packing, report, request, supply
+from tuned_epyc.vm.formats import hypervisors
+from tuned_epyc.vm.formats.interface import Result
+from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.pool import Pool
+from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.supply import Others
 from tuned_epyc.workloads.room import pages_by_node
 
@@ -31,7 +38,15 @@ _CONFLICTS = {
     "domain": ("guest", "count", "name", "device"),
     "diff": ("output",),
 }
-_WITHOUT_LIBVIRT = ("proxmox", "nova", "xen")
+
+
+class _Inventory(NamedTuple):
+    """The host, and everything that is on it already."""
+
+    plan: Plan
+    live: Optional[Host]  # None with --topology.
+    defined: List[Domain]
+    others: Others
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the guest's name; with --count, NAME-1, NAME-2 and so on (default: guest-1, ...)")
     add("--device", metavar="PCI", action="append", help="pass this device through, and place the guest near it")
     add("--guest", metavar="SPEC", action="append", help="such as name=db,vcpus=16,memory=64G,count=2; repeatable")
-    add("--mode", choices=wishes.MODES, help="a CPU for each vCPU (default), floating in a CCX, or shared with others")
+    add("--mode", choices=list(Mode), help="a CPU for each vCPU (default), floating in a CCX, or shared with others")
     add("--threads", metavar="N", help="vCPUs on each core: 1, 2 or auto (default)")
     add("--realtime", nargs="?", const="on", metavar="off", help="FIFO vCPUs with a core each, and locked memory")
     add("--node", metavar="NODES", help="use only these NUMA nodes of the host")
@@ -64,26 +79,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False)
-    plan = plan._replace(topology=described.without_made_up_memory(plan.topology, args.topology))
+    plan = plan._replace(topology=options.without_made_up_memory(plan.topology, args.topology))
     live = Host() if args.topology is None else None
     source = guest_files.read(args.domain, plan.topology) if args.domain is not None else None
-    _choose_format(args, source[1] if source and not args.audit else None)
-    warnings = list(plan.warnings)
-    defined, others = _defined(args, plan, live, source, warnings), _others(args, plan, warnings)
+    _choose_format(args, source.domain if source and not args.audit else None)
+    defined, unseen = _defined(args, plan, live, source)
+    others, refused = _others(args, plan)
+    inventory, warnings = _Inventory(plan, live, defined, others), Warnings(plan.warnings, unseen, refused)
     if args.audit:
-        faults = audit.faults(plan, defined, others, live)
-        warnings += dict.fromkeys(audit.unchecked(plan.topology, defined))
-        return _show_audit(args, plan, defined, others, faults, warnings)
-    if source is None:
-        result = vm_placing.place(args, plan, defined, others, live, warnings)
-    else:
-        result = vm_placing.retune(args, plan, defined, others, live, source, warnings)
-    if args.domcapabilities is not None and all(each.wishes.sev == "off" for each in result.guests):
+        return _audit(args, inventory, warnings)
+    result, placing = _retune(args, inventory, source) if source else _place(args, inventory)
+    if args.domcapabilities is not None and all(each.wishes.sev == Sev.OFF for each in result.guests):
         problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
         raise UserError(problem, "Add --sev sev, sev-es or snp, or leave out --domcapabilities.")
-    warnings += [*_cautions(args, result, live), *cautions.about_emulators(result.guests, others.owners)]
-    vm_output.show(args, result, warnings)
-    options.warn(dict.fromkeys(warnings))
+    warnings = Warnings(warnings, placing, guest_warnings.about_host(result, hypervisors.named(args.format), live))
+    options.warn(vm_output.show(args, result, warnings))
     return EXIT_OK
 
 
@@ -96,9 +106,9 @@ def _check_usage(args: argparse.Namespace) -> None:
         for other in others:
             if {name, other} <= given:
                 raise UserError(f"--{name} and --{other} do not go together", "Use only one of the two options.")
-    if args.audit and args.format not in (None, "text", "json", "svg"):
+    if args.audit and args.format not in (None, *vm_output.REPORTS):
         raise UserError(f"--audit cannot print the {args.format} format", "Use --format text, json or svg.")
-    host_only = args.format in ("nova", "xen") and given.isdisjoint([*_SIZING, *wishes.KEYS])
+    host_only = hypervisors.named(args.format).configures_host and given.isdisjoint([*_SIZING, *wishes.KEYS])
     if not (given & {"audit", "guest", "domain"} or given >= {"vcpus", "memory"} or host_only):
         raise UserError("a guest needs a size", "Give --vcpus and --memory, or --guest, --domain or --audit.")
 
@@ -107,60 +117,94 @@ def _choose_format(args: argparse.Namespace, old: Optional[Domain]) -> None:
     args.format = args.format or (old.hypervisor if old else "text")
     if args.diff and (old is None or args.format != old.hypervisor):
         raise UserError("--diff works only on a guest's own file", "Give --domain FILE, and no other --format.")
-    if args.output is not None and args.format not in vm_output.SUFFIXES:
+    if args.output is not None and hypervisors.named(args.format).suffix is None:
         raise UserError("--output needs a format with a file per guest", "Use --format libvirt, qemu, proxmox or xen.")
 
 
 def _defined(
-    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[vm_placing.Source], warnings: List[str]
-) -> List[Domain]:
-    known = defined_guests.saved(args, plan.topology) + ([source[1]] if source and args.audit else [])
-    if live:
-        known = defined_guests.with_proxmox(known, plan.topology, live, warnings)
-    formats = {args.format, *(domain.hypervisor for domain in known)}
-    if args.connect is not None or (live and not stored.is_proxmox_node(live) and formats.isdisjoint(_WITHOUT_LIBVIRT)):
-        return defined_guests.with_libvirts(args, known, args.audit and not known, warnings)
-    if args.audit and not known and not live:
+    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[GuestFile]
+) -> Tuple[List[Domain], Warnings]:
+    known = defined_guests.saved(args, plan.topology) + ([source.domain] if source and args.audit else [])
+    if args.audit and not known and not live and args.connect is None:
         raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
-    return known
+    involved = map(hypervisors.named, {args.format, *(domain.hypervisor for domain in known)})
+    asks_libvirt = live and not stored.is_proxmox_node(live) and all(h.shares_host_with_libvirt for h in involved)
+    return defined_guests.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
 
 
-def _others(args: argparse.Namespace, plan: Plan, warnings: List[str]) -> Others:
+def _others(args: argparse.Namespace, plan: Plan) -> Tuple[Others, Warnings]:
     """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
     # The active plan decides where the workloads are, whatever profile and settings the guests are planned under.
     active = published.read_plan(Host()) if args.topology is None else None
+    warnings: List[str] = []
     workloads = ownership.next_placement(args, active if active and active.isolated else plan, warnings).workloads
-    return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads))
+    return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads)), Warnings(warnings)
 
 
-def _show_audit(
-    args: argparse.Namespace,
-    plan: Plan,
-    defined: List[Domain],
-    others: Others,
-    faults: List[audit.Fault],
-    warnings: List[str],
-) -> int:
+def _audit(args: argparse.Namespace, inventory: _Inventory, warnings: Warnings) -> int:
+    plan, live, defined, others = inventory
+    faults = audit.faults(plan, defined, others, live)
     if args.format == "json":
         options.print_json(report.audit_json(defined, faults))
     elif args.format == "svg":
         print(report.as_svg(plan, [], defined, [f"{fault.guest}: {fault.message}" for fault in faults], others.owners))
     else:
         print(report.audit_text(defined, faults, terminal.wants_colour(sys.stdout)))
-    options.warn(warnings)
+    options.warn(Warnings(warnings, audit.unchecked(plan.topology, defined)))
     return EXIT_FAILED if faults else EXIT_OK
 
 
-def _cautions(args: argparse.Namespace, result: Result, live: Optional[Host]) -> Sequence[str]:
-    plan, guests = result.plan, result.guests
-    active = published.read_plan(live) if live else None
-    unbalanced = plan.boot_cpus("isolcpus", "domain")
-    if live:
-        unbalanced |= live.cpus("isolated") | (active or plan).boot_cpus("isolcpus", "domain")
-    return [
-        *cautions.about_host(plan.topology, result.others),
-        *cautions.about_active(active, guests),
-        *cautions.grouped((g.name, text) for g in guests for text in cautions_intent.about_wishes(plan, g, bool(live))),
-        *cautions.about_balancing(guests, unbalanced, one_list=args.format == "proxmox"),
-        *cautions.grouped((g.name, text) for g in guests for text in vm_output.cautions(args.format, result, g)),
-    ]
+def _wishes(args: argparse.Namespace, usual: Wishes) -> Wishes:
+    given = {key: getattr(args, key.replace("-", "_")) for key in wishes.KEYS}
+    return wishes.parse({key: text for key, text in given.items() if text is not None}, usual)
+
+
+def _place(args: argparse.Namespace, inventory: _Inventory) -> Tuple[Result, Warnings]:
+    plan, _, defined, others = inventory
+    usual = _wishes(args, intent.defaults(plan))
+    if args.vcpus is None:
+        orders = [request.parse_order(text, usual) for text in args.guest or []]
+    else:
+        vcpus, copies = number(args.vcpus, "--vcpus"), 1 if args.count is None else number(args.count, "--count")
+        orders = [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
+    asked = request.expand(orders, plan.topology, (known.name for known in defined))
+    requests = [intent.settled(plan.topology, each) for each in asked]
+    pool, guests, sharing = _fit(inventory, requests)
+    warnings = Warnings(sharing, guest_warnings.about_guests(pool, requests, guests))
+    return Result(plan, guests, defined, others.owners), warnings
+
+
+def _retune(args: argparse.Namespace, inventory: _Inventory, source: GuestFile) -> Tuple[Result, Warnings]:
+    plan, live, defined, others = inventory
+    old = memory.with_page_size(plan, live, source.domain)
+    request.check_name(old.name)
+    vcpus = len(old.allowed) if args.vcpus is None else number(args.vcpus, "--vcpus")
+    size = old.memory if args.memory is None else request.memory(args.memory)
+    is_in_place = args.format == old.hypervisor
+    wished = _wishes(args, intent.defaults(plan, old, is_in_place))
+    asked = Request(old.name, vcpus, size, devices.known(plan.topology, old.devices), wished)
+    requests = [intent.settled(plan.topology, asked, old)]
+    pool, guests, sharing = _fit(inventory, requests, old)
+    changes = guest_warnings.about_retune(plan, old, guests[0], bool(live))
+    everyone = supply.with_defined(plan, others.owners, defined)
+    owners = [owner for owner in everyone if owner.name != old.name or owner.kind == table.WORKLOAD]
+    rest = [other for other in defined if other.name != old.name]
+    result = Result(plan, guests, rest, owners, source.text if is_in_place else None)
+    return result, Warnings(sharing, changes, guest_warnings.about_guests(pool, requests, guests))
+
+
+def _fit(
+    inventory: _Inventory, requests: Sequence[Request], old: Optional[Domain] = None
+) -> Tuple[Pool, List[Guest], Warnings]:
+    """Keeps off the cores of ordinary users' work, unless the guests then do not fit. `old` is a guest to retune."""
+    plan, live, defined, others = inventory
+    pool = supply.pool_for(plan, defined, live, old, others)
+    try:
+        claims = [packing.repack(pool, requests[0], old.cpus)] if old else packing.pack(pool, requests)
+    except UserError:
+        if not any(owner.gives_way for owner in others.owners):
+            raise
+        firm = others._replace(owners=table.firm(others.owners))
+        pool, guests, _ = _fit(inventory._replace(others=firm), requests, old)
+        return pool, guests, Warnings(*(table.about_sharing(others.owners, each.cpus, each.name) for each in guests))
+    return pool, guest.from_claims(pool, claims), NO_WARNINGS

@@ -49,7 +49,8 @@ def cards(addresses: Sequence[str]) -> List[Dict[int, str]]:
     found: Dict[str, Dict[int, str]] = {}
     for address in sorted(addresses):
         first = address[:-1] + "0"
-        found.setdefault(first if first in addresses else address, {})[int(address[-1]) * (first in addresses)] = (
-            address
-        )
+        if first in addresses:
+            found.setdefault(first, {})[int(address[-1])] = address
+        else:
+            found[address] = {0: address}
     return list(found.values())

@@ -4,14 +4,23 @@ import re
 from typing import FrozenSet, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.hypervisors.wishes import NONE, Wishes
+from tuned_epyc.hypervisors.wishes import Wishes
 from tuned_epyc.machine.model import CpuSets
+from tuned_epyc.words import Word
 
 MAX_COUNT = cpulist.MAX_CPU + 1
 
 _MOST_XAPIC_ID = 254
+
+
+class HypervisorName(Word):
+    LIBVIRT = "libvirt"
+    QEMU = "qemu"
+    PROXMOX = "proxmox"
+    NOVA = "nova"
+    XEN = "xen"
 
 
 class Shape(NamedTuple):
@@ -41,26 +50,28 @@ class Bank(NamedTuple):
 
 
 class Domain(NamedTuple):
+    hypervisor: HypervisorName
     name: str
     memory: int
     allowed: CpuSets  # The host CPUs of each vCPU; an empty set for a vCPU that is not pinned.
-    emulator: CpuSet  # The host CPUs of those emulator and I/O threads that are pinned.
-    emulator_pinned: bool  # The emulator and every I/O thread are pinned.
     shape: Shape
     banks: Tuple[Bank, ...]
-    page_bytes: Optional[int]
-    topoext: bool
-    cache_passthrough: bool
     devices: Tuple[str, ...]  # PCI addresses.
-    default_pages: bool = False  # <hugepages/> names no size, so the guest gets the host's default size.
+    wishes: Wishes  # The marks in the file, and its mode of SEV.
+    page_bytes: Optional[int] = None
     running: bool = False
-    hypervisor: str = "libvirt"  # Or proxmox, or xen: the format of the guest's file.
-    wishes: Wishes = NONE  # The marks in the file, and its mode of SEV.
+    # Only libvirt's XML can express the rest.
+    emulator: CpuSet = NO_CPUS  # The host CPUs of those emulator and I/O threads that are pinned.
+    emulator_pinned: bool = True  # The emulator and every I/O thread are pinned.
+    topoext: bool = False
+    cache_passthrough: bool = False
+    default_pages: bool = False  # <hugepages/> names no size, so the guest gets the host's default size.
     realtime_vcpus: FrozenSet[int] = frozenset()
-    would_count_dies: bool = False  # The guest is Windows, and has not been shown dies on purpose.
+    would_count_dies: bool = False  # The guest is Windows, and its owner has not asked to show it dies.
     device_cells: Tuple[Tuple[str, int], ...] = ()  # The cell that an expander bus puts a device in.
-    faults: Tuple[Tuple[str, str], ...] = ()  # The kind and message of each fault that the file shows by itself.
-    unchecked: Tuple[str, ...] = ()  # What the audit cannot judge.
+    overrides: Tuple[str, ...] = ()  # A sentence for each argument of QEMU that undoes a part of the placement.
+    stale: Tuple[str, ...] = ()  # A sentence for each element that names a vCPU or a cell which the guest lacks.
+    unchecked: Tuple[str, ...] = ()  # A sentence for each setting that the audit cannot judge.
 
     @property
     def cpus(self) -> CpuSet:

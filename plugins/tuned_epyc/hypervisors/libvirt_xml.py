@@ -4,13 +4,13 @@ import re
 from typing import Dict, FrozenSet, Iterator, List, Optional, Tuple
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from tuned_epyc import cpulist, files, units
+from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors import wishes
-from tuned_epyc.hypervisors.domain import MAX_COUNT, Bank, Domain, Shape, number
+from tuned_epyc.hypervisors.domain import MAX_COUNT, Bank, Domain, HypervisorName, Shape, number
+from tuned_epyc.hypervisors.wishes import Sev
 
-LIMIT_MB = 4
 NAMESPACE = "urn:tuned-profiles-epyc:guest"
 MARK = f"{{{NAMESPACE}}}guest"  # Our element in <metadata>.
 
@@ -31,13 +31,6 @@ _OVERRIDES = (
 )
 
 REALTIME = ("fifo", "rr")
-
-
-def read_text(path: str, what: str = "domain file") -> str:
-    try:
-        return files.read_limited(path, what, LIMIT_MB).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"the {what} {path} is not UTF-8 text", "Save it as UTF-8.") from None
 
 
 def parse_xml(text: str, tag: str, source: str, fix: str) -> Element:
@@ -86,7 +79,9 @@ def _domain(root: Element) -> Domain:
     marks = next((mark.attrib for mark in root.findall("metadata/" + MARK)), {})
     devices = list(passed_through(root))
     cells = {address: bus.findtext("target/node") for address, bus in devices if bus is not None}
+    realtime = [each for each in root.findall("cputune/vcpusched") if each.get("scheduler") in REALTIME]
     return Domain(
+        hypervisor=HypervisorName.LIBVIRT,
         name=root.findtext("name", ""),
         memory=sum(bank.memory for bank in banks),
         allowed=tuple(pins.get(vcpu, default) for vcpu in range(vcpus)),
@@ -99,12 +94,13 @@ def _domain(root: Element) -> Domain:
         cache_passthrough=root.find("cpu/cache[@mode='passthrough']") is not None,
         devices=tuple(address for address, _ in devices),
         default_pages=any(pages.find("page") is None for pages in root.findall("memoryBacking/hugepages")),
-        wishes=wishes.parse(marks)._replace(sev=sev_mode(root)),
-        realtime_vcpus=realtime_vcpus(root) & frozenset(range(vcpus)),
+        wishes=wishes.parse(marks)._replace(sev=_sev(root)),
+        realtime_vcpus=union(map(vcpus_of, realtime)) & frozenset(range(vcpus)),
         would_count_dies=is_windows(root) and "dies" not in marks,
         device_cells=tuple((address, int(cell)) for address, cell in cells.items() if cell),
-        faults=tuple(faults(root, vcpus)),
-        unchecked=tuple(unchecked(root)),
+        overrides=tuple(_overrides(root)),
+        stale=tuple(_stale(root, vcpus)),
+        unchecked=tuple(_unchecked(root)),
     )
 
 
@@ -114,12 +110,12 @@ def is_windows(root: Element) -> bool:
     return named or root.find("features/hyperv") is not None
 
 
-def sev_mode(root: Element) -> str:
+def _sev(root: Element) -> Sev:
     if root.find("launchSecurity[@type='sev-snp']") is not None:
-        return "snp"
+        return Sev.SNP
     for security in root.findall("launchSecurity[@type='sev']"):
-        return "sev-es" if int(security.findtext("policy") or "0", 16) & _ENCRYPTED_STATE else "sev"
-    return "off"
+        return Sev.ES if int(security.findtext("policy") or "0", 16) & _ENCRYPTED_STATE else Sev.SEV
+    return Sev.OFF
 
 
 def iothread_ids(root: Element) -> List[int]:
@@ -177,7 +173,7 @@ def _page_bytes(root: Element) -> Optional[int]:
     return max([2 * units.MIB, *(size_of(page.attrib["size"], page.get("unit")) for page in pages)])
 
 
-def overrides(root: Element) -> Iterator[str]:
+def _overrides(root: Element) -> Iterator[str]:
     words = [re.sub("^--", "-", arg.get("value", "")) for arg in root.findall(f"{_QEMU}commandline/{_QEMU}arg")]
     for option, value in zip(words, words[1:]):
         for pattern, what in _OVERRIDES:
@@ -189,34 +185,27 @@ def vcpus_of(element: Element) -> FrozenSet[int]:
     return cpulist.parse(element.get("vcpus", ""))
 
 
-def realtime_vcpus(root: Element) -> FrozenSet[int]:
-    return union(vcpus_of(each) for each in root.findall("cputune/vcpusched") if each.get("scheduler") in REALTIME)
-
-
 def allocations(root: Element) -> List[Element]:
     """The elements that give vCPUs a part of an L3, or of its memory bandwidth. Each names the L3 by the host's id."""
     return [*root.findall("cputune/cachetune"), *root.findall("cputune/memorytune")]
 
 
-def faults(root: Element, vcpus: int) -> Iterator[Tuple[str, str]]:
-    """The audit's faults that the file shows by itself, each with its kind."""
-    yield from (("override", text) for text in overrides(root))
+def _stale(root: Element, vcpus: int) -> Iterator[str]:
     for element in [*root.findall("cputune/vcpusched"), *allocations(root)]:
         if max(vcpus_of(element), default=0) >= vcpus:
-            yield "stale", f"<{element.tag}> names vCPUs that the guest does not have"
+            yield f"<{element.tag}> names vCPUs that the guest does not have"
     cells = len(root.findall("cpu/numa/cell"))
-    for what, named in cell_references(root):
+    for what, named in _cell_references(root):
         if max(named, default=-1) >= cells:
-            yield "stale", f"{what} names a NUMA cell that the guest does not have"
+            yield f"{what} names a NUMA cell that the guest does not have"
 
 
-def unchecked(root: Element) -> Iterator[str]:
-    """What the audit cannot judge."""
+def _unchecked(root: Element) -> Iterator[str]:
     for tag in sorted({element.tag for element in allocations(root)}):
         yield f"the ids in <{tag}> were not checked. Compare them with the L3 ids that `lscpu -e` shows for its CPUs."
 
 
-def cell_references(root: Element) -> Iterator[Tuple[str, FrozenSet[int]]]:
+def _cell_references(root: Element) -> Iterator[Tuple[str, FrozenSet[int]]]:
     """The devices that are tied to NUMA cells of the guest, with those cells."""
     for tag, what in (("controller", "a PCI expander bus"), ("memory", "a <memory> device")):
         yield from ((what, cpulist.parse(node.text or "")) for node in root.findall(f"devices/{tag}/target/node"))

@@ -5,16 +5,16 @@ import re
 from typing import Iterator, List, Optional, Tuple
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import NO_CPUS
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices, domain
-from tuned_epyc.hypervisors.domain import Bank, Domain, Shape
+from tuned_epyc.hypervisors.domain import Bank, Domain, HypervisorName, Shape
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties
+from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import values
 
-SEV_TYPES = {"sev": "std", "sev-es": "es", "snp": "snp"}
+SEV_TYPES = {Sev.SEV: "std", Sev.ES: "es", Sev.SNP: "snp"}
 CELL_KEYS = tuple(f"numa{number}" for number in range(8))
 
 _PCI_ID = re.compile(r"(?:([0-9a-f]{4,}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-9a-f])?")
@@ -49,19 +49,15 @@ def _domain(conf: Conf, topology: Topology) -> Domain:
     memory = conf.read("memory", lambda text: _bytes(properties(text, "current").get("current", "512")))
     banks = _banks(conf, vcpus) or (Bank(frozenset(range(vcpus)), memory, frozenset()),)
     return Domain(
+        hypervisor=HypervisorName.PROXMOX,
         # `name:` may be missing or repeated. The file's name is unique on a node, and a copy of the file keeps it.
         name=re.sub(r"(?<=.)\.conf$", "", os.path.basename(conf.source)),
         memory=memory,
         allowed=(conf.read("affinity", cpulist.parse),) * vcpus,
-        emulator=NO_CPUS,
-        emulator_pinned=True,
         shape=shape,
         banks=banks,
         page_bytes=_page_bytes(conf, banks),
-        topoext=False,
-        cache_passthrough=False,
         devices=tuple(a for key in conf.numbered("hostpci") for a in conf.read(key, lambda t: _devices(t, topology))),
-        hypervisor="proxmox",
         wishes=conf.marks()._replace(sev=conf.read("amd-sev", _sev)),
     )
 
@@ -102,9 +98,9 @@ def _page_bytes(conf: Conf, banks: Tuple[Bank, ...]) -> Optional[int]:
     return int(size) * units.MIB
 
 
-def _sev(text: str) -> str:
+def _sev(text: str) -> Sev:
     modes = {kind: mode for mode, kind in SEV_TYPES.items()}
-    return modes[values.choice(*modes)(properties(text, "type").get("type", ""))] if text else "off"
+    return modes[values.choice(*modes)(properties(text, "type").get("type", ""))] if text else Sev.OFF
 
 
 def names_no_device(text: str) -> bool:

@@ -6,31 +6,50 @@ from typing import Any, Callable, Dict, FrozenSet, List, Mapping, NamedTuple, Op
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.planning import hugepages, values
-
-MODES = ("pinned", "floating", "shared")
-SEV_MODES = ("off", "sev", "sev-es", "snp")  # Each protects more than the one before.
+from tuned_epyc.words import Word
 
 _COMMENT = "# tuned-epyc:"
 
 
+class Mode(Word):
+    PINNED = "pinned"
+    FLOATING = "floating"
+    SHARED = "shared"
+
+
+class Packing(Word):
+    SPREAD = "spread"
+    DENSE = "dense"
+
+
+class Sev(Word):
+    OFF = "off"
+    SEV = "sev"
+    ES = "sev-es"
+    SNP = "snp"
+
+    def protects_more_than(self, other: str) -> bool:
+        return list(Sev).index(self) > list(Sev).index(Sev(other))
+
+
 class Wishes(NamedTuple):
-    mode: str = "pinned"
+    mode: Mode = Mode.PINNED
     threads: Optional[int] = None  # vCPUs on each core; None for as many as the count of vCPUs allows.
     realtime: bool = False
     node: FrozenSet[int] = frozenset()  # The host nodes that the guest may use; empty for any.
-    sev: str = "off"
+    sev: Sev = Sev.OFF
     page_size: Optional[int] = None  # The bytes of a huge page; None for ordinary memory.
     dies: bool = True
     exclusive_l3: bool = False
-    packing: str = "spread"
+    packing: Packing = Packing.SPREAD
 
     @property
     def is_shared(self) -> bool:
-        return self.mode == "shared"
+        return self.mode == Mode.SHARED
 
     @property
     def is_dense(self) -> bool:
-        return self.packing == "dense"
+        return self.packing == Packing.DENSE
 
     def allows(self, node: int) -> bool:
         return not self.node or node in self.node
@@ -40,7 +59,8 @@ NONE = Wishes()
 KEYS = tuple(field.replace("_", "-") for field in Wishes._fields)
 SWITCHES = ("realtime", "exclusive-l3")  # These need no value.
 
-# A guest's file keeps these, so that a retune and the audit know them. The other two show in the file itself.
+# A guest's file keeps these, so that a retune and the audit know them. SEV and the page size need no mark,
+# because the hypervisor's own settings show them.
 _MARKED = tuple(key for key in KEYS if key not in ("sev", "page-size"))
 
 
@@ -65,15 +85,15 @@ def _page_size(text: str) -> Optional[int]:
 
 
 _PARSERS: Dict[str, Callable[[str], Any]] = {
-    "mode": values.choice(*MODES),
+    "mode": lambda text: Mode(values.choice(*Mode)(text)),
     "threads": _threads,
     "realtime": values.switch,
     "node": _nodes,
-    "sev": values.choice(*SEV_MODES),
+    "sev": lambda text: Sev(values.choice(*Sev)(text)),
     "page-size": _page_size,
     "dies": values.switch,
     "exclusive-l3": values.switch,
-    "packing": values.choice("spread", "dense"),
+    "packing": lambda text: Packing(values.choice(*Packing)(text)),
 }
 
 
@@ -91,7 +111,7 @@ def parse(given: Mapping[str, str], base: Wishes = NONE) -> Wishes:
 
 def marks(wishes: Wishes) -> Dict[str, str]:
     """The wishes that a guest's file must keep, as `parse` reads them."""
-    if wishes.realtime and wishes.threads == 1:  # That follows from real time, and must end with it.
+    if wishes.realtime and wishes.threads == 1:  # Real time implies one thread, and a mark would outlast it.
         wishes = wishes._replace(threads=None)
     changed = ((key, value) for key, value, usual in zip(KEYS, wishes, NONE) if key in _MARKED and value != usual)
     return {key: _text(value) for key, value in changed}

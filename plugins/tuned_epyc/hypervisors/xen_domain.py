@@ -8,7 +8,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors import domain, wishes
 from tuned_epyc.hypervisors.devices import functions
-from tuned_epyc.hypervisors.domain import Bank, Domain, Shape
+from tuned_epyc.hypervisors.domain import Bank, Domain, HypervisorName, Shape
 from tuned_epyc.hypervisors.xen_file import File
 from tuned_epyc.machine.model import CpuSets, Topology
 from tuned_epyc.machine.zones import zones_of
@@ -177,19 +177,14 @@ def parse(text: str, source: str, topology: Topology) -> Domain:
     if union(bank.vcpus for bank in banks) != frozenset(range(count)):
         raise UserError(f"the cells do not hold vCPUs 0 to {count - 1}", _CELL).at(file.place_of("vnuma"))
     return Domain(
+        hypervisor=HypervisorName.XEN,
         name=name,
         memory=size,
         # Our cpupools hold only the CPUs of shared guests, so there the soft affinity stands for the pins.
         allowed=soft if in_our_pool(file) and not any(hard) else hard,
-        emulator=NO_CPUS,
-        emulator_pinned=True,
         shape=Shape(1, 1, count, 1),
         banks=banks,
-        page_bytes=None,
-        topoext=False,
-        cache_passthrough=False,
         devices=tuple(devices(file, topology)),
-        hypervisor="xen",
         wishes=file.comments(wishes.is_comment, wishes.from_comment),
     )
 

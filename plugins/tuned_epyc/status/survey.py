@@ -16,7 +16,7 @@ from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
-from tuned_epyc.vm import cautions, supply
+from tuned_epyc.vm import guest_warnings, supply
 from tuned_epyc.vm import memory as guest_memory
 from tuned_epyc.workloads.model import Placed
 from tuned_epyc.workloads.room import pages_by_node
@@ -62,7 +62,7 @@ def take(
         vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
         cpus=_cpus(live, plan, owners, irqs) if live else None,
         nics={name: _queues(live, plan, name, irqs) for name in plan.settings.nic} if live else None,
-        warnings=[*warnings, *cautions.about_unpinned(plan.topology, defined), *_overlaps(workloads, owners)],
+        warnings=[*warnings, *guest_warnings.about_unpinned(plan.topology, defined), *_overlaps(workloads, owners)],
     )
 
 

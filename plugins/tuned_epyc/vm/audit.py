@@ -3,31 +3,49 @@
 import itertools
 from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.errors import quoted
+from tuned_epyc.errors import Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
-from tuned_epyc.owners.table import Kind, Owner
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import audit_resources, audit_topology, choices, equal_shares, supply
+from tuned_epyc.vm import audit_topology, choices, equal_shares, memory, supply
+from tuned_epyc.vm.formats import hypervisors
 from tuned_epyc.vm.request import Request
+from tuned_epyc.vm.supply import NOBODY, Others
+from tuned_epyc.words import Word
 
-_Faults = Iterator[Tuple[str, str]]
+
+class Kind(Word):
+    UNPINNED = "unpinned"
+    ABSENT_CPUS = "absent-cpus"
+    HOST_CPUS = "host-cpus"
+    SPLIT_CORE = "split-core"
+    SPLIT_CCX = "split-ccx"
+    OVERLAP = "overlap"
+    EMULATOR = "emulator"
+    REALTIME = "realtime"
+    MEMORY = "memory"
+    DEVICE = "device"
+    TOPOLOGY = "topology"
+    OVERRIDE = "override"
+    STALE = "stale"
+
+
+_Faults = Iterator[Tuple[Kind, str]]  # The kind and the message of each fault of one guest.
 
 
 class Fault(NamedTuple):
     guest: str
-    kind: str
+    kind: Kind
     message: str
 
 
-def faults(
-    plan: Plan, domains: Sequence[Domain], beside: supply.Others = supply.NOBODY, live: Optional[Host] = None
-) -> List[Fault]:
+def faults(plan: Plan, domains: Sequence[Domain], beside: Others = NOBODY, live: Optional[Host] = None) -> List[Fault]:
     found: List[Fault] = []
     for domain in domains:
         # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
@@ -35,28 +53,30 @@ def faults(
         for kind, message in _of_domain(plan, domain, domains, beside):
             if Fault(domain.name, kind, message) not in found:
                 found.append(Fault(domain.name, kind, message if is_first else f"at the guest's next start, {message}"))
-    found += [Fault(name, "memory", text) for name, text in audit_resources.overdrawn(plan, domains, live, beside)]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *_overdrawn(plan, domains, live, beside)]))
 
 
-def unchecked(topology: Topology, domains: Sequence[Domain]) -> Iterator[str]:
+def unchecked(topology: Topology, domains: Sequence[Domain]) -> Warnings:
+    found = []
     for domain in domains:
-        yield from (f"{quoted(domain.name)}: {text}" for text in domain.unchecked)
-        for address in (address for address in domain.devices if not devices.find(topology, address)):
-            yield f"{quoted(domain.name)}: the topology lacks the device {address}, so its node was not checked."
+        lacking = (address for address in domain.devices if not devices.find(topology, address))
+        texts = [f"the topology lacks the device {address}, so its node was not checked." for address in lacking]
+        found += [f"{quoted(domain.name)}: {text}" for text in (*domain.unchecked, *texts)]
     if any(node.memory is None for node in topology.nodes):
-        yield "The topology gives no memory sizes, so the guests' memory was not added up."
+        found.append("The topology gives no memory sizes, so the guests' memory was not added up.")
+    return Warnings(found)
 
 
-def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
+def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: Others) -> _Faults:
     topology = plan.topology
-    yield from domain.faults
-    yield from (("device", message) for message in audit_resources.contested(domain, domains))
+    yield from ((Kind.OVERRIDE, message) for message in domain.overrides)
+    yield from ((Kind.STALE, message) for message in domain.stale)
+    yield from ((Kind.DEVICE, message) for message in _contested(domain, domains))
     if not supply.is_pinned(topology, domain):
         unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
-        yield "unpinned", f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
+        yield Kind.UNPINNED, f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
     elif domain.cpus - topology.online:
-        yield "absent-cpus", f"the guest is pinned to offline or missing {_cpus(domain.cpus - topology.online)}"
+        yield Kind.ABSENT_CPUS, f"the guest is pinned to offline or missing {_cpus(domain.cpus - topology.online)}"
     else:
         others = [other for other in domains if other.name != domain.name and supply.is_pinned(topology, other)]
         yield from _against_host(plan, domain)
@@ -66,13 +86,13 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: su
         yield from _realtime(topology, domain)
         yield from _exclusive(plan, domain, others, beside.owners)
         yield from _split_ccxs(plan, domain, domains, beside)
-        yield from (("memory", message) for message in audit_resources.misbound(topology, domain))
-        yield from (("device", message) for message in audit_resources.far(topology, domain))
-        yield from (("topology", message) for message in audit_topology.mismatches(topology, domain))
+        yield from ((Kind.MEMORY, message) for message in _misbound(topology, domain))
+        yield from ((Kind.DEVICE, message) for message in _far(topology, domain))
+        yield from ((Kind.TOPOLOGY, message) for message in audit_topology.mismatches(topology, domain))
 
 
 def _cpus(cpus: CpuSet) -> str:
-    return f"CPU{'s' * (len(cpus) > 1)} {cpulist.to_text(cpus)}"
+    return ("CPUs " if len(cpus) > 1 else "CPU ") + cpulist.to_text(cpus)
 
 
 def _vcpus(vcpus: Sequence[int]) -> str:
@@ -86,12 +106,12 @@ def _siblings(topology: Topology, cpus: CpuSet) -> CpuSet:
 def _against_host(plan: Plan, domain: Domain) -> _Faults:
     host = plan.reserved
     if domain.cpus & host:
-        yield "host-cpus", f"the guest's vCPUs run on the host's {_cpus(domain.cpus & host)}"
+        yield Kind.HOST_CPUS, f"the guest's vCPUs run on the host's {_cpus(domain.cpus & host)}"
     beside = _siblings(plan.topology, domain.cpus - host) & host - domain.cpus
     if beside:
-        yield "split-core", f"the guest shares a core with the host's {_cpus(beside)}"
+        yield Kind.SPLIT_CORE, f"the guest shares a core with the host's {_cpus(beside)}"
     if host and not domain.emulator_pinned:
-        yield "emulator", "the emulator or I/O threads are not pinned, so they may run on any guest's CPUs"
+        yield Kind.EMULATOR, "the emulator or I/O threads are not pinned, so they may run on any guest's CPUs"
 
 
 def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]) -> _Faults:
@@ -100,27 +120,28 @@ def _against_others(topology: Topology, domain: Domain, others: Sequence[Domain]
         name = quoted(other.name)
         may_share = domain.wishes.is_shared and other.wishes.is_shared
         if domain.cpus & other.cpus and not may_share:
-            yield "overlap", f"the guest shares {_cpus(domain.cpus & other.cpus)} with {name}"
+            yield Kind.OVERLAP, f"the guest shares {_cpus(domain.cpus & other.cpus)} with {name}"
         if siblings & other.cpus and not may_share:
-            yield "split-core", f"the guest shares a core with {name}, which has {_cpus(siblings & other.cpus)}"
+            yield Kind.SPLIT_CORE, f"the guest shares a core with {name}, which has {_cpus(siblings & other.cpus)}"
         if domain.emulator & other.cpus:
-            yield "emulator", f"the emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
+            yield Kind.EMULATOR, f"the emulator or I/O threads run on {_cpus(domain.emulator & other.cpus)} of {name}"
 
 
 def _against_workloads(domain: Domain, owners: Sequence[Owner]) -> _Faults:
     for owner in owners:
         shared = (domain.cpus | domain.emulator) & owner.held
-        if owner.kind == Kind.WORKLOAD and shared:
-            yield "overlap", f"the guest is pinned to {_cpus(shared)} of {owner}"
+        if owner.kind == table.Kind.WORKLOAD and shared:
+            yield Kind.OVERLAP, f"the guest is pinned to {_cpus(shared)} of {owner}"
 
 
 def _within(domain: Domain) -> _Faults:
     for cpus, members in itertools.groupby(sorted(map(sorted, domain.allowed))):
         if len(list(members)) > len(cpus):
             crowd = [vcpu for vcpu, allowed in enumerate(domain.allowed) if allowed == frozenset(cpus)]
-            yield "overlap", f"the guest's {_vcpus(crowd)} share {_cpus(frozenset(cpus))}"
+            yield Kind.OVERLAP, f"the guest's {_vcpus(crowd)} share {_cpus(frozenset(cpus))}"
     if domain.emulator & domain.cpus and domain.emulator_pinned:
-        yield "emulator", f"the emulator or I/O threads run beside the vCPUs, on {_cpus(domain.emulator & domain.cpus)}"
+        shared = _cpus(domain.emulator & domain.cpus)
+        yield Kind.EMULATOR, f"the emulator or I/O threads run beside the vCPUs, on {shared}"
 
 
 def _realtime(topology: Topology, domain: Domain) -> _Faults:
@@ -128,21 +149,21 @@ def _realtime(topology: Topology, domain: Domain) -> _Faults:
     doubled = union(core for core in topology.cores_in(domain.cpus) if len(core) > 1)
     paired = [vcpu for vcpu in domain.realtime_vcpus if domain.allowed[vcpu] & doubled]
     if loose:
-        yield "realtime", f"no CPU is kept for the real-time {_vcpus(loose)} alone"
+        yield Kind.REALTIME, f"no CPU is kept for the real-time {_vcpus(loose)} alone"
     elif paired and (domain.wishes.threads or 1) == 1:
-        yield "realtime", f"other vCPUs run on the SMT siblings of the real-time {_vcpus(paired)}"
+        yield Kind.REALTIME, f"other vCPUs run on the SMT siblings of the real-time {_vcpus(paired)}"
 
 
 def _exclusive(plan: Plan, domain: Domain, others: Sequence[Domain], owners: Sequence[Owner]) -> _Faults:
     ccxs = plan.topology.whole_ccxs(domain.cpus)
     users = [("the host", plan.reserved), *((quoted(other.name), other.cpus) for other in others)]
-    users += [(str(owner), owner.held) for owner in owners if owner.kind == Kind.WORKLOAD]
-    for name, cpus in users if domain.wishes.exclusive_l3 else ():
-        if cpus & ccxs:
-            yield "overlap", f"the guest should have its L3 to itself, but {name} has {_cpus(cpus & ccxs)}"
+    users += [(str(owner), owner.held) for owner in owners if owner.kind == table.Kind.WORKLOAD]
+    for name, cpus in users:
+        if domain.wishes.exclusive_l3 and cpus & ccxs:
+            yield Kind.OVERLAP, f"the guest should have its L3 to itself, but {name} has {_cpus(cpus & ccxs)}"
 
 
-def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: supply.Others) -> _Faults:
+def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: Others) -> _Faults:
     """Reports a guest only if it would fit in fewer CCXs now, on the same nodes and with no other guest moved.
 
     A guest with equal shares of two cores or more is reported only if it would have equal shares there too.
@@ -163,4 +184,55 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: s
         least = len(topology.ccxs_in(better.cpus))
         if least < len(shares) and (better.is_even or not is_even):
             where = _cpus(better.cpus)
-            yield "split-ccx", f"the guest is spread over {len(shares)} CCXs, and would fit in {least}: {where}"
+            yield Kind.SPLIT_CCX, f"the guest is spread over {len(shares)} CCXs, and would fit in {least}: {where}"
+
+
+def _overdrawn(plan: Plan, domains: Sequence[Domain], live: Optional[Host], beside: Others) -> Iterator[Fault]:
+    """A fault for each guest on a node whose memory does not add up."""
+    accounts = memory.capacity(plan, live, beside.pages)
+    sized = [memory.with_page_size(plan, live, domain) for domain in domains]
+    for page, there in accounts.items():
+        shares = {d.name: memory.by_node(plan.topology, [d]) for d in memory.users(accounts, page, sized)}
+        what = f"{units.exact_size(page)} huge pages" if page else "ordinary memory"
+        for node, size in there.items():
+            names, need = [name for name in shares if shares[name][node]], sum(own[node] for own in shares.values())
+            if need > size:
+                has = units.human_size(size) if size > 0 else "none"
+                text = f"the guests of node {node} need {units.human_size(need)} of {what}, and the node has {has}"
+                yield from (Fault(name, Kind.MEMORY, text) for name in names)
+
+
+def _misbound(topology: Topology, domain: Domain) -> Iterator[str]:
+    zones = zones_of(topology)
+    banks = domain.banks
+    if not hypervisors.named(domain.hypervisor).pins_each_vcpu and all(bank.nodes for bank in banks):
+        # One list of CPUs spans all cells, so the cells are judged as one.
+        banks = (banks[0]._replace(nodes=union(bank.nodes for bank in banks)),)
+    for number, bank in enumerate(banks):
+        cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
+        near = {zone.id for zone in zones if zone.cpus & cpus}
+        what = f"the memory of cell {number}" if len(banks) > 1 else "the guest's memory"
+        home = f"its vCPUs' node {cpulist.to_text(near)}"
+        if cpus and not bank.nodes and len(zones) > 1:
+            yield f"{what} is not bound to {home}"
+        elif cpus and bank.nodes and bank.nodes != near:
+            yield f"{what} is bound to node {cpulist.to_text(bank.nodes)}, not to {home}"
+
+
+def _contested(domain: Domain, domains: Sequence[Domain]) -> Iterator[str]:
+    for other in (other for other in domains if other.name != domain.name):
+        for address in sorted(set(domain.devices) & set(other.devices)):
+            yield f"{quoted(other.name)} also has the device {address}, so only one of the two can run"
+
+
+def _far(topology: Topology, domain: Domain) -> Iterator[str]:
+    zones, told = zones_of(topology), dict(domain.device_cells)
+    cells = [union(domain.allowed[vcpu] for vcpu in bank.vcpus) for bank in domain.banks]
+    for device in devices.known(topology, domain.devices):
+        homes = [zone for zone in zones if zone.cpus & device.cpus]
+        near = [number for number, cpus in enumerate(cells) if any(zone.cpus & cpus for zone in homes)]
+        where = f"the device {device.address} is on node {cpulist.to_text(zone.id for zone in homes)}"
+        if not near and any(domain.wishes.allows(zone.id) for zone in homes):
+            yield f"{where}, where the guest has no vCPU"
+        elif near and told.get(device.address, near[0]) not in near:
+            yield f"{where}, but its expander bus puts it in the guest's cell {told[device.address]}"

@@ -9,15 +9,16 @@ from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import CpuSets, Topology, within
 from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.vm.formats import hypervisors
 
 
 def mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
-    # Proxmox and Xen cannot show a guest its siblings or its L3 caches.
-    if domain.hypervisor == "libvirt":
+    hypervisor = hypervisors.named(domain.hypervisor)
+    if hypervisor.shows_topology:
         yield from _siblings(topology, domain)
         yield from _caches(topology, domain)
-    # Proxmox has neither pins for each cell's vCPUs nor distances, so to have cells is the best that it can do.
-    if domain.hypervisor != "proxmox" or len(domain.banks) == 1:
+    # Without a pin for each vCPU no cell can be tied to a node, so only a guest that has no cells is at fault.
+    if hypervisor.pins_each_vcpu or len(domain.banks) == 1:
         yield from _cells(topology, domain)
 
 

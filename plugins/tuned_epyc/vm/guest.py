@@ -5,7 +5,7 @@ from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequenc
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.hypervisors.domain import Shape
-from tuned_epyc.hypervisors.wishes import Wishes
+from tuned_epyc.hypervisors.wishes import Mode, Wishes
 from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.vm.pool import Claim, Pool, Slot
 
@@ -36,7 +36,7 @@ class Guest(NamedTuple):
     @property
     def floating(self) -> bool:
         """Also true for a shared guest."""
-        return self.wishes.mode != "pinned"
+        return self.wishes.mode != Mode.PINNED
 
     @property
     def memory(self) -> int:
@@ -62,7 +62,7 @@ def _guest(pool: Pool, claim: Claim) -> Guest:
     threads = pool.topology.threads_per_core if wishes.is_shared else request.threads(pool.topology)
     vcpus = [(pool.slots[s], cpu) for s, cores in claim.parts for core in cores for cpu in sorted(core)[:threads]]
     slots, pins = zip(*vcpus[: request.vcpus])
-    own, floating = frozenset(pins), wishes.mode != "pinned"
+    own, floating = frozenset(pins), wishes.mode != Mode.PINNED
     if wishes.is_shared:
         shape, allowed, spare = Shape(1, 1, len(pins), 1), (claim.cpus,) * len(pins), NO_CPUS
     else:

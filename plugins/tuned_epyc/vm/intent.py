@@ -5,27 +5,31 @@ from typing import Optional
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import NONE, SEV_MODES, Wishes
+from tuned_epyc.hypervisors.wishes import NONE, Mode, Sev, Wishes
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.vm.formats import hypervisors
 from tuned_epyc.vm.request import Request
 
 
-def defaults(plan: Plan, old: Optional[Domain] = None, output: str = "libvirt") -> Wishes:
+def defaults(plan: Plan, old: Optional[Domain] = None, is_in_place: bool = True) -> Wishes:
     """What holds unless an option or a key of --guest says otherwise. `old` is the guest that is being retuned.
 
-    A libvirt domain keeps its own schedulers and encryption. Any other `output` has to be told of them.
+    `is_in_place` says that the guest's own file is edited, which may keep its schedulers and its encryption. A file
+    in another format has to be told of both.
     """
     page = plan.hugepages.page_bytes if plan.hugepages else None
+    sev = Sev(plan.settings.sev)
     if old is None:
-        return NONE._replace(sev=plan.settings.sev, page_size=page)
-    is_kept = old.hypervisor == output == "libvirt"
-    is_weaker = SEV_MODES.index(plan.settings.sev) < SEV_MODES.index(old.wishes.sev)
+        return NONE._replace(sev=sev, page_size=page)
+    is_kept = is_in_place and hypervisors.named(old.hypervisor).keeps_own_settings
+    if old.wishes.sev.protects_more_than(sev):
+        sev = Sev.OFF if is_kept else old.wishes.sev
     return old.wishes._replace(
         realtime=old.wishes.realtime or bool(old.realtime_vcpus and not is_kept),
-        sev=("off" if is_kept else old.wishes.sev) if is_weaker else plan.settings.sev,
+        sev=sev,
         page_size=page or old.page_bytes,
         dies=old.wishes.dies and not old.would_count_dies,
     )
@@ -37,8 +41,10 @@ def settled(topology: Topology, request: Request, old: Optional[Domain] = None) 
     is_realtime = wishes.realtime or bool(old and old.realtime_vcpus and not old.wishes.realtime)
     if is_realtime and wishes.threads is None:
         wishes = wishes._replace(threads=1)
-    stays_snp = old and old.hypervisor == "libvirt" and (old.wishes.sev, wishes.sev) == ("snp", "off")
-    if wishes.sev == "snp" or stays_snp:  # Private memory comes from guest_memfd, which has no huge pages.
+    sev = wishes.sev
+    if old and sev == Sev.OFF and hypervisors.named(old.hypervisor).keeps_own_settings:
+        sev = old.wishes.sev
+    if sev == Sev.SNP:  # Private memory comes from guest_memfd, which has no huge pages.
         wishes = wishes._replace(page_size=None)
     try:
         _check_mode(wishes, is_realtime)
@@ -49,7 +55,7 @@ def settled(topology: Topology, request: Request, old: Optional[Domain] = None) 
 
 
 def _check_mode(wishes: Wishes, is_realtime: bool) -> None:
-    if is_realtime and wishes.mode != "pinned":
+    if is_realtime and wishes.mode != Mode.PINNED:
         problem = f"in the {wishes.mode} mode, real-time vCPUs could keep each other off a CPU for good"
         raise UserError(problem, "Use --mode pinned, or take the real-time scheduler out of the guest.")
     if wishes.is_shared and (wishes.threads or wishes.exclusive_l3):

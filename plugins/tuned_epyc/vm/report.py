@@ -7,6 +7,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import dies
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -29,24 +30,25 @@ def _names(domains: Sequence[Domain]) -> List[str]:
 def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], owners: Sequence[Owner]) -> List[Group]:
     """The map's groups: the host, the new guests in order, the defined guests that are pinned, and other owners."""
     pinned = [domain for domain in defined if supply.is_pinned(plan.topology, domain)]
-    names = _names(pinned)
+    names, label = _names(pinned), " (defined)" if guests else ""
     users = [(guest.name, guest.cpus) for guest in guests]
-    users += [(name + " (defined)" * bool(guests), union(d.cpus for d in pinned if d.name == name)) for name in names]
+    users += [(name + label, union(d.cpus for d in pinned if d.name == name)) for name in names]
     others = (owner for owner in supply.with_defined(plan, owners, defined) if not owner.is_defined)
     users += [(f"{owner.name} ({owner.kind})", owner.held) for owner in others if owner.name not in dict(users)]
     return [Group("host", "H", plan.reserved), *layout.lettered(users)]
 
 
-def _notes(plan: Plan) -> List[str]:
+def _captions(plan: Plan) -> List[str]:
     return [_GUESSED] if dies.are_guessed(plan.topology) else []
 
 
 def _details(guest: Guest) -> List[str]:
     shape = " x ".join(units.count(count, key[:-1]) for key, count in guest.shape._asdict().items())
     pages = f" in {units.exact_size(guest.page_bytes)} pages" if guest.page_bytes else ""
-    nodes = f"node{'s' * (len(guest.cells) > 1)} {cpulist.to_text(cell.node for cell in guest.cells)}"
-    asked = {**wishes.marks(guest.wishes._replace(mode="pinned")), "sev": guest.wishes.sev}
-    asked = {key: text for key, text in asked.items() if (key, text) != ("sev", "off")}
+    nodes = ("nodes " if len(guest.cells) > 1 else "node ") + cpulist.to_text(cell.node for cell in guest.cells)
+    asked = {key: text for key, text in wishes.marks(guest.wishes).items() if key != "mode"}
+    if guest.wishes.sev != Sev.OFF:
+        asked["sev"] = guest.wishes.sev
     return [
         f"{units.count(len(guest.pins), 'vCPU')} {guest.wishes.mode} on "
         f"{cpulist.to_text(union(guest.allowed))}; emulator on {cpulist.to_text(guest.emulator) or 'any CPU'}",
@@ -67,14 +69,18 @@ def as_text(
     private |= union(d.cpus for d in defined if d.wishes.exclusive_l3)
     free = plan.topology.online - plan.topology.whole_ccxs(private) - union(group.cpus for group in groups)
     lines += [f"  H  the host: {cpulist.to_text(groups[0].cpus) or 'none'}"]
-    lines += [f"  .  free: {cpulist.to_text(free) or 'none'}", *(f"\n{note}" for note in _notes(plan))]
+    lines += [f"  .  free: {cpulist.to_text(free) or 'none'}", *(f"\n{line}" for line in _captions(plan))]
     return "\n".join(lines)
 
 
 def as_svg(
-    plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], notes: Sequence[str], owners: Sequence[Owner] = ()
+    plan: Plan,
+    guests: Sequence[Guest],
+    defined: Sequence[Domain],
+    captions: Sequence[str],
+    owners: Sequence[Owner] = (),
 ) -> str:
-    return svg.cpu_map(plan.topology, _groups(plan, guests, defined, owners), "Guests", [*_notes(plan), *notes])
+    return svg.cpu_map(plan.topology, _groups(plan, guests, defined, owners), "Guests", [*_captions(plan), *captions])
 
 
 def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dict[str, object]:

@@ -4,18 +4,19 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.hypervisors import libvirt_xml
+from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Processor
 
 # The SEV policy forbids debugging and key sharing. The SEV-ES policy also requires encrypted registers.
 # The SNP policy allows SMT, and sets reserved bit 17, which must be 1.
-_POLICIES = {"sev": "0x0003", "sev-es": "0x0007", "snp": "0x00030000"}
+_POLICIES = {Sev.SEV: "0x0003", Sev.ES: "0x0007", Sev.SNP: "0x00030000"}
 _SAVE = "Save the output of `virsh domcapabilities --machine q35` on the host, and give it with --domcapabilities."
 _ENABLE = "Turn on SEV in the firmware, apply epyc-kvm-host with the same sev setting, and reboot."
 
 
 class Launch(NamedTuple):
-    mode: str  # The sev setting.
+    mode: Sev
     cbitpos: int
     reduced_phys_bits: int
 
@@ -26,17 +27,19 @@ class Launch(NamedTuple):
     @property
     def kind(self) -> str:
         """The name that libvirt and QEMU use for this mode."""
-        return "sev-snp" if self.mode == "snp" else "sev"
+        return "sev-snp" if self.mode == Sev.SNP else "sev"
 
 
-def from_capabilities(mode: str, text: str, source: str) -> Launch:
+def from_capabilities(mode: Sev, text: str, source: str) -> Launch:
     root = libvirt_xml.parse_xml(text, "domainCapabilities", source, _SAVE)
     offered = root.find("features/sev[@supported='yes']")
     if offered is None:
         raise UserError(f"{source}: the host does not support SEV", _ENABLE)
-    if mode == "sev-es" and offered.findtext("maxESGuests", "").strip() == "0":
+    if mode == Sev.ES and offered.findtext("maxESGuests", "").strip() == "0":
         raise UserError(f"{source}: the host allows no SEV-ES guest", "Raise the SEV-ES ASID limit in the firmware.")
-    if mode == "snp" and "sev-snp" not in [value.text for value in root.findall("features/launchSecurity/enum/value")]:
+    if mode == Sev.SNP and "sev-snp" not in [
+        value.text for value in root.findall("features/launchSecurity/enum/value")
+    ]:
         raise UserError(f"{source}: the host does not support SEV-SNP", _ENABLE + " SNP needs libvirt 10.5 or later.")
     try:
         return Launch(mode, int(offered.findtext("cbitpos", "")), int(offered.findtext("reducedPhysBits", "")))
@@ -44,7 +47,7 @@ def from_capabilities(mode: str, text: str, source: str) -> Launch:
         raise UserError(f"{source}: cbitpos or reducedPhysBits is not a number", _SAVE) from None
 
 
-def usual(mode: str, processor: Processor) -> Launch:
+def usual(mode: Sev, processor: Processor) -> Launch:
     """The usual parameters of the processor's generation, for when libvirt's capabilities are not available."""
     known = generations.generation(processor)
     if known is None or known.sev_c_bit is None:

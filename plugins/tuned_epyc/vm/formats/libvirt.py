@@ -1,14 +1,19 @@
 """Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
+import functools
 from typing import FrozenSet, List, Optional
 from xml.etree import ElementTree
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import Sev
+from tuned_epyc.machine import generations
+from tuned_epyc.machine.model import Topology
 from tuned_epyc.vm import xmledit
-from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes, libvirt_cpu, libvirt_sev
+from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 from tuned_epyc.vm.xmledit import Element
@@ -36,6 +41,21 @@ _BARE = """<domain type='kvm'>
 _AFTER_TUNING = ("resource", "sysinfo", "os", "devices")
 
 
+class Libvirt(Hypervisor):
+    suffix = ".xml"
+    keeps_own_settings = True
+    needs_launch = True
+    reports_launch = True
+
+    def documents(self, result: Result) -> List[str]:
+        amd = generations.is_amd(result.plan.topology.processor)
+        write = functools.partial(retune, result.original) if result.original else new
+        return [write(guest, amd, result.launches.get(guest.wishes.sev)) for guest in result.guests]
+
+    def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
+        return Warnings(super().warnings(topology, guest), original and libvirt_changes.warnings(guest, original))
+
+
 def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     """A domain with a console, and no disk or network."""
     document = xmledit.parse(_BARE)
@@ -46,7 +66,7 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
         hostdev = root.child("devices").add("hostdev").set(mode="subsystem", type="pci", managed="yes")
         hostdev.add("source").add("address").set(**{key: "0x" + digits for key, digits in parts})
     if launch:
-        libvirt_sev.choose_uefi(root, launch)
+        _choose_uefi(root, launch)
     return retune(str(document), guest, amd, launch)
 
 
@@ -62,9 +82,9 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     _pins(root, guest, libvirt_xml.iothread_ids(tree))
     _schedulers(root, old, guest)
     _binding(root, guest)
-    libvirt_cpu.describe(root, guest, amd)
+    _cpu(root, guest, amd)
     if launch:
-        libvirt_sev.encrypt(root, launch, old.wishes.sev)
+        _encrypt(root, launch, old.wishes.sev)
     return str(document)
 
 
@@ -74,9 +94,10 @@ def _mark(root: Element, tree: ElementTree.Element, guest: Guest) -> None:
     marks = {**({"dies": "on"} if libvirt_xml.is_windows(tree) else {}), **wishes.marks(guest.wishes)}
     entries = [(data, each) for data in root.all("metadata") for each in data.all()]
     ours = [entry for entry, twin in zip(entries, tree.findall("metadata/*")) if twin.tag == libvirt_xml.MARK]
-    for data, each in ours if not marks else ():
-        data.remove([each])
-    if marks:
+    if not marks:
+        for data, each in ours:
+            data.remove([each])
+    else:
         data = root.child("metadata", ("memory",))
         mark = ours[0][1] if ours else data.add("epyc:guest").set(**{"xmlns:epyc": libvirt_xml.NAMESPACE})
         mark.set(**{key: marks.get(key) for key in wishes.KEYS})
@@ -159,3 +180,92 @@ def _binding(root: Element, guest: Guest) -> None:
     cells = guest.cells if len(guest.cells) > 1 else ()
     for memnode, cell in zip(tune.keyed("memnode", "cellid", range(len(cells))), cells):
         memnode.set(mode="strict", nodeset=cell.node)
+
+
+def _cpu(root: Element, guest: Guest, amd: bool) -> None:
+    """The SMT siblings, caches and NUMA cells that the guest sees."""
+    cpu = root.child("cpu", ("clock", "devices"))
+    # Keep a named EPYC model. The owner chose it, for example for migration, and it can describe the topology too.
+    named = cpu.get("mode") in (None, "custom") and any(model.text.startswith("EPYC") for model in cpu.all("model"))
+    if not named and cpu.get("mode") != "host-passthrough":
+        cpu.set(mode="host-passthrough", check="none", match=None).remove(cpu.all("model") + cpu.all("vendor"))
+    topology = cpu.child("topology", ("feature", "numa")).set(**guest.shape._asdict())
+    topology.set(clusters=topology.get("clusters") and 1)
+    passthrough = guest.whole_ccxs and not named
+    cache = cpu.child("cache", ("feature", "numa"))
+    cache.set(level=None if passthrough else 3, mode="passthrough" if passthrough else "emulate")
+    if not named and not cpu.find("maxphysaddr"):
+        cpu.add("maxphysaddr", ("feature", "numa")).set(mode="passthrough")
+    if amd:
+        (cpu.find("feature", name="topoext") or cpu.add("feature", ("numa",))).set(policy="require", name="topoext")
+    _cells(cpu, guest)
+    if guest.shape.needs_x2apic:
+        _remap_interrupts(root)
+
+
+def _cells(cpu: Element, guest: Guest) -> None:
+    if len(guest.cells) == 1:
+        if any(cell.get("memAccess") == "shared" for numa in cpu.all("numa") for cell in numa.all("cell")):
+            fix = "Put <access mode='shared'/> in <memoryBacking> instead, and take out memAccess."
+            raise UserError("the domain shares its memory through a NUMA cell, but a one-node guest gets no cells", fix)
+        cpu.remove(cpu.all("numa"))
+        return
+    numa, ids = cpu.child("numa"), range(len(guest.cells))
+    access = next((cell.get("memAccess") for cell in numa.all("cell")), None)
+    for element, cell in zip(numa.keyed("cell", "id", ids), guest.cells):
+        element.set(cpus=cpulist.to_text(cell.vcpus), memory=cell.memory // units.KIB, unit="KiB")
+        element.set(memAccess=element.get("memAccess") or access)
+        for sibling, distance in zip(element.child("distances").keyed("sibling", "id", ids), cell.distances):
+            sibling.set(value=distance)
+
+
+def _require_q35(root: Element, reason: str, other_fix: str = "") -> None:
+    if "q35" not in (root.child("os").child("type").get("machine") or ""):
+        fix = "Install the guest again with `--machine q35`." + other_fix
+        raise UserError(f"{reason} needs the q35 machine type", fix)
+
+
+def _remap_interrupts(root: Element) -> None:
+    """APIC ids above 254 need interrupt remapping, for which libvirt requires Intel's virtual IOMMU even on AMD."""
+    _require_q35(root, "a guest of this size")
+    root.child("features", ("cpu",)).child("ioapic").set(driver="qemu")
+    devices = root.child("devices")
+    iommu = devices.find("iommu") or devices.add("iommu").set(model="intel")
+    if iommu.get("model") == "intel":
+        driver = iommu.child("driver").set(intremap="on", eim="on")
+        if devices.find("hostdev", type="pci") or devices.find("interface", type="hostdev"):
+            driver.set(caching_mode="on")  # QEMU refuses VFIO devices without caching mode.
+
+
+def _choose_uefi(root: Element, launch: Launch) -> None:
+    """Turns off Secure Boot: it needs SMM, which SEV-ES and SNP rule out. SNP firmware has no variable store."""
+    system = root.child("os").set(firmware="efi")
+    system.child("firmware").child("feature", enabled="no", name="secure-boot")
+    if launch.mode == Sev.SNP:
+        system.child("loader").set(stateless="yes")
+
+
+def _encrypt(root: Element, launch: Launch, present: Sev) -> None:
+    """`present` is the domain's mode of SEV so far. A policy for the same mode is kept."""
+    _require_q35(root, "SEV", " Or give --sev off.")
+    if root.child("os").get("firmware") != "efi" and not root.child("os").find("loader"):
+        fix = "Reinstall the guest with `--boot uefi`, or give --sev off."
+        raise UserError("SEV needs UEFI, but this domain boots with a BIOS", fix)
+    root.remove(other for other in root.all("launchSecurity") if other.get("type") != launch.kind)
+    security = root.child("launchSecurity", type=launch.kind)
+    security.child("cbitpos", ("reducedPhysBits", "policy")).write(launch.cbitpos)
+    security.child("reducedPhysBits", ("policy",)).write(launch.reduced_phys_bits)
+    if present != launch.mode or not security.child("policy").text:
+        security.child("policy").write(launch.policy)
+    for device in filter(_is_virtio, root.child("devices").all()):
+        device.child("driver").set(iommu="on")
+        if device.tag == "interface" and not device.find("rom"):
+            device.add("rom").set(enabled="no")  # iPXE cannot run in encrypted memory.
+
+
+def _is_virtio(device: Element) -> bool:
+    if device.tag in ("channel", "console"):
+        return False  # These are only ports; the virtio-serial controller gets the IOMMU setting.
+    words = [device.get(key) for key in ("model", "bus", "type")]
+    words += [part.get(key) for part in device.all("target") + device.all("model") for key in ("bus", "type")]
+    return any((word or "").startswith("virtio") for word in words)

@@ -5,9 +5,10 @@ from xml.etree.ElementTree import Element, fromstring
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.vm.formats import libvirt_buses
 from tuned_epyc.vm.guest import Guest
 
@@ -21,7 +22,7 @@ _REFUSED = (
     ("cpu/numa/cell/cache", "a memory-side cache in a NUMA cell", "the cell's <cache>"),
 )
 
-# Elements whose right value depends on the count of vCPUs. Only the owner knows how.
+# Elements whose right value depends on the count of vCPUs. Only the guest's owner knows the right value.
 _SIZED = (
     ("devices/*/driver[@queues]", "the queues of a device's <driver>"),
     ("devices/*/backend[@queues]", "the queues of a device's <backend>"),
@@ -47,23 +48,21 @@ def check(root: Element, old: Domain, guest: Guest) -> None:
         if before != after or max(vcpus, default=0) >= len(guest.pins):
             problem = f"<{element.tag}> names L3 caches by the host's ids, and its vCPUs would move"
             raise UserError(problem, "Take it out, retune, and put it back with the ids that `lscpu -e` shows.")
-    for clash in ("source[@type='anonymous']", "allocation[@mode='ondemand']") if guest.page_bytes else ():
-        if root.find("memoryBacking/" + clash) is not None:
+    for clash in ("source[@type='anonymous']", "allocation[@mode='ondemand']"):
+        if guest.page_bytes and root.find("memoryBacking/" + clash) is not None:
             tag = clash.replace("[@", " ").rstrip("]")
             raise UserError(f"libvirt allows no huge pages with <{tag}/>", "Take it out of <memoryBacking>.")
 
 
-def cautions(guest: Guest, original: str) -> Iterator[str]:
+def warnings(guest: Guest, original: str) -> Warnings:
     root, old = fromstring(original.lstrip()), libvirt_xml.parse(original, "the domain")
-    yield from (
-        f"{text}, so that part of the retune has no effect. Take it out." for text in libvirt_xml.overrides(root)
-    )
-    yield from _about_cpus(root, old, guest)
-    yield from _about_memory(root, old, guest)
-    yield from _about_cells(root, old, guest)
-    if len(old.allowed) != len(guest.pins):
-        yield from _about_size(root)
-    if old.wishes.sev != "off" == guest.wishes.sev:
+    parts = (_about_cpus, _about_memory, _about_cells, _about_size, _about_kept)
+    return Warnings(*(part(root, old, guest) for part in parts))
+
+
+def _about_kept(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
+    yield from (f"{text}, so that part of the retune has no effect. Take it out." for text in old.overrides)
+    if old.wishes.sev != Sev.OFF and guest.wishes.sev == Sev.OFF:
         yield f"the guest stays encrypted ({old.wishes.sev}). To end that, take out <launchSecurity>."
     partition = root.findtext("resource/partition", "/machine").strip()
     if partition.split("/")[:2] != ["", "machine"]:
@@ -115,7 +114,9 @@ def _about_cells(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
         yield f"the guest cannot see which cell {moved} are in, because only the q35 machine gets expander buses."
 
 
-def _about_size(root: Element) -> Iterator[str]:
+def _about_size(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
+    if len(old.allowed) == len(guest.pins):
+        return
     if root.find("vcpu[@current]") is not None or root.find("vcpus") is not None:
         yield "all vCPUs now start online: <vcpus> and the current of <vcpu> were for the old count, and are taken out."
     for path, what in _SIZED:

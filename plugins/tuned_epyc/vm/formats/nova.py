@@ -4,18 +4,34 @@ import json
 import math
 import re
 import shlex
-from typing import Dict, Iterator, List, Sequence
+from typing import Dict, Iterator, List, Optional, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.errors import Warnings
+from tuned_epyc.hypervisors.wishes import Mode, Sev
 from tuned_epyc.machine.model import Device, Topology
+from tuned_epyc.owners import table
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 
 # Nova's default for initial_cpu_allocation_ratio, since 2023.1. It was 16 before.
 _USUAL_RATIO = 4
-_SEV_RELEASES = {"sev-es": "2025.2", "snp": "2026.2"}
-_SEV_MODELS = {"sev-es": "amd-sev-es", "snp": "amd-sev-snp"}
+_SEV_RELEASES = {Sev.ES: "2025.2", Sev.SNP: "2026.2"}
+_SEV_MODELS = {Sev.ES: "amd-sev-es", Sev.SNP: "amd-sev-snp"}
+
+
+class Nova(Hypervisor):
+    configures_host = True
+    shares_host_with_libvirt = False
+
+    def documents(self, result: Result) -> List[str]:
+        workload_cpus = table.held(owner for owner in result.owners if owner.kind == table.WORKLOAD)
+        return [document(result.plan, result.guests, workload_cpus)]
+
+    def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
+        return Warnings(_limits(topology, guest), _about_sev(guest))
 
 
 def document(plan: Plan, guests: Sequence[Guest], workload_cpus: CpuSet) -> str:
@@ -96,16 +112,15 @@ def _hardware(guest: Guest) -> Dict[str, object]:
         near = all(device.cpus & guest.cpus for device in guest.devices)
         specs["pci_passthrough:alias"] = ",".join(f"{_alias(device)}:1" for device in guest.devices)
         specs["hw:pci_numa_affinity_policy"] = "required" if near else "preferred"
-    if guest.wishes.sev != "off":
+    if guest.wishes.sev != Sev.OFF:
         specs["hw:mem_encryption"] = "true"
     if guest.wishes.sev in _SEV_MODELS:
         specs["hw:mem_encryption_model"] = _SEV_MODELS[guest.wishes.sev]
     return specs
 
 
-def cautions(topology: Topology, guest: Guest) -> Iterator[str]:
+def _limits(topology: Topology, guest: Guest) -> Iterator[str]:
     yield "Nova picks CPUs itself, by node and not by CCX. To make each CCX a node, set L3 as NUMA in the firmware."
-    yield from _lost_wishes(topology, guest)
     if guest.wishes.is_shared:
         yield (
             "Nova runs all shared guests, and the emulator threads of pinned guests, on one cpu_shared_set. "
@@ -116,28 +131,24 @@ def cautions(topology: Topology, guest: Guest) -> Iterator[str]:
             "The [pci] lines need Nova 2023.1, and nova-api needs the aliases too. "
             'For a card that supports SR-IOV, add "device_type": "type-PF" to its alias, or Nova will not find it.'
         )
-    yield from _about_sev(guest)
-
-
-def _lost_wishes(topology: Topology, guest: Guest) -> Iterator[str]:
     wishes = guest.wishes
     if not wishes.is_shared and topology.threads_per_core > 1 and (wishes.threads == 1 or wishes.realtime):
         yield "Nova cannot give each vCPU a core of its own on a host with SMT. For that, turn SMT off in the firmware."
-    if wishes.mode == "floating":
+    if wishes.mode == Mode.FLOATING:
         yield "Nova has no floating mode, so it pins each vCPU to one CPU."
     if wishes.node:
         yield "A flavor cannot name host nodes, so Nova ignores --node."
     if wishes.exclusive_l3:
         yield "A flavor cannot keep other guests off an L3 cache, so Nova ignores --exclusive-l3."
-    if wishes.packing == "dense":
+    if wishes.is_dense:
         yield "A flavor cannot choose its neighbours, so Nova ignores --packing dense."
 
 
 def _about_sev(guest: Guest) -> Iterator[str]:
     mode = guest.wishes.sev
-    if mode == "off":
+    if mode == Sev.OFF:
         return
-    stateless = ", hw_firmware_stateless=true" if mode == "snp" else ""
+    stateless = ", hw_firmware_stateless=true" if mode == Sev.SNP else ""
     yield f"For SEV, the image needs the properties hw_firmware_type=uefi{stateless} and hw_machine_type=q35."
     if mode in _SEV_RELEASES:
         yield f"{mode} needs Nova {_SEV_RELEASES[mode]}. An older Nova refuses the flavor, or gives plain SEV."

@@ -1,15 +1,17 @@
 """Writes the lines for a guest's /etc/pve/qemu-server/VMID.conf, and retunes such a file."""
 
 import re
-from typing import Dict, Iterator, Optional
+from typing import Dict, Iterator, List, Optional
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties, with_property
 from tuned_epyc.hypervisors.proxmox_guests import CELL_KEYS, SEV_TYPES, names_no_device, shape_of
+from tuned_epyc.hypervisors.wishes import Mode, Sev
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 
 _MOST_DEVICES = 16
@@ -25,12 +27,28 @@ _REASONS = {
 }
 
 
+class Proxmox(Hypervisor):
+    suffix = ".conf"
+    shares_host_with_libvirt = False
+    pins_each_vcpu = False
+    shows_topology = False
+
+    def documents(self, result: Result) -> List[str]:
+        return [retune(result.original, guest) if result.original else config(guest) for guest in result.guests]
+
+    def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
+        if original is None:
+            return Warnings(_limits(topology, guest))
+        conf = Conf(original, f"{guest.name}.conf")
+        return Warnings(_limits(topology, guest), _changed(conf, _changes(conf, guest)), _kept(conf, len(guest.pins)))
+
+
 def config(guest: Guest) -> str:
     settings = {"cpu": "host", "balloon": "0", **_placement(guest)}
     if len(guest.devices) > _MOST_DEVICES:
         raise UserError(f"Proxmox gives a guest at most {_MOST_DEVICES} PCI devices", "Pass fewer devices through.")
     settings.update({f"hostpci{number}": device.address for number, device in enumerate(guest.devices)})
-    if guest.wishes.sev != "off":
+    if guest.wishes.sev != Sev.OFF:
         settings.update({"machine": "q35", "bios": "ovmf", "amd-sev": _sev(guest, None)})
     # A line break would end the comment, and Proxmox would decode %0A to one.
     title = "# Guest " + re.sub(r"\s", " ", guest.name).replace("%", "%25")
@@ -76,7 +94,7 @@ def _sev(guest: Guest, old: Optional[str]) -> str:
     return with_property(old, "type", kind) if old else f"type={kind},no-debug=1,no-key-sharing=1"
 
 
-def retune(text: str, guest: Guest, topology: Topology) -> str:
+def retune(text: str, guest: Guest) -> str:
     conf = Conf(text, f"{guest.name}.conf")
     changes = _changes(conf, guest)
     _check_retunable(conf, guest, changes)
@@ -89,7 +107,7 @@ def _changes(conf: Conf, guest: Guest) -> Dict[str, Optional[str]]:
     changes: Dict[str, Optional[str]] = {**_placement(guest)}
     changes.update({key: None for key in ("smp", "hugepages", *conf.numbered("numa")) if key not in changes})
     changes["memory"] = with_property(old.get("memory", ""), "current", str(guest.memory // units.MIB))
-    changes["amd-sev"] = None if guest.wishes.sev == "off" else _sev(guest, old.get("amd-sev"))
+    changes["amd-sev"] = None if guest.wishes.sev == Sev.OFF else _sev(guest, old.get("amd-sev"))
     if not re.match("host$|max$|EPYC|custom-", properties(old.get("cpu", ""), "cputype").get("cputype", "")):
         changes["cpu"] = with_property(old.get("cpu", ""), "cputype", "host")
     if len(guest.pins) != shape.sockets * shape.cores:
@@ -122,22 +140,17 @@ def _check_retunable(conf: Conf, guest: Guest, changes: Dict[str, Optional[str]]
     if option:
         problem = f"-{option.group(1)} in args would override the retune"
         raise refusal("args", problem, "Take that option out of args.")
-    if guest.wishes.sev != "off" and conf.values.get("bios") != "ovmf":
+    if guest.wishes.sev != Sev.OFF and conf.values.get("bios") != "ovmf":
         raise refusal("bios", "SEV needs `bios: ovmf`", "Convert the guest to UEFI first, or use --sev off.")
 
 
-def cautions(topology: Topology, guest: Guest, original: Optional[str]) -> Iterator[str]:
-    """`original` is the VMID.conf that is being retuned."""
+def _limits(topology: Topology, guest: Guest) -> Iterator[str]:
     if len(guest.cells) > 1:
         yield "Proxmox cannot pin a vCPU to the node that has its memory. Prefer guests that fit in one node."
     if guest.wishes.realtime:
         yield "Proxmox cannot pin each vCPU or give it a real-time priority, so the guest is not real-time."
-    if guest.wishes.mode == "floating" and len(topology.ccxs_in(guest.cpus)) > 1:
+    if guest.wishes.mode == Mode.FLOATING and len(topology.ccxs_in(guest.cpus)) > 1:
         yield "Proxmox has one affinity list for a guest, so each vCPU floats over all of the guest's CCXs."
-    if original is not None:
-        conf = Conf(original, f"{guest.name}.conf")
-        yield from _changed(conf, _changes(conf, guest))
-        yield from _kept(conf, len(guest.pins))
 
 
 def _changed(conf: Conf, changes: Dict[str, Optional[str]]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """A shell script that starts QEMU for a guest, and pins its vCPU threads."""
 
 import shlex
-from typing import Iterator, Optional, Tuple
+from typing import Iterator, List, Optional, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.hypervisors import devices
+from tuned_epyc.machine import generations
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 
@@ -32,6 +34,16 @@ epyc-tune apply >&2 || true"""
 _Options = Iterator[Tuple[str, str]]
 
 
+class Qemu(Hypervisor):
+    suffix = ".sh"
+    file_mode = 0o755
+    needs_launch = True
+
+    def documents(self, result: Result) -> List[str]:
+        amd = generations.is_amd(result.plan.topology.processor)
+        return [script(guest, amd, result.launches.get(guest.wishes.sev)) for guest in result.guests]
+
+
 def script(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     options = [*_machine(guest, amd, launch), *_memory(guest), *_devices(guest)]
     return _SCRIPT.format(
@@ -48,10 +60,11 @@ def _machine(guest: Guest, amd: bool, launch: Optional[Launch]) -> _Options:
     machine += ["memory-backend=cell0"] if len(guest.cells) == 1 else []
     machine += ["confidential-guest-support=sev"] if launch else []
     cache = "host-cache-info=on" if guest.whole_ccxs else "l3-cache=on"
+    pmu = ",pmu=off" if guest.wishes.realtime else ""
     yield "-name", f"guest={guest.name.replace(',', ',,')},debug-threads=on"
     yield "-machine", ",".join(machine)
     yield "-accel", "kvm,kernel-irqchip=split" if guest.shape.needs_x2apic else "kvm"
-    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}" + ",pmu=off" * guest.wishes.realtime
+    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}{pmu}"
     yield "-smp", ",".join([str(len(guest.pins)), *(f"{key}={n}" for key, n in guest.shape._asdict().items())])
     if launch:
         bits = f"cbitpos={launch.cbitpos},reduced-phys-bits={launch.reduced_phys_bits}"

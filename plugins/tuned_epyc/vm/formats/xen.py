@@ -4,20 +4,45 @@ from typing import Iterator, List, Optional, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes, xen_domain
 from tuned_epyc.hypervisors.domain import Bank
+from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.hypervisors.xen_domain import MOST_HVM_VCPUS, Size
 from tuned_epyc.hypervisors.xen_file import File, literal
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm.formats import xen_cautions
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.memory import HOST_PERCENT
 
 # SUSE's figure for a host of 256 GiB. dom0 runs only drivers and device models, so a larger host needs no more.
 _MOST_DOM0_GIB = 12
 _BEFORE_START = "# Before the guest starts: "
+_SIZES = {"vcpus": xen_domain.vcpus, "memory": xen_domain.memory}
+# We cannot tell what these keys should become when a guest's size changes.
+_SIZED_KEYS = ("cap", "shadow_memory", "max_event_channels")
+
+
+class Xen(Hypervisor):
+    suffix = ".cfg"
+    configures_host = True
+    shares_host_with_libvirt = False
+    shows_topology = False
+
+    def documents(self, result: Result) -> List[str]:
+        plan, guests = result.plan, result.guests
+        if any(guest.wishes.sev != Sev.OFF for guest in guests):
+            raise UserError("Xen's xl.cfg has no setting for SEV", "Use --sev off.")
+        if result.original:
+            return [retune(result.original, guests[0], plan.topology)]
+        return [dom0(plan) + config(guest, plan.topology) for guest in guests] or [dom0(plan)]
+
+    def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
+        if original is None:
+            return Warnings(_about_format(topology, guest, File(config(guest, topology))))
+        old, new = File(original), File(retune(original, guest, topology))
+        return Warnings(_about_format(topology, guest, new), _about_changes(old, new), _about_kept(old, new, guest))
 
 
 def dom0(plan: Plan) -> str:
@@ -127,9 +152,47 @@ def _with_devices(file: File, guest: Guest, topology: Topology) -> File:
     return file.with_lines([f"pci {'+=' if 'pci' in file else '='} {literal(missing)}"]) if missing else file
 
 
-def cautions(topology: Topology, guest: Guest, original: Optional[str]) -> Iterator[str]:
-    new = File(config(guest, topology) if original is None else retune(original, guest, topology))
-    yield from xen_cautions.about_format(topology, guest, new)
-    if original is not None:
-        yield from xen_cautions.about_changes(File(original), new)
-        yield from xen_cautions.about_kept(File(original), new, guest)
+def _about_format(topology: Topology, guest: Guest, new: File) -> Iterator[str]:
+    if any(len(cpulist.ranges(core)) > 1 for core in topology.cores):
+        yield "The output has Linux's CPU numbers, but Xen may number siblings consecutively. Check with `xl info -n`."
+    if guest.wishes.realtime:
+        yield "xl.cfg has no real-time priority. Put the guest in a cpupool with the null or the rtds scheduler."
+    if guest.page_bytes:
+        yield "xl.cfg has no page size, and Xen does not use dom0's huge pages. Reserve none in dom0."
+    if len(guest.cells) > 1 and "vnuma" not in new:
+        yield (
+            f"Only an HVM guest can have vnuma, so the guest does not see its {len(guest.cells)} nodes. "
+            f"An HVM guest has at most {xen_domain.MOST_HVM_VCPUS} vCPUs."
+        )
+
+
+def _about_changes(old: File, new: File) -> Iterator[str]:
+    if "cpus_soft" in old and "cpus_soft" not in new:
+        yield "cpus_soft is removed, because cpus now places each vCPU."
+    if "cpus" in old and "cpus" not in new:
+        yield "cpus is removed, because a cpupool and cpus_soft now place the guest."
+    if "vnuma" in old and "vnuma" not in new:
+        yield "vnuma is removed, because only an HVM guest in several nodes can use it."
+    pool = xen_domain.pool(old)
+    if xen_domain.in_our_pool(old) and pool != xen_domain.pool(new):
+        yield f"The guest leaves the cpupool {pool}. Return the CPUs that no shared guest uses to Pool-0."
+    for key, size in _SIZES.items():
+        if size(old).start < size(old).most and size(new).start == size(new).most:
+            yield f"The guest started below its maximum, and now starts at its full size: {key} = {size(new).most}."
+
+
+def _about_kept(old: File, new: File, guest: Guest) -> Iterator[str]:
+    if xen_domain.in_foreign_pool(old):
+        cpus = cpulist.to_text(cpulist.union(guest.allowed))
+        yield f"The guest stays in the cpupool {quoted(xen_domain.pool(old))}, which must hold CPUs {cpus}."
+    resized = any(size(old).most != size(new).most for size in _SIZES.values())
+    for key in _SIZED_KEYS:
+        if resized and key in old:
+            yield f"{key} is kept, though the guest's size changes. Check its value."
+    for key in ("device_model_args", "device_model_args_hvm"):
+        if {"-smp", "-numa", "-m"} & set(map(str, old.get(key, list, []))):
+            yield f"{key} gives QEMU its own -smp, -numa or -m. Check that it agrees with the guest's size and cells."
+    for device in filter(xen_domain.is_named, xen_domain.pci(old)):
+        yield f"The item {quoted(device)} of pci has no address, so the guest is not placed near that device."
+    if "\r\n" in old.text:
+        yield "The file has DOS line endings, which xl refuses. Convert it with dos2unix."
