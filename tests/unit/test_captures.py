@@ -11,6 +11,7 @@ import pytest
 from gpu_cases import check_gpu_layout
 from machines import plan_for
 from planner import PROFILES, refusal, refused
+from test_allocation import check_equal_spans
 from test_vm_properties import check_every_size
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import stored
@@ -98,6 +99,15 @@ def test_a_guest_of_every_size(capture):
     if hwloc_reads(capture):
         host = hwloc.load(capture)
         assert len(host.cores) == 1 or check_every_size(host)
+
+
+@pytest.mark.parametrize("capture", list(filter(hwloc_reads, CAPTURES)), ids=os.path.basename)
+def test_a_workload_a_guest_and_a_job_get_equally_few_dies_and_ccxs(capture):
+    topology = hwloc.load(capture)
+    if len(topology.cores) > 1:
+        check_equal_spans(topology)
+    else:
+        assert "only one core" in refusal(topology)
 
 
 def gpus_in(capture):

@@ -31,7 +31,7 @@ SHARING = "".join(f"[{name}]\ncores = {cores}\nshare_l3 = true\n" for name, core
         ("[a]\ncores = 1\nshare_l3 = true\n[b]\ncores = 1", {"a": "4", "b": "8"}),
         (SHARING, {"a": "4-5", "b": "6", "c": "7"}),
         ("[a]\nnear = eth0\nthreads = x y", {"a": "20-21"}),
-        ("[a]\nnode = 1\ncores = 6", {"a": "20-25"}),
+        ("[a]\nnode = 1\ncores = 6", {"a": "24-29"}),
         ("[a]\nthreads = x\nother_threads = workload", {"a": "4-5"}),
         # In the file's order, the first would take a CCX that the second needs.
         ("[a]\n[b]\nnode = 0\nccxs = 3", {"a": "20-23", "b": "4-15"}),
@@ -56,7 +56,7 @@ def test_a_ccx_without_housekeeping_comes_first_and_a_shared_one_is_named():
     found = place(plan, "[a]\ncores = 1\n[b]\ncores = 1\n[c]\ncores = 1")
     assert (cpus(found), found.warnings) == (
         {"a": "4", "b": "12", "c": "2"},
-        ["c shares an L3 cache with housekeeping CPUs."],
+        ("c shares an L3 cache with housekeeping CPUs.",),
     )
 
 
@@ -64,13 +64,13 @@ def test_a_changed_workload_keeps_the_cores_of_its_remaining_threads():
     first = place(TWO_NODES, "[gone]\n[a]\nthreads = x y z")
     assert place(TWO_NODES, "[a]\nthreads = z y", first).workloads[0].threads == {"y": 9, "z": 10}
     grown = place(TWO_NODES, "[a]\nthreads = w x y z", first)
-    assert (grown.workloads[0].threads, grown.warnings) == ({"w": 11, "x": 8, "y": 9, "z": 10}, [])
+    assert (grown.workloads[0].threads, grown.warnings) == ({"w": 11, "x": 8, "y": 9, "z": 10}, ())
 
 
 def test_a_workload_that_stops_sharing_is_the_one_that_moves():
     after = place(TWO_NODES, SHARING.replace("true", "false", 1), place(TWO_NODES, SHARING))
     assert cpus(after) == {"a": "8-9", "b": "6", "c": "7"}
-    assert after.warnings == ["a moves from CPUs 4-5 to 8-9, because its section has changed."]
+    assert after.warnings == ("a moves from CPUs 4-5 to 8-9, because its section has changed.",)
 
 
 def test_a_new_workload_avoids_the_cores_that_a_removed_one_may_still_run_on():
@@ -109,7 +109,7 @@ def test_huge_pages_send_a_workload_to_a_node_that_has_room():
 
 def test_salvage_drops_only_what_has_no_room():
     found = placement.salvage(plan_for(M32, housekeeping="0-15"), place(plan_for(M32), "[a]\n[b]\n[c]").workloads)
-    assert (list(cpus(found)), found.warnings) == (["b", "c"], ["a has lost its CPUs, and fits nowhere else."])
+    assert (list(cpus(found)), found.warnings) == (["b", "c"], ("a has lost its CPUs, and fits nowhere else.",))
 
 
 @pytest.mark.parametrize("topology", [M32, GUEST, EPYC_7702, EPYC_7F32, machine(2, 2, cores=[3, 8, 5], threads=1)])
@@ -263,4 +263,4 @@ def test_a_record_of_version_1_opens_whole_and_holds_its_placement():
         "node": 0, "cores": ["24-25", "26-27"], "irq_core": "30-31", "held": "24-31", "hugepages": 4,
         "settings": {"hugepages": "8M", "irqs": "eth*", "threads": "rx:fifo50 tx", "units": "feed"}}]}"""
     kept = placement.salvage(plan_for(M32), record.parse(stored))
-    assert (json.loads(record.to_text(kept.workloads)), kept.warnings) == (json.loads(stored), [])
+    assert (json.loads(record.to_text(kept.workloads)), kept.warnings) == (json.loads(stored), ())

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.kubernetes_version is not None:
         raise UserError(f"--kubernetes-version has no effect on --format {args.format}", "Add --format kubelet.")
     if args.format == "cmdline" and args.workloads is None:  # No workload has a part in the boot arguments.
-        placement = Placement([], [])
+        placement = Placement([])
     else:
         placement = ownership.next_placement(args, plan)
     plan = plan._replace(

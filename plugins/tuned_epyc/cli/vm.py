@@ -24,7 +24,7 @@ from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Pool
 from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.supply import Others
-from tuned_epyc.workloads.room import pages_by_node
+from tuned_epyc.workloads.model import pages_by_node
 
 EXAMPLE = """epyc-tune vm --topology 'pack:2 l3:4 core:8 pu:2' --vcpus 16 --memory 32G --count 4
 epyc-tune vm --guest name=db,vcpus=32,memory=128G --guest vcpus=4,memory=8G,count=6

@@ -45,7 +45,7 @@ def preview(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
 
 
 def _warnings(host: Host, plan: Plan, placed: Placed) -> List[str]:
-    found = [*isolation.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed], []))]
+    found = [*isolation.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed]))]
     others = {thread.task.pid for thread in snapshot.take(host, [placed]).threads} - {os.getpid()}
     if others:
         found.append(f"{placed.name} is already running, as pid {min(others)}, so the two share its CPUs.")

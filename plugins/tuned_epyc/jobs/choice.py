@@ -1,13 +1,14 @@
 """Picks the cores for one job. A pure function of a machine, a pool of CPUs and what is in use."""
 
-import itertools
 from collections import Counter
-from typing import Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, FrozenSet, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
-from tuned_epyc.machine import dies
+from tuned_epyc.jobs import spread
+from tuned_epyc.machine import allocation
+from tuned_epyc.machine.allocation import Offer, Scores
 from tuned_epyc.machine.model import CpuSets, Topology, in_order, within
 
 
@@ -51,7 +52,7 @@ def choose(topology: Topology, pool: CpuSet, count: Optional[int], claims: Seque
     if count is None:
         cores = min(map(topology.cores_in, topology.ccxs_in(pool)), key=lambda ccx: _crowding(ccx, use))
     else:
-        cores = _smallest_span(topology, pool, count, use)
+        cores = _narrowest(topology, pool, count, use)
     return Choice(cores, union(core for core in cores if use.taken[core]))
 
 
@@ -61,35 +62,33 @@ def _use(cores: CpuSets, claims: Sequence[CpuSet], busy: CpuSet) -> Use:
     return Use(claimed, {core: max(claimed[core], int(bool(core & busy))) for core in cores})
 
 
-def _crowding(cores: CpuSets, use: Use) -> Tuple[float, int, int]:
-    """A sort key that puts the least busy group of cores first."""
-    return sum(use.taken[core] for core in cores) / len(cores), sum(use.claimed[core] for core in cores), -len(cores)
+def _crowding(cores: CpuSets, use: Use) -> Scores:
+    """Lowest for the least busy group of cores: its jobs per 1,000 cores, then its claims, then the larger group."""
+    return 1000 * sum(use.taken[c] for c in cores) // len(cores), sum(use.claimed[c] for c in cores), -len(cores)
 
 
-def _smallest_span(topology: Topology, pool: CpuSet, count: int, use: Use) -> CpuSets:
+def _narrowest(topology: Topology, pool: CpuSet, count: int, use: Use) -> CpuSets:
     """Prefers free cores to a narrow span, because sharing a core costs far more than crossing an L3."""
-    options = []
-    all_dies, nodes = dies.of(topology), in_order(node.cpus for node in topology.nodes)
-    # From the narrowest span to the widest. With "L3 as NUMA" in the firmware, a node can be narrower than a die.
-    levels = [topology.ccxs, *sorted((all_dies, nodes, topology.sockets), key=len, reverse=True), (topology.online,)]
-    for width, level in enumerate(levels):
-        spans = [cores for cores in map(topology.cores_in, within(level, pool)) if len(cores) >= count]
-        # Starting with the emptiest die can take more CCXs than starting with the emptiest CCX, so try both.
-        orders = levels[:width], [inner for inner in levels[:width] if inner is not all_dies]
-        for cores, narrower in itertools.product(spans, orders):
-            best = _best_cores(cores, narrower, use)[:count]
-            spread = [len(within(parts, union(best))) for parts in (all_dies, topology.ccxs)]
-            options.append(((sum(use.taken[core] for core in best), width, spread, _crowding(cores, use)), best))
-    return in_order(min(options, key=lambda option: option[0])[1])
+    most_jobs = sorted(use.taken.values())[count - 1]  # The job needs no core that is busier than this.
+    crowding, offers, usable = _crowding_around(topology, pool, count, use), [], {}
+    for slot in allocation.slots_of(topology):
+        cores = usable[slot] = [core for core in within(slot.cores, pool) if use.taken[core] <= most_jobs]
+        if cores:
+            less_busy = sum(use.taken[core] < most_jobs for core in cores)  # The job must get all of these.
+            offers.append(Offer(slot, len(cores), crowding[cores[0]], penalty=(-less_busy,)))
+    pick = allocation.narrowest_up_to(tuple(offers), count)[count]
+    offered = [core for offer in sorted(pick.offers, key=lambda offer: -offer.size) for core in usable[offer.slot]]
+    return in_order(sorted(offered, key=use.taken.__getitem__)[:count])
 
 
-def _best_cores(cores: CpuSets, narrower: List[CpuSets], use: Use) -> List[CpuSet]:
-    """Sorts the least used cores first, then by the emptiest socket, node, die and CCX, so a job spans few of each."""
-    keys = {core: [use.taken[core]] for core in cores}
-    for level in reversed(narrower):
-        for part in within(level, union(cores)):
-            members = [core for core in cores if core <= part]
-            room = sum(not use.taken[core] for core in members)
-            for core in members:
-                keys[core] += [-room, min(part)]
-    return sorted(cores, key=keys.__getitem__)
+def _crowding_around(topology: Topology, pool: CpuSet, count: int, use: Use) -> Dict[CpuSet, Scores]:
+    """For each core, the crowding of the narrowest part of the machine that can hold the job, and of those inside."""
+    found: Dict[CpuSet, Scores] = dict.fromkeys(use.taken, ())
+    for parts in sorted(spread.levels(topology).values(), key=len, reverse=True):
+        groups = [topology.cores_in(part) for part in within(parts, pool)]
+        for cores in groups:
+            scores = _crowding(cores, use)
+            found.update({core: scores + found[core] for core in cores})
+        if max(map(len, groups)) >= count:
+            break
+    return found

@@ -20,6 +20,8 @@ from tuned_epyc.vm import guest_warnings, supply
 from tuned_epyc.vm import memory as guest_memory
 from tuned_epyc.workloads.model import Placed
 from tuned_epyc.workloads.room import pages_by_node
+from tuned_epyc.vm.domain import Domain
+from tuned_epyc.workloads.model import Placed, pages_by_node
 
 
 class Vacancy(NamedTuple):

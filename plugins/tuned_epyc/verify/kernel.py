@@ -16,6 +16,9 @@ from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, judged, unavailable
 from tuned_epyc.verify.firmware import processor
 from tuned_epyc.workloads.room import pages_by_node
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, judged, unavailable
+from tuned_epyc.verify.firmware import features
+from tuned_epyc.workloads.model import pages_by_node
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _USABLE_CLOCKS = "/sys/devices/system/clocksource/clocksource0/available_clocksource"

@@ -1,40 +1,55 @@
 """The possible placements of one guest, and the cost of each."""
 
-import functools
 import itertools
 from collections import Counter
-from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.vm import picking
-from tuned_epyc.vm.picking import Cost, Pick
+from tuned_epyc.machine import allocation
+from tuned_epyc.machine.allocation import Offer, Pick
 from tuned_epyc.vm.pool import Claim, Pool, Shares
 from tuned_epyc.vm.request import Request
 
 
-class _Menu(NamedTuple):
+class GuestCost(NamedTuple):
+    """The allocator's cost, and what only a guest's NUMA cells add to it. The first field matters most."""
+
+    nodes: int = 0  # Beyond one, or beyond one for each of the nodes that the guest's devices are on.
+    device_distance: int = 0
+    unequal_cells: int = 0  # 1 for a guest whose NUMA cells differ in their count of vCPUs.
+    far_ccxs: int = 0  # CCXs in nodes without memory.
+    dies: int = 0
+    ccxs: int = 0
+    sockets: int = 0
+
+
+class _ZonePicks(NamedTuple):
     """The best CCXs that one zone can give a guest, for each count of cores."""
 
-    zone: int
     socket: int
     distance: int  # From the guest's devices.
-    picks: Dict[int, Pick]  # By count of cores.
+    picks: Dict[int, Pick]
 
 
-_Cells = List[Tuple[Pick, int]]  # For each NUMA cell of the guest: its CCXs, and how many cores it takes from them.
+class _Cell(NamedTuple):
+    """The CCXs of one NUMA cell of the guest, and how many cores it takes from them."""
+
+    pick: Pick
+    cores: int
 
 
-def cost(pool: Pool, claim: Claim) -> Cost:
+def cost(pool: Pool, claim: Claim) -> GuestCost:
     slots = [pool.slots[slot] for slot, _ in claim.parts]
     cells = Counter(pool.slots[slot].zone for slot, cores in claim.parts for _ in cores)
-    return Cost(
+    span = allocation.cost(slots)
+    return GuestCost(
         nodes=abs(len(claim.zones) - _fewest_nodes(pool, claim.request)),
         device_distance=sum(_device_distance(pool, zone, claim.request) for zone in claim.zones),
         unequal_cells=int(len(set(cells.values())) > 1),
         far_ccxs=sum(slot.far for slot in slots),
-        dies=len({(slot.zone, slot.die) for slot in slots}),
-        ccxs=len(slots),
-        sockets=len({slot.socket for slot in slots}),
+        dies=span.dies,
+        ccxs=span.ccxs,
+        sockets=span.sockets,
     )
 
 
@@ -45,7 +60,7 @@ def _device_distance(pool: Pool, zone: int, request: Request) -> int:
 
 
 def _homes(request: Request) -> List[CpuSet]:
-    """The CPUs near each device. A device that is near to more CPUs than another, and to those too, decides nothing."""
+    """The CPUs near each device. A device is left out if another device's CPUs are a part of its own."""
     near = {device.cpus for device in request.devices}
     return [cpus for cpus in near if not any(other < cpus for other in near)]
 
@@ -58,90 +73,97 @@ def _fewest_nodes(pool: Pool, request: Request) -> int:
 
 
 def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
-    """The best claim in each zone, cheapest first. A guest that fits in no single zone spans as few as possible."""
+    """The best claim in each zone, cheapest first. A guest that fits in no single zone spans as few as possible.
+
+    With `keep_apart`, a claim avoids the CCXs and dies that others use. Without it, a claim fills the gaps beside
+    other guests, which leaves whole CCXs free.
+    """
     keep_apart, fewest = keep_apart and not request.wishes.is_dense, _fewest_nodes(pool, request)
-    counts = [len(usable) for usable in pool.usable(request)]
+    offers = list(_offers(pool, request, keep_apart))
     for nodes in sorted(range(1, min(pool.cores_for(request), len(pool.zones)) + 1), key=lambda n: abs(n - fewest)):
         ranked = []
-        for cells in _arrangements(pool, request, counts, nodes, keep_apart):
-            shares = tuple(share for pick, count in cells for share in picking.shares(pick, count, keep_apart))
+        for cells in _arrangements(pool, request, offers, nodes):
+            shares = tuple(share for cell in cells for share in _shares(cell, keep_apart))
             claim = pool.claim(request, shares)
-            fit = functools.reduce(picking.add, (pick.fit for pick, _ in cells))
-            ranked.append((cost(pool, claim), fit, shares, claim))
+            ranked.append((cost(pool, claim), allocation.joined(cell.pick for cell in cells).tie_break, shares, claim))
         if ranked:
             return [entry[-1] for entry in sorted(ranked, key=lambda entry: entry[:-1])]
     return []
 
 
-def _arrangements(pool: Pool, request: Request, counts: List[int], nodes: int, keep_apart: bool) -> Iterator[_Cells]:
+def _offers(pool: Pool, request: Request, keep_apart: bool) -> Iterator[Offer]:
+    """Ties go to the fewest CCXs with a neighbour, then the fewest such dies, then the smallest CCXs and dies."""
+    usable = [(slot, len(cores)) for slot, cores in zip(pool.slots, pool.usable(request)) if cores]
+    in_die = Counter((slot.zone, slot.die) for slot, size in usable for _ in range(size))
+    for slot, size in usable:
+        shares_ccx = keep_apart and pool.free[slot.number] != slot.cores
+        shares_die = keep_apart and slot.die in pool.guest_dies
+        yield Offer(slot, size, (shares_ccx, 0, size, 0), (0, shares_die, 0, in_die[slot.zone, slot.die]), (slot.far,))
+
+
+def _arrangements(pool: Pool, request: Request, offers: Sequence[Offer], nodes: int) -> Iterator[List[_Cell]]:
     """Ways to spread the guest over `nodes` zones: first inside each socket, then across sockets."""
-    cores, need, room = pool.cores_for(request), pool.cell_bytes(request, nodes), pool.room(request)
-    slots = [index for index, slot in enumerate(pool.slots) if counts[index] and room[slot.zone] >= need]
-    sockets = sorted({pool.slots[index].socket for index in slots})
-    scopes = [[index for index in slots if pool.slots[index].socket == socket] for socket in sockets]
-    for scope in scopes + ([slots] if len(scopes) > 1 else []):
-        menus = list(_menus(pool, request, counts, scope, keep_apart))
-        if len(menus) < nodes or sum(sorted(len(menu.picks) for menu in menus)[-nodes:]) < cores:
+    cores, need, memory = pool.cores_for(request), pool.cell_bytes(request, nodes), pool.memory_for(request)
+    offers = [offer for offer in offers if memory[offer.slot.zone] >= need]
+    scopes = [[o for o in offers if o.slot.socket == socket] for socket in sorted({o.slot.socket for o in offers})]
+    for scope in [*scopes, offers] if len(scopes) > 1 else scopes:
+        zones = list(_zone_picks(pool, request, scope))
+        if len(zones) < nodes or sum(sorted(len(zone.picks) for zone in zones)[-nodes:]) < cores:
             continue
         if nodes == 1:
-            yield from ([(menu.picks[cores], cores)] for menu in menus if cores in menu.picks)
+            yield from ([_Cell(zone.picks[cores], cores)] for zone in zones if cores in zone.picks)
         else:
-            equal = _equal_cells(menus, cores, nodes)
+            equal = _equal_cells(zones, cores, nodes)
             if equal:
                 yield equal
             if request.devices or not equal:
-                yield _unequal_cells(menus, cores, nodes)
+                yield _unequal_cells(zones, cores, nodes)
 
 
-def _menus(pool: Pool, request: Request, counts: List[int], slots: List[int], keep_apart: bool) -> Iterator[_Menu]:
-    for zone, members in itertools.groupby(slots, lambda index: pool.slots[index].zone):
-        inside = list(members)
-        picks = picking.best_picks(tuple(picking.offers(pool, counts, inside)), keep_apart)
-        yield _Menu(zone, pool.slots[inside[0]].socket, _device_distance(pool, zone, request), picks)
+def _zone_picks(pool: Pool, request: Request, offers: Sequence[Offer]) -> Iterator[_ZonePicks]:
+    for zone, members in itertools.groupby(offers, lambda offer: offer.slot.zone):
+        inside = tuple(members)
+        picks = allocation.narrowest_up_to(inside, pool.cores_for(request))
+        yield _ZonePicks(inside[0].slot.socket, _device_distance(pool, zone, request), picks)
 
 
-def _equal_cells(menus: List[_Menu], cores: int, nodes: int) -> Optional[_Cells]:
+def _equal_cells(zones: List[_ZonePicks], cores: int, nodes: int) -> Optional[List[_Cell]]:
     each, rest = divmod(cores, nodes)
-    able = [menu for menu in menus if each in menu.picks]
+    able = sorted((zone for zone in zones if each in zone.picks), key=lambda zone: (zone.distance, zone.picks[each]))
     if rest or len(able) < nodes:
         return None
-    able.sort(key=lambda menu: (menu.distance, menu.picks[each]))
-    # Take zones from each host socket in turn. With equal shares, the guest's sockets can match the host's.
-    turn = {menu.zone: sum(other.socket == menu.socket for other in able[:place]) for place, menu in enumerate(able)}
-    able.sort(key=lambda menu: (menu.distance, menu.picks[each].cost, turn[menu.zone]))
-    return [(menu.picks[each], each) for menu in able[:nodes]]
+    ranked = []
+    for place, zone in enumerate(able):
+        # Take zones from each host socket in turn. With equal shares, the guest's sockets can match the host's.
+        turn, pick = sum(other.socket == zone.socket for other in able[:place]), zone.picks[each]
+        ranked.append((zone.distance, pick.penalty, pick.cost, turn, pick))
+    return [_Cell(entry[-1], each) for entry in sorted(ranked)[:nodes]]
 
 
-def _unequal_cells(menus: List[_Menu], cores: int, nodes: int) -> _Cells:
+def _unequal_cells(zones: List[_ZonePicks], cores: int, nodes: int) -> List[_Cell]:
     """Solves a knapsack over zones. At equal cost the most even cells win, by the sum of their squared sizes."""
-    # Maps (cells, cores) so far to the best (cost, sum of squares, cells).
-    best: Dict[Tuple[int, int], Tuple[Cost, int, _Cells]] = {(0, 0): (Cost(), 0, [])}
-    for place, menu in enumerate(menus):
-        later = sorted((len(other.picks) for other in menus[place + 1 :]), reverse=True)
-        for (cells, had), (so_far, squares, chosen) in list(best.items()):
+    # Maps the counts of cells and cores so far to the best scores, and the cells that have them.
+    best: Dict[Tuple[int, int], Tuple[allocation.Scores, List[_Cell]]] = {(0, 0): ((), [])}
+    for place, zone in enumerate(zones):
+        later = sorted((len(other.picks) for other in zones[place + 1 :]), reverse=True)
+        for (cells, had), (so_far, chosen) in list(best.items()):
             least = max(1, cores - had - sum(later[: nodes - cells - 1]))
-            for count in range(least, min(len(menu.picks), cores - had) + 1) if cells < nodes else ():
-                pick, key = menu.picks[count], (cells + 1, had + count)
-                total = picking.add(so_far, pick.cost._replace(device_distance=menu.distance)), squares + count**2
-                if key not in best or total < best[key][:2]:
-                    best[key] = (*total, [*chosen, (pick, count)])
-    return best[nodes, cores][-1]
+            for count in range(least, min(len(zone.picks), cores - had) + 1) if cells < nodes else ():
+                pick, key = zone.picks[count], (cells + 1, had + count)
+                scores = allocation.total(so_far, (zone.distance, *pick.penalty, *pick.cost, count**2))
+                if key not in best or scores < best[key][0]:
+                    best[key] = scores, [*chosen, _Cell(pick, count)]
+    return best[nodes, cores][1]
 
 
-def all_claims(pool: Pool, request: Request) -> List[Claim]:
-    """Every way to divide the guest's cores among the CCXs, cheapest first. Exponential, so only for a small pool."""
-    counts = [(slot, len(usable)) for slot, usable in enumerate(pool.usable(request)) if usable]
-    claims = (pool.claim(request, shares) for shares in _all_shares(counts, pool.cores_for(request)))
-    room = pool.room(request)
-    fitting = (claim for claim in claims if all(room[zone] >= claim.cell_bytes for zone in claim.zones))
-    return sorted(fitting, key=lambda claim: cost(pool, claim))
-
-
-def _all_shares(counts: List[Tuple[int, int]], cores: int) -> Iterator[Shares]:
-    if not cores:
-        yield ()
-    elif sum(count for _, count in counts) >= cores:
-        slot, most = counts[0]
-        for count in range(min(most, cores), -1, -1):
-            for rest in _all_shares(counts[1:], cores - count):
-                yield ((slot, count), *rest) if count else rest
+def _shares(cell: _Cell, keep_apart: bool) -> Shares:
+    """Divides the cores among the cell's CCXs: equally if it can with `keep_apart`, else the smallest gaps first."""
+    offers = sorted(cell.pick.offers, key=lambda offer: offer.size)
+    each, rest = divmod(cell.cores, len(offers))
+    least = each if keep_apart and not rest and offers[0].size >= each else 1
+    left, found = cell.cores - least * len(offers), []
+    for offer in offers:
+        extra = min(left, offer.size - least)
+        found.append((offer.slot.number, least + extra))
+        left -= extra
+    return tuple(found)

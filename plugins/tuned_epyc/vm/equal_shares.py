@@ -28,18 +28,15 @@ def evened(pool: Pool, claim: Claim) -> Claim:
         return claim
     cores, usable = pool.cores_for(claim.request), pool.usable(claim.request)
     offered = [_candidates(pool, claim, zone) for zone in claim.zones]
+    unequal = choices.cost(pool, claim).unequal_cells
     for share in (share for share in range(max(map(len, usable)), 1, -1) if cores % share == 0):
         able = [[slot for slot in slots if len(usable[slot]) >= share] for slots in offered]
         in_turn = [slot for row in itertools.zip_longest(*able) for slot in row if slot is not None]
         if len(in_turn) * share >= cores:
             even = pool.claim(claim.request, tuple((slot, share) for slot in in_turn[: cores // share]))
-            if even.zones == claim.zones and _imbalance(pool, even) <= _imbalance(pool, claim):
+            if even.zones == claim.zones and choices.cost(pool, even).unequal_cells <= unequal:
                 return even
     return claim
-
-
-def _imbalance(pool: Pool, claim: Claim) -> int:
-    return choices.cost(pool, claim).unequal_cells
 
 
 def _candidates(pool: Pool, claim: Claim, zone: int) -> List[int]:

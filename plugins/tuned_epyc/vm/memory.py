@@ -1,5 +1,6 @@
 """The host's memory, by page size and node: how much there is, and how much the defined guests leave."""
 
+import math
 import re
 from typing import Counter, Dict, Iterable, List, Mapping, Optional, Sequence
 
@@ -60,10 +61,9 @@ def capacity(plan: Plan, live: Optional[Host], kept_pages: Mapping[int, int]) ->
     for zone in zones_of(plan.topology):
         kept = kept_pages.get(zone.id, 0) * size
         for page in sizes:
-            if live:
-                found[page][zone.id] = _pages_bytes(live, zone.id, page, "nr_hugepages") - kept * (page == size)
-            else:
-                found[page][zone.id] = planned.get(zone.id, 0) * size * (page == size)
+            found[page][zone.id] = _pages_bytes(live, zone.id, page, "nr_hugepages") if live else 0
+        if sizes:
+            found[size][zone.id] += -kept if live else planned.get(zone.id, 0) * size
         total = UNKNOWN_BYTES if zone.node.memory is None else zone.node.memory
         found[None][zone.id] = total - kept - sum(found[page][zone.id] for page in sizes)
     return found
@@ -79,7 +79,8 @@ def free(
         used, stopped = by_node(topology, guests), by_node(topology, (d for d in guests if not d.running))
         released = by_node(topology, (d for d in users(found, page, own) if d.running))
         for zone in zones_of(topology):
-            left[zone.id] -= used[zone.id] - (0 if page else -(zone.node.memory or 0) * HOST_PERCENT // 100)
+            for_host = 0 if page else math.ceil((zone.node.memory or 0) * HOST_PERCENT / 100)
+            left[zone.id] -= used[zone.id] + for_host
             if live and page:
                 # Other programs use huge pages too. But the kernel counts the pages of a stopped workload as free.
                 now = _pages_bytes(live, zone.id, page, "free_hugepages") - stopped[zone.id] + released[zone.id]

@@ -1,11 +1,12 @@
 """The cores and the memory that are still free for guests."""
 
-from typing import Container, FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Container, FrozenSet, Iterable, List, Mapping, NamedTuple, Optional, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.machine import dies
-from tuned_epyc.machine.model import CpuSets, Topology, index_of
+from tuned_epyc.machine import allocation
+from tuned_epyc.machine.allocation import Slot
+from tuned_epyc.machine.model import CpuSets, Topology
 from tuned_epyc.machine.zones import Zone, zones_of
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm.request import Request
@@ -16,18 +17,6 @@ UNKNOWN_BYTES = 1 << 80  # Stands for a node of unknown size, and is large enoug
 _GRAIN = 2 * units.MIB
 
 Shares = Tuple[Tuple[int, int], ...]  # Pairs of a slot's index and the number of cores to take from that slot.
-
-
-class Slot(NamedTuple):
-    """A CCX or, where an L3 spans several nodes, the part of the CCX that lies in one node."""
-
-    cores: CpuSets
-    cpus: CpuSet
-    ccx: CpuSet
-    zone: int  # Zone, socket and die are indexes into the machine's lists, not the kernel's ids.
-    socket: int
-    die: int
-    far: bool  # The slot's node has no memory.
 
 
 class Claim(NamedTuple):
@@ -55,7 +44,7 @@ def account(known: Container[Optional[int]], page: Optional[int]) -> Optional[in
 class Pool(NamedTuple):
     topology: Topology
     zones: Tuple[Zone, ...]
-    slots: Tuple[Slot, ...]
+    slots: Tuple[Slot, ...]  # A guest's vCPUs are numbered in this order.
     reserved: CpuSet  # The CPUs that are kept for the host.
     free: Tuple[CpuSets, ...]  # The free cores of each slot.
     free_bytes: Mapping[Optional[int], Tuple[int, ...]]  # For each zone, by page size. None is ordinary memory.
@@ -72,7 +61,7 @@ class Pool(NamedTuple):
         idle = union(core for cores in self.free for core in cores)
         return [cores if slot.ccx <= idle else () for slot, cores in zip(self.slots, found)]
 
-    def room(self, request: Request) -> List[int]:
+    def memory_for(self, request: Request) -> List[int]:
         """The memory that the guest could have in each zone, in whole pages."""
         page, allows = request.wishes.page_size, request.wishes.allows
         free, grain = self.free_bytes[account(self.free_bytes, page)], page or _GRAIN
@@ -118,22 +107,9 @@ class Pool(NamedTuple):
         return self._replace(free=tuple(tuple(core for core in cores if core & cpus) for cores in self.free))
 
 
-def _slots(topology: Topology, zones: Sequence[Zone]) -> Tuple[Slot, ...]:
-    """Ordered as a guest's vCPUs are numbered: by zone, socket, die and CCX."""
-    all_dies, found = dies.of(topology), []
-    for index, zone in enumerate(zones):
-        for node in topology.nodes_of(zone.cpus):
-            for cpus in topology.ccxs_in(node.cpus):
-                socket, die = index_of(topology.sockets, cpus), index_of(all_dies, cpus)
-                ccx = topology.ccxs[index_of(topology.ccxs, cpus)]
-                found.append(Slot(topology.cores_in(cpus), cpus, ccx, index, socket, die, node != zone.node))
-    return tuple(sorted(found, key=lambda slot: (slot.zone, slot.socket, slot.die, min(slot.cpus))))
-
-
 def make(plan: Plan, free_bytes: Mapping[Optional[int], Mapping[int, int]], taken: CpuSet) -> Pool:
     """`free_bytes` is keyed by page size, then by node number. `taken` holds the CPUs that have an owner."""
-    zones = zones_of(plan.topology)
-    slots = _slots(plan.topology, zones)
+    zones, slots = zones_of(plan.topology), allocation.slots_of(plan.topology)
     free = tuple(tuple(core for core in slot.cores if core.isdisjoint(plan.reserved | taken)) for slot in slots)
     by_zone = {page: tuple(sizes[zone.id] for zone in zones) for page, sizes in free_bytes.items()}
     guest_dies = frozenset(slot.die for slot in slots if slot.cpus & (taken - plan.reserved))

@@ -10,8 +10,8 @@ from tuned_epyc.vm.request import Request
 
 def best_claim(pool: Pool, request: Request, present: CpuSet = NO_CPUS) -> Optional[Claim]:
     """A guest that is retuned stays on its `present` CPUs, unless others are nearer to its devices."""
-    room, need = pool.room(request), pool.cell_bytes(request, 1)
-    able = [c for c in claims(pool, request) if len(c.cpus) >= request.vcpus and room[c.zones[0]] >= need]
+    memory, need = pool.memory_for(request), pool.cell_bytes(request, 1)
+    able = [c for c in claims(pool, request) if len(c.cpus) >= request.vcpus and memory[c.zones[0]] >= need]
     return min(able, key=lambda claim: _rank(pool, claim, present), default=None)
 
 

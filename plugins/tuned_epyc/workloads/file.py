@@ -9,7 +9,7 @@ from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import hugepages, settings_file, trimming, values
 from tuned_epyc.planning.settings import Entry
-from tuned_epyc.workloads.model import NamedThread, Workload
+from tuned_epyc.workloads.model import NamedThread, OtherThreads, Siblings, Workload
 
 PATH = "/etc/tuned/epyc-workloads.conf"
 SETS = ("housekeeping", "isolated", "free")  # `epyc-tune cpus` takes these in place of a workload's name.
@@ -17,18 +17,7 @@ SETS = ("housekeeping", "isolated", "free")  # `epyc-tune cpus` takes these in p
 _SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
 _THREAD_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,;\s])+""")
 _THREAD_NAME_BYTES = 15
-_NOT_SERVICES = (
-    ".socket",
-    ".timer",
-    ".path",
-    ".target",
-    ".mount",
-    ".automount",
-    ".swap",
-    ".slice",
-    ".scope",
-    ".device",
-)
+_NOT_A_SERVICE = re.compile(r"\.(socket|timer|path|target|mount|automount|swap|slice|scope|device)$")
 
 
 def installed(host: Host) -> List[Workload]:
@@ -72,8 +61,8 @@ def build(name: str, place: str, entries: Sequence[Entry]) -> Workload:
     _refuse_repeats([(entry.key, entry.place) for entry in entries], "Keep one of the two lines.")
     chosen = {entry.key: _value(name, entry) for entry in entries if entry.text or entry.key not in _READERS}
     written = tuple(entry for entry in entries if entry.text)
-    workload = Workload(name, place, written, other_threads="housekeeping" if chosen.get("threads") else "workload")
-    workload = workload._replace(**chosen)
+    chosen.setdefault("other_threads", OtherThreads.HOUSEKEEPING if chosen.get("threads") else OtherThreads.WORKLOAD)
+    workload = Workload(name, place, written, **chosen)
     for one, other in (("cores", "ccxs"), ("near", "node")):
         if one in chosen and other in chosen:
             raise UserError(f"{workload.place_of(other)}: {name} has both {one} and {other}", "Keep one of the two.")
@@ -126,7 +115,7 @@ def _node(text: str) -> int:
 
 def _service(word: str) -> str:
     name = word if word.endswith(".service") else word + ".service"
-    if word.endswith(_NOT_SERVICES) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@\\-]{0,200}", word):
+    if _NOT_A_SERVICE.search(word) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@\\-]{0,200}", word):
         raise UserError(f"{quoted(word)} is not the name of a service", "Write names such as feed-handler.service.")
     if name.endswith("@.service"):
         raise UserError(f"{name} is a template", f"Name each instance, as in {name.replace('@.', '@1.')}.")
@@ -185,10 +174,10 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "near": str,
     "node": _node,
     "share_l3": values.switch,
-    "siblings": values.choice("idle", "use"),
+    "siblings": lambda text: Siblings(values.choice(*Siblings)(text)),
     "units": lambda text: tuple(dict.fromkeys(map(_service, values.words(text)))),
     "threads": _threads,
-    "other_threads": values.choice("housekeeping", "workload"),
+    "other_threads": lambda text: OtherThreads(values.choice(*OtherThreads)(text)),
     "irqs": lambda text: tuple(map(_glob, values.patterns(text))),
     "hugepages": _amount,
 }

@@ -1,14 +1,29 @@
 """What a workload asks for, and what it gets."""
 
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.errors import NO_WARNINGS, Warnings
 from tuned_epyc.machine.model import CpuSets
+from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry
+from tuned_epyc.words import Word
 
 NAME_VARIABLE = "EPYC_WORKLOAD"
 SLICE_PREFIX = "epyc_workload_"
+
+
+class Siblings(Word):
+    IDLE = "idle"
+    USE = "use"
+
+
+class OtherThreads(Word):
+    """Where the threads run that the file does not name."""
+
+    HOUSEKEEPING = "housekeeping"
+    WORKLOAD = "workload"
 
 
 class NamedThread(NamedTuple):
@@ -25,10 +40,10 @@ class Workload(NamedTuple):
     near: str = ""
     node: Optional[int] = None
     share_l3: bool = False
-    siblings: str = "idle"
+    siblings: Siblings = Siblings.IDLE
     units: Tuple[str, ...] = ()
     threads: Tuple[NamedThread, ...] = ()
-    other_threads: str = "workload"
+    other_threads: OtherThreads = OtherThreads.WORKLOAD
     irqs: Tuple[str, ...] = ()
     hugepages: str = ""
     in_partition: bool = False  # Set this only through `partitioned`.
@@ -36,7 +51,7 @@ class Workload(NamedTuple):
     @property
     def extra_cores(self) -> int:
         """A partition has no housekeeping CPU, so the threads that would run on one get a core of the workload's."""
-        return int(self.in_partition and self.other_threads == "housekeeping")
+        return int(self.in_partition and self.other_threads == OtherThreads.HOUSEKEEPING)
 
     def partitioned(self, in_partition: bool) -> "Workload":
         changed = self._replace(in_partition=in_partition)
@@ -45,7 +60,7 @@ class Workload(NamedTuple):
     @property
     def fewest_cores(self) -> int:
         """Each named thread needs a core, and the other threads need one more if they run beside them."""
-        return max(len(self.threads) + (self.other_threads == "workload"), 1) + self.extra_cores
+        return max(len(self.threads) + (self.other_threads == OtherThreads.WORKLOAD), 1) + self.extra_cores
 
     @property
     def demand(self) -> object:
@@ -73,7 +88,7 @@ class Placed(NamedTuple):
     @property
     def cpus(self) -> CpuSet:
         """The isolated CPUs that its threads may run on."""
-        return union(self.cores) if self.workload.siblings == "use" else frozenset(map(min, self.cores))
+        return union(self.cores) if self.workload.siblings == Siblings.USE else frozenset(map(min, self.cores))
 
     @property
     def occupied(self) -> CpuSet:
@@ -89,7 +104,7 @@ class Placed(NamedTuple):
         """The affinity that its processes start with."""
         if self.workload.extra_cores:
             return self.spare & next(core for core in reversed(self.cores) if core & self.spare)
-        return self.spare if self.workload.other_threads == "workload" else housekeeping
+        return self.spare if self.workload.other_threads == OtherThreads.WORKLOAD else housekeeping
 
     @property
     def slice(self) -> str:
@@ -122,7 +137,7 @@ NO_OBSTACLES = Obstacles()
 
 class Placement(NamedTuple):
     workloads: List[Placed]
-    warnings: List[str]
+    warnings: Warnings = NO_WARNINGS
 
     @property
     def held(self) -> CpuSet:
@@ -131,3 +146,12 @@ class Placement(NamedTuple):
     @property
     def units(self) -> List[str]:
         return [unit for placed in self.workloads for unit in placed.workload.units]
+
+
+def pages_by_node(plan: Optional[Plan], workloads: Sequence[Placed]) -> Dict[int, int]:
+    """The huge pages of the workloads on each node, added to those of the plan's settings."""
+    pages = dict(plan.hugepages.pages) if plan and plan.hugepages else {}
+    for placed in workloads:
+        if placed.pages:
+            pages[placed.node] = pages.get(placed.node, 0) + placed.pages
+    return pages

@@ -7,14 +7,14 @@ from tuned_epyc.cpulist import NO_CPUS, union
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout
 from tuned_epyc.render.layout import Group
-from tuned_epyc.workloads.model import Placed, Placement
+from tuned_epyc.workloads.model import OtherThreads, Placed, Placement
 
 
 def describe(placed: Placed) -> str:
     parts = [f"CPUs {cpulist.to_text(placed.cpus)}, node {placed.node}"]
     for pattern, priority in placed.workload.threads:
         parts.append(f"{pattern} on {placed.threads[pattern]}" + (f" at FIFO {priority}" if priority else ""))
-    if placed.threads or placed.workload.other_threads == "housekeeping":
+    if placed.threads or placed.workload.other_threads == OtherThreads.HOUSEKEEPING:
         parts.append(f"other threads on {cpulist.to_text(placed.start_cpus(NO_CPUS)) or 'housekeeping CPUs'}")
     parts += [f"IRQs on {min(placed.irq_core)}"] if placed.irq_core else []
     parts += [units.count(placed.pages, "huge page")] if placed.pages else []
@@ -30,7 +30,7 @@ def groups(placement: Placement) -> List[Group]:
 def about_balancing(plan: Plan, placement: Placement) -> List[str]:
     is_partitioned = plan.is_dynamic and not plan.settings.load_balance
     unbalanced = placement.held if is_partitioned else plan.boot_cpus("isolcpus", "domain")
-    inside = [placed for placed in placement.workloads if placed.workload.other_threads == "workload"]
+    inside = [placed for placed in placement.workloads if placed.workload.other_threads == OtherThreads.WORKLOAD]
     names = [placed.name for placed in inside if len(placed.spare & unbalanced) > 1]
     advice = "Name them in `threads`, have the program pin them within $EPYC_CPUS, or set load_balance = true."
     return [f"The kernel does not spread the threads of {', '.join(names)} over their CPUs. {advice}"] if names else []

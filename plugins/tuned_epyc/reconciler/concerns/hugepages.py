@@ -8,7 +8,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.message import say, sized
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.reconciler.knobs import Context, Entry, FileKnob, Statement, Want
-from tuned_epyc.workloads.room import pages_by_node
+from tuned_epyc.workloads.model import pages_by_node
 
 _NODES = "/sys/devices/system/node"
 
