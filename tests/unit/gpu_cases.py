@@ -31,7 +31,7 @@ def check_gpu_layout(topology, pool, addresses, smt=False):
     made = layout.make(topology, pool, Request(smt=smt, ranks_per="gpu"))
     assert sorted(rank.gpu.device.address for rank in made.ranks) == sorted(addresses)
     assert made.cpus <= pool
-    assert len({len(rank.seats) for rank in made.ranks}) == 1
+    assert len({len(rank.places) for rank in made.ranks}) == 1
     cores = [core for rank in made.ranks for core in topology.cores if core & rank.cpus]
     assert len(cores) == len(set(cores))
     for rank in made.ranks:

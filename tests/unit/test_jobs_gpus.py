@@ -10,7 +10,7 @@ import pytest
 from gpu_cases import BMC, BUILT_IN, ETHERNET, H200, INFINIBAND, MI50, MI300, ROCE, capture, check_gpu_layout
 from machines import epyc_tune, machine
 from tuned_epyc.errors import UserError
-from tuned_epyc.jobs import allocation, layout
+from tuned_epyc.jobs import layout
 from tuned_epyc.jobs.layout import Request
 from tuned_epyc.machine import hwloc, stored
 from tuned_epyc.machine.model import Device
@@ -139,8 +139,8 @@ def test_the_callers_own_variables_are_heeded(tmp_path):
     assert chosen("^mlx5_1:1") == ["mlx5_2:1", "mlx5_2:1", "mlx5_3:1"]
     with pytest.raises(UserError, match="names no adapter"):
         make("mlx5_9:1")
-    assert not list(allocation.gpu_warnings({"CUDA_VISIBLE_DEVICES": "0,1,2"}, make("all")))
-    assert "only some of the GPUs" in next(allocation.gpu_warnings({"CUDA_VISIBLE_DEVICES": "1"}, make("")))
+    assert not list(layout.gpu_warnings({"CUDA_VISIBLE_DEVICES": "0,1,2"}, make("all")))
+    assert "only some of the GPUs" in next(layout.gpu_warnings({"CUDA_VISIBLE_DEVICES": "1"}, make("")))
 
 
 def test_a_stored_topology_keeps_its_gpus_and_one_of_1_3_0_still_opens(tmp_path):

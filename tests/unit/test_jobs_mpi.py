@@ -13,7 +13,7 @@ import pytest
 from gpu_cases import H200, INFINIBAND, capture
 from machines import EPYC_7702_TEXT, ROOT, epyc_tune
 from tuned_epyc import cpulist
-from tuned_epyc.jobs import launch, launchers, layout, openmpi
+from tuned_epyc.jobs import launchers, layout
 from tuned_epyc.machine import hwloc
 from tuned_epyc.planning import plan, profiles, settings
 
@@ -144,8 +144,8 @@ def test_logical_numbers_start_again_inside_a_cpuset(start, tmp_path, form):
     made = layout.make(topology, cpuset, layout.Request(threads_per_rank=2))
     if form != "rankfile":
         hpc = plan.make(topology, profiles.HPC, settings.build(profiles.HPC, []))
-        line = launch.command_line(launchers.line(form, made, cpuset, hpc), ["./rank"])
+        line = launchers.command_line(launchers.line(form, made, cpuset, hpc), ["./rank"])
     else:
-        line = rankfile_line(openmpi.rankfile(made, cpuset), tmp_path)
+        line = rankfile_line(launchers.rankfile(made, cpuset), tmp_path)
     bound = start(APART, line, "--disallowed", "--allow", "0x0ff00ff0")
     assert [cpulist.to_text(cpus) for cpus, _ in bound] == ["4-5,20-21", "6-7,22-23", "8-9,24-25", "10-11,26-27"]

@@ -16,7 +16,7 @@ from machines import EPYC_7702, GUEST, M32, ROOT, SCRIPT, epyc_tune, machine
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, load, memory, start
+from tuned_epyc.jobs import choice, memory, start
 from tuned_epyc.owners import claims
 
 NPS2 = machine(sockets=2, nodes=2, ccxs=2, cores=4, threads=1)
@@ -66,12 +66,12 @@ def test_too_many_cores_are_refused():
 
 
 def test_memory_is_preferred_or_interleaved_but_never_bound():
-    assert memory.local(NPS2, cpulist.parse("8-9")) == (memory.PREFERRED, {1})
-    assert memory.local(NPS2, cpulist.parse("4-11")) == (memory.DEFAULT, set())
-    assert memory.local(machine(memory=0), cpulist.parse("0")) == (memory.DEFAULT, set())
-    assert memory.interleaved(NPS2, cpulist.parse("8-23")) == (memory.INTERLEAVE, {1, 2})
-    assert memory.interleaved(NPS2, cpulist.parse("16")) == (memory.INTERLEAVE, {2, 3})
-    assert memory.interleaved(GUEST, cpulist.parse("0")) == (memory.INTERLEAVE, {0, 1})
+    assert memory.local(NPS2, cpulist.parse("8-9")) == (memory.Mode.PREFERRED, {1})
+    assert memory.local(NPS2, cpulist.parse("4-11")) == (memory.Mode.DEFAULT, set())
+    assert memory.local(machine(memory=0), cpulist.parse("0")) == (memory.Mode.DEFAULT, set())
+    assert memory.interleaved(NPS2, cpulist.parse("8-23")) == (memory.Mode.INTERLEAVE, {1, 2})
+    assert memory.interleaved(NPS2, cpulist.parse("16")) == (memory.Mode.INTERLEAVE, {2, 3})
+    assert memory.interleaved(GUEST, cpulist.parse("0")) == (memory.Mode.INTERLEAVE, {0, 1})
 
 
 def test_only_lasting_load_counts(tmp_path):
@@ -87,7 +87,7 @@ def test_only_lasting_load_counts(tmp_path):
         def get(self, _):
             return "cpu 0 0 0 0 0\n" + "".join(f"cpu{n} {work} 0 0 {idle} 0 0\n" for n, (work, idle) in ticks.items())
 
-    assert load.busy(Loaded(str(tmp_path)), frozenset(range(5))) == {2}
+    assert start.busy_cpus(Loaded(str(tmp_path)), frozenset(range(5))) == {2}
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_a_reused_pid_and_stray_files_claim_nothing(host, jobs):
 
 def test_a_second_claim_of_one_process_replaces_the_first(host):
     for _ in range(2):
-        assert start.claim(host, M32, M32.online, 1) == (((frozenset([0, 1]),), frozenset()), [])
+        assert start.claim(host, M32, M32.online, 1) == (((frozenset([0, 1]),), frozenset()), ())
     assert len(host.names(claims.FOLDER)) == 1
 
 
@@ -196,7 +196,7 @@ def test_a_full_folder_costs_no_job_its_claim(host, monkeypatch):
         real(target, path)
 
     monkeypatch.setattr(os, "symlink", symlink)
-    assert start.claim(host, M32, M32.online, 1)[1] == []
+    assert start.claim(host, M32, M32.online, 1)[1] == ()
     assert len(host.names(claims.FALLBACK)) == 1
 
 

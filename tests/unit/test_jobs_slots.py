@@ -56,17 +56,17 @@ def cores(tmp_path, monkeypatch):
     ],
 )
 def test_only_this_hosts_share_counts(cores, variables, expected):
-    assert cores(variables) == (expected, [])
+    assert cores(variables) == (expected, ())
 
 
 @pytest.mark.parametrize(("cpus", "pool"), [(8, "8-15"), (4, "8-15"), (4, "8,10,12,14"), (8, "8-31")])
 def test_a_job_that_slurm_confines_gets_its_cores_whatever_slurm_calls_a_cpu(cores, cpus, pool):
-    assert cores(f"SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE={cpus}", pool) == (4, [])
+    assert cores(f"SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE={cpus}", pool) == (4, ())
 
 
 def test_more_slots_than_cores_only_warn(cores):
     warning = "Grid Engine gave the job 32 cores on this host, but the limit here is 12 cores (CPUs 8-31)."
-    assert cores("NSLOTS=32", "8-31") == (12, [warning])
+    assert cores("NSLOTS=32", "8-31") == (12, (warning,))
 
 
 @pytest.mark.parametrize(

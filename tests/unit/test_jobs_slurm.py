@@ -8,7 +8,7 @@ from machines import EPYC_7702_TEXT, M32, epyc_tune, machine, without
 from test_jobs_pin import EPYC_9654, pin
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import slurm, slurm_conf
+from tuned_epyc.jobs import slurm_conf
 
 
 def test_slurm_reserves_housekeeping_by_abstract_id():
@@ -30,9 +30,9 @@ def test_slurm_is_not_told_of_memory_that_a_description_does_not_name():
 
 def test_slurm_refuses_what_a_node_line_cannot_say():
     with pytest.raises(UserError, match="count of threads"):
-        slurm.node_line(without(M32, [9]), "n1", "package", frozenset())
+        slurm_conf.node_line(without(M32, [9]), "n1", "package", frozenset())
     with pytest.raises(UserError, match="differ in size"):
-        slurm.node_line(machine(cores=[4, 2]), "n1", "l3cache", frozenset())
+        slurm_conf.node_line(machine(cores=[4, 2]), "n1", "l3cache", frozenset())
 
 
 @pytest.mark.parametrize(

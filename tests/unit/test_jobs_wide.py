@@ -106,7 +106,7 @@ def test_wide_ranks_are_equal_and_share_no_ccx():
         numbering = rng.choice(["apart", "adjacent", "alternate"])
         topology = machine(rng.randint(1, 2), rng.randint(1, 2), cores=sizes, numbering=numbering)
         pool = topology.online - rng.choice([frozenset(), topology.cores[0], topology.cores[-1]])
-        size, level = rng.choice([(8, None), (16, None), (None, rng.choice(layout.LEVELS))])
+        size, level = rng.choice([(8, None), (16, None), (None, rng.choice(list(spread.levels(EPYC_7702))))])
         request = Request(rng.choice([None, 2]), size, rng.random() < 0.5, level, rng.choice([None, None, 1, 2]))
         try:
             result = layout.make(topology, pool, request)
@@ -115,7 +115,7 @@ def test_wide_ranks_are_equal_and_share_no_ccx():
         made += 1
         assert result.cpus <= pool
         assert len(result.ranks) == (request.ranks or len(result.ranks))
-        assert {len(rank.seats) for rank in result.ranks} == {size or result.threads_per_rank}
+        assert {len(rank.places) for rank in result.ranks} == {size or result.threads_per_rank}
         assert set(Counter(ccx for rank in result.ranks for ccx in rank.ccxs).values()) == {1}
         if not request.ranks and not request.cores_per_l3 and result.cpus != pool:
             assert "idle" in " ".join(result.warnings)

@@ -137,7 +137,7 @@ def test_two_workloads_keep_their_ccxs_and_nodes_in_either_order(tmp_path, monke
     shell.enact("[a]\n[b]\nhugepages = 8M")
     for name in "abba":
         cpus, node = {"a": ("4,6", 0), "b": ("12,14", 1)}[name]
-        assert (shell(f"run --workload {name} -- true"), shell.policy) == (cpus, (memory.PREFERRED, {node}))
+        assert (shell(f"run --workload {name} -- true"), shell.policy) == (cpus, (memory.Mode.PREFERRED, {node}))
         assert shell.variables == {"EPYC_WORKLOAD": name, "EPYC_CPUS": cpus, "EPYC_HOUSEKEEPING": "0-3,8-11"}
     assert shell.read("/sys/devices/system/node/node1/hugepages/hugepages-2048kB/nr_hugepages") == "4"
 
@@ -174,7 +174,7 @@ def test_run_keeps_to_the_nodes_and_devices_that_it_is_given(tmp_path, monkeypat
     shell = Shell(
         tmp_path, monkeypatch, capsys, machine(nodes=4, ccxs=2, numbering="adjacent")._replace(devices=devices)
     )
-    assert (shell("run --node 3 -- true"), shell.policy) == ("48-55", (memory.PREFERRED, {3}))
+    assert (shell("run --node 3 -- true"), shell.policy) == ("48-55", (memory.Mode.PREFERRED, {3}))
     assert shell("run --near ib2 -- true") == "32-39"
     for words in ("--node 1,2", "--node 1 --node 2", "--near ib1 --near ib2"):
         assert shell(f"run --cores 16 {words} -- true") == "16-47"

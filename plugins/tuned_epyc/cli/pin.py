@@ -6,19 +6,21 @@ import argparse
 import math
 import os
 import sys
-from typing import List
+from typing import Iterator
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cli import node_line, options, ownership
+from tuned_epyc.cli import described, options, ownership
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import EXIT_OK, UserError, quoted
+from tuned_epyc.errors import EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launch, launchers, layout_report, openmp, openmpi, slurm, unowned
+from tuned_epyc.jobs import arguments, launchers, layout_report, openmp, slurm_conf, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
-from tuned_epyc.jobs.launch import Launch
+from tuned_epyc.jobs.launchers import Launch, Launcher
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
+from tuned_epyc.jobs.slurm_conf import SocketKind
+from tuned_epyc.jobs.spread import Level
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
@@ -27,9 +29,9 @@ EXAMPLE = """places=$(epyc-tune pin --cores-per-l3 2 --format omp) && eval "$pla
 launch=$(epyc-tune pin --threads-per-rank 4 --format openmpi) && eval "$launch" ./solver
 epyc-tune pin --ranks-per gpu --format appfile -- ./solver input.dat > appfile"""
 
-_FORMATS = ("text", "json", "cpulist", "omp", *launchers.NAMES, "rankfile", "appfile", "slurm")
-_TAKE_A_COMMAND = (*launchers.NAMES, "appfile")
-_TAKE_HOSTS = ("openmpi", "mpich", "intelmpi")
+_FORMATS = ("text", "json", "cpulist", "omp", *Launcher, "rankfile", "appfile", "slurm")
+_TAKE_A_COMMAND = (*Launcher, "appfile")
+_TAKE_HOSTS = (Launcher.OPEN_MPI, Launcher.MPICH, Launcher.INTEL_MPI)
 _ABOUT_A_JOB = ("cores_per_l3", "threads_per_rank", "ranks_per", "ranks", "smt", "near", "cpus")
 
 
@@ -37,18 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = arguments.positive
     parser.add_argument("--cores-per-l3", metavar="N", type=count, help="cores to use in each CCX (default: all)")
     parser.add_argument("--threads-per-rank", metavar="T", type=count, help="threads in each MPI rank (default: 1)")
-    parser.add_argument("--ranks-per", choices=(*layouts.LEVELS, "gpu"), help="one rank for each of these")
+    parser.add_argument("--ranks-per", choices=list(Level), help="one rank for each of these")
     parser.add_argument("--ranks", metavar="N", type=count, help="exactly this many ranks in all, spread evenly")
     parser.add_argument("--smt", action="store_true", help="a thread on each SMT sibling, not one on each core")
     arguments.add_near(parser)
     parser.add_argument("--cpus", metavar="LIST", help="only these CPUs, in kernel numbers")
     parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts, for an MPI's line (default: 1)")
     options.add_format(parser, *_FORMATS)
-    parser.add_argument(
-        "--slurm-socket",
-        choices=slurm.SOCKET_KINDS,
-        help="what Slurm counts as a socket (default: as in slurm.conf, else package)",
-    )
+    socket = "what Slurm counts as a socket (default: as in slurm.conf, else package)"
+    parser.add_argument("--slurm-socket", choices=list(SocketKind), help=socket)
     parser.add_argument("--slurm-per-node", action="store_true", help="set that on the node's line (Slurm 25.11)")
     options.add_plan(parser, "the active one, else hpc")
     arguments.add_command(parser, "the program, for " + ", ".join(_TAKE_A_COMMAND))
@@ -59,14 +58,14 @@ def run(args: argparse.Namespace) -> int:
     _check_options(args)
     plan = options.plan_in_force(args, profiles.HPC)
     if args.format == "slurm":
-        print(node_line.text(args, plan))
+        print(_node_line(args, plan))
         return EXIT_OK
-    if args.ranks_per == "gpu" and args.topology is None:
+    if args.ranks_per == Level.GPU and args.topology is None:
         # The drivers of GPUs and adapters often load after TuneD has made its plan.
         plan = plan._replace(topology=plan.topology._replace(devices=options.topology_from(args).devices))
     pool = _pool(args, plan)
     layout = layouts.make(plan.topology, pool.cpus, _request(args))
-    layout = layout._replace(warnings=layout.warnings + tuple(_warnings(args, plan, pool, layout)))
+    layout = layout._replace(warnings=Warnings(layout.warnings, _warnings(args, plan, pool, layout)))
     if args.format == "json":
         options.print_json(layout_report.to_json(layout))
     else:
@@ -91,31 +90,49 @@ def _check_command(args: argparse.Namespace) -> None:
 def _check_options(args: argparse.Namespace) -> None:
     if args.format == "slurm" and any(getattr(args, name) for name in _ABOUT_A_JOB):
         raise UserError("--format slurm describes the whole node, not a job", "To bind a job, use --format srun.")
-    if args.hosts and args.format == "srun":
+    if args.hosts and args.format == Launcher.SRUN:
         raise UserError("srun starts ranks on every node of the job", "Leave out --hosts, and give sbatch --nodes.")
     if args.hosts and args.format not in _TAKE_HOSTS:
         raise UserError(f"--format {args.format} describes one host", "Use --hosts with openmpi, mpich or intelmpi.")
     if (args.slurm_socket or args.slurm_per_node) and args.format != "slurm":
         raise UserError("--slurm-socket and --slurm-per-node apply only to the node line", "Add --format slurm.")
-    if args.ranks_per == "gpu" and args.format in ("cpulist", "omp", "rankfile"):
-        raise UserError(
-            f"--format {args.format} cannot give a rank its GPU", f"Use one of: {', '.join(_TAKE_A_COMMAND)}."
-        )
-    if args.format == "intelmpi" and (args.ranks or 0) % _hosts(args):
+    if args.ranks_per == Level.GPU and args.format in ("cpulist", "omp", "rankfile"):
+        fix = f"Use one of: {', '.join(_TAKE_A_COMMAND)}."
+        raise UserError(f"--format {args.format} cannot give a rank its GPU", fix)
+    if args.format == Launcher.INTEL_MPI and (args.ranks or 0) % _hosts(args):
         problem = "Intel MPI would not pin the ranks of a host that has fewer than the others"
         raise UserError(problem, f"Use a count of --hosts that divides {args.ranks}.")
-    if args.ranks_per == "gpu" and args.format == "intelmpi" and not arguments.command(args):
+    if args.ranks_per == Level.GPU and args.format == Launcher.INTEL_MPI and not arguments.command(args):
         raise UserError("Intel MPI's variables alone cannot give a rank its GPU", "Name your program after --.")
 
 
+def _node_line(args: argparse.Namespace, plan: Plan) -> str:
+    here = args.topology is None
+    name = os.uname().nodename.partition(".")[0] if here else "DEFAULT"
+    configured = slurm_conf.parameters(Host(), name) if here else slurm_conf.Parameters()
+    kind = SocketKind(args.slurm_socket or configured.socket)
+    # Slurm before 25.11 refuses a file with Parameters, so the line has it only if it had it before, or on request.
+    per_node = args.slurm_per_node or "_as_socket" in configured.node.lower()
+    parameters = slurm_conf.with_socket(configured.node, kind) if per_node else configured.node
+    counted = configured._replace(node=parameters).socket
+    if counted not in (kind, SocketKind.PACKAGE):
+        options.warn([f"With {counted}_as_socket in slurm.conf, slurmd will count other sockets. Take it out."])
+    # slurmd sees the caches that the kernel reports, not those of ccx_map.
+    topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
+    topology = described.without_made_up_memory(topology, args.topology)
+    return slurm_conf.node_line(topology, name, kind, plan.reserved, parameters)
+
+
 def _hosts(args: argparse.Namespace) -> int:
-    return allocation.nodes(os.environ) if args.format == "srun" else args.hosts or 1
+    return launchers.slurm_nodes(os.environ) if args.format == Launcher.SRUN else args.hosts or 1
 
 
 def _request(args: argparse.Namespace) -> Request:
     here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
     adapters = os.environ.get("UCX_NET_DEVICES", "")
-    return Request(args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per, here, adapters)
+    return Request(
+        args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per and Level(args.ranks_per), here, adapters
+    )
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
@@ -134,52 +151,47 @@ def _visible(pool: Pool, layout: Layout) -> CpuSet:
     return pool.cpuset.cpus if layout.cpus <= pool.cpuset.cpus else pool.cpuset.reachable
 
 
-def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> List[str]:
-    found = pools.warnings(pool, plan, layout.cpus, several_threads=layout.threads_per_rank > 1)
-    found += unowned.about_owners(pool)
+def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> Iterator[str]:
+    yield from pools.warnings(pool, plan, layout.cpus, several_threads=layout.threads_per_rank > 1)
+    yield from unowned.about_owners(pool)
     if not layout.cpus <= pool.cpuset.cpus:
-        found.append(
-            f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. "
-            "Start the job under `systemd-run --scope --slice=machine.slice`."
-        )
+        fix = "Start the job under `systemd-run --scope --slice=machine.slice`."
+        yield f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. {fix}"
     if args.format == "appfile" and not arguments.command(args):
-        found.append("The appfile starts ./a.out. Name your program after --.")
-    if args.format == "srun":
-        found += allocation.srun_warnings(os.environ, layout, _launch(args, plan, pool, layout))
+        yield "The appfile starts ./a.out. Name your program after --."
+    if args.format == Launcher.SRUN:
+        yield from launchers.srun_warnings(os.environ, layout, _launch(args, plan, pool, layout))
     if args.topology is None:
-        found += allocation.gpu_warnings(os.environ, layout)
+        yield from layouts.gpu_warnings(os.environ, layout)
     if args.ranks and args.ranks % _hosts(args):
         full, rest = divmod(args.ranks, len(layout.ranks))
-        shares = (
-            "some get one fewer"
-            if args.format == "srun"
-            else f"{len(layout.ranks)} each fill {units.count(full, 'host')} and leave {rest}"
-        )
-        found.append(f"{args.ranks} ranks do not divide among {_hosts(args)} hosts: {shares}.")
-    if args.format in _TAKE_HOSTS and not args.hosts:
-        found += allocation.one_host_warnings(os.environ)
-    return found
+        filling = f"{len(layout.ranks)} each fill {units.count(full, 'host')} and leave {rest}"
+        shares = "some get one fewer" if args.format == Launcher.SRUN else filling
+        yield f"{args.ranks} ranks do not divide among {_hosts(args)} hosts: {shares}."
+    nodes = launchers.slurm_nodes(os.environ)
+    if args.format in _TAKE_HOSTS and not args.hosts and nodes > 1:
+        yield f"The Slurm job has {nodes} nodes, but the ranks fill only one. Add --hosts {nodes}."
 
 
 def _launch(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> Launch:
     total = args.ranks or (args.hosts * len(layout.ranks) if args.hosts else None)
-    return launchers.line(args.format, layout, _visible(pool, layout), plan, total)
+    return launchers.line(Launcher(args.format), layout, _visible(pool, layout), plan, total)
 
 
 def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> str:
     command = arguments.command(args)
-    if args.format in launchers.NAMES:
+    if args.format in list(Launcher):
         start = _launch(args, plan, pool, layout)
-        if args.format == "intelmpi" and not command:
+        if args.format == Launcher.INTEL_MPI and not command:
             # Many programs that are built on Intel MPI start their own launcher, and need only the variables.
-            return f"# {start.note}: {launch.quote(start.words)} PROGRAM\n{launch.exports(start.variables)}"
-        return launch.command_line(start, command)
+            return f"# {start.caption}: {launchers.quote(start.words)} PROGRAM\n{launchers.exports(start.variables)}"
+        return launchers.command_line(start, command)
     writers = {
         "text": lambda: layout_report.to_text(layout, terminal.wants_colour(sys.stdout)),
         "cpulist": lambda: cpulist.to_text(layout.threads),
-        "omp": lambda: launch.exports(_openmp(args, pool, layout)),
-        "rankfile": lambda: openmpi.rankfile(layout, _visible(pool, layout)),
-        "appfile": lambda: openmpi.appfile(layout, command or ["./a.out"]),
+        "omp": lambda: launchers.exports(_openmp(args, pool, layout)),
+        "rankfile": lambda: launchers.rankfile(layout, _visible(pool, layout)),
+        "appfile": lambda: launchers.appfile(layout, command or ["./a.out"]),
     }
     return writers[args.format]()
 

@@ -12,7 +12,7 @@ from typing import FrozenSet, List, NoReturn, Optional, Tuple, Union
 from tuned_epyc import cpulist, units
 from tuned_epyc.cli import options
 from tuned_epyc.cpulist import union
-from tuned_epyc.errors import EXIT_OK, FAULTS, UserError, one_line, quoted
+from tuned_epyc.errors import EXIT_OK, FAULTS, NO_WARNINGS, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, slots, start, unowned
 from tuned_epyc.jobs import pool as pools
@@ -99,48 +99,48 @@ def _check_options(args: argparse.Namespace) -> None:
 def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:
     """Moves this process, unless this is a dry run. Returns where to, and the job's variables."""
     plan = options.plan_in_force(args, profiles.HPC)
-    return _on_free_cores(args, host, plan) if args.workload is None else _as_workload(args, host, plan)
+    if args.workload is None:
+        return _on_free_cores(args, host, plan)
+    placed, warnings = as_workload.enter(host, plan, args.workload, args.dry_run)
+    options.warn(warnings)
+    return f"{placed.name} on {terminal.printable(report.describe(placed))}", placed.variables(plan.housekeeping)
 
 
 def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
     pool = unowned.enter(
         host, plan, lambda found: _request(args, plan, found), shares_with_jobs=True, dry_run=args.dry_run
     )
-    pool, count, notes = _request(args, plan, pool)
-    choose = start.preview if args.dry_run else start.claim
-    chosen, warnings = choose(host, plan.topology, pool.cpus, count, pool.unclaimed)
-    options.warn(notes + warnings + pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1))
+    pool, count, about_count = _request(args, plan, pool)
+    chosen, about_claim = start.claim(host, plan.topology, pool.cpus, count, pool.unclaimed, args.dry_run)
+    about_pool = pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1)
+    options.warn(Warnings(about_count, about_claim, about_pool))
     if not args.dry_run:
         options.warn(_set_memory(args.memory or "local", plan.topology, chosen))
         host.set_affinity(0, chosen.cpus)
     return _description(plan.topology, chosen), openmp.on_places(chosen.cores, len(chosen.cores))
 
 
-def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Optional[int], List[str]]:
+def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Optional[int], Warnings]:
     """The part of the pool that the options allow, the count of cores, and any warnings."""
     try:
         pool = pools.near(pool, plan, args.near)
         pool = pool._replace(cpus=choice.on_nodes(plan.topology, pool.cpus, union(args.node)))
-        count, warnings = slots.cores(os.environ, plan.topology, pool.cpus) if args.cores == _AUTO else (args.cores, [])
+        count, warnings = args.cores, NO_WARNINGS
+        if count == _AUTO:
+            count, warnings = slots.cores(os.environ, plan.topology, pool.cpus)
         choice.check_fits(plan.topology, pool.cpus, count)
     except UserError as error:
         raise UserError(error.problem, " ".join([error.fix, *unowned.about_owners(pool)])) from None
     return pool, count, warnings
 
 
-def _as_workload(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
-    placed, warnings = (as_workload.preview if args.dry_run else as_workload.enter)(host, plan, args.workload)
-    options.warn(warnings)
-    return f"{placed.name} on {terminal.printable(report.describe(placed))}", placed.variables(plan.housekeeping)
-
-
-def _set_memory(name: str, topology: Topology, chosen: Choice) -> List[str]:
+def _set_memory(name: str, topology: Topology, chosen: Choice) -> Warnings:
     try:
         memory.apply(_POLICIES[name](topology, chosen.cpus))
     except OSError as error:
         # A container may forbid set_mempolicy. That matters only for interleaving: the default is local memory.
-        return [f"Cannot interleave the job's memory: {error.strerror}."] if name == "interleave" else []
-    return []
+        return Warnings(f"Cannot interleave the job's memory: {error.strerror}." if name == "interleave" else None)
+    return NO_WARNINGS
 
 
 def _description(topology: Topology, chosen: Choice) -> str:

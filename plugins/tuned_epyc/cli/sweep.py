@@ -6,17 +6,19 @@ import os
 import re
 import signal
 import sys
-from typing import List, Optional, Pattern
+from typing import Iterator, List, Optional, Pattern
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, quoted
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import allocation, arguments, launchers, openmp, sweep_report, trial, unowned
+from tuned_epyc.jobs import arguments, launchers, openmp, sweep_report, trial, unowned
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
+from tuned_epyc.jobs.launchers import Launcher
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
+from tuned_epyc.jobs.spread import Level
 from tuned_epyc.jobs.start import restore_locale
 from tuned_epyc.jobs.sweep_report import Sweep
 from tuned_epyc.jobs.trial import Reading, Setup
@@ -28,6 +30,7 @@ from tuned_epyc.render import terminal
 EXAMPLE = r"""epyc-tune sweep --pattern 'Triad:\s+(\S+)' -- ./stream
 epyc-tune sweep --launcher openmpi --cores-per-l3 2,4,8 --smt off -- ./solver input.dat"""
 
+_LEVELS = [level for level in Level if level != Level.GPU]
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 # How HPL, STREAM, the NAS benchmarks and HPCG say that a result is wrong, while they still exit with 0.
 # A count of zero failures is no such report.
@@ -43,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reject", metavar="REGEX", action="append", help="a line that matches fails the run (default: FAILED, ...)")
     add("--better", choices=("higher", "lower"), help="which is better (default: higher with --pattern, else lower)")
     add("--timeout", metavar="SECONDS", type=count, help="stop a run after this long, and count it as failed")
-    add("--launcher", choices=launchers.NAMES, help="start the program as MPI ranks")
+    add("--launcher", choices=list(Launcher), help="start the program as MPI ranks")
     add("--threads-per-rank", metavar="T", type=count, help="rank size, with --launcher (default: 1)")
-    add("--ranks-per", choices=layouts.LEVELS, help="one rank for each of these, with --launcher")
+    add("--ranks-per", choices=_LEVELS, help="one rank for each of these, with --launcher")
     options.add_format(parser, "text", "json")
     arguments.add_command(parser, "the program")
     parser.set_defaults(**arguments.THIS_MACHINE)
@@ -59,10 +62,7 @@ def run(args: argparse.Namespace) -> int:
     pool = unowned.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
     results = [Series(layout, []) for layout in _layouts(args, plan, pool)]
     setups = [_setup(args.launcher, plan, pool, series.layout, command) for series in results]
-    options.warn(unowned.about_owners(pool))
-    options.warn(
-        pools.warnings(pool, plan, pool.cpus, several_threads=True) + _launch_warnings(args, plan, pool, results)
-    )
+    options.warn(Warnings(_warnings(args, plan, pool, results)))
     interrupted = _measure(args, results, setups, reading)
     sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(args.pattern), results)
     if args.format == "json":
@@ -83,24 +83,21 @@ def _check_options(args: argparse.Namespace) -> None:
         problem = f"{'--ranks-per' if args.ranks_per else '--threads-per-rank'} needs MPI ranks"
         raise UserError(problem, "Add --launcher, or leave it out for an OpenMP program.")
     if args.threads_per_rank and args.ranks_per:
-        raise UserError(
-            "the sweep varies the threads of each rank that --ranks-per makes", "Leave out --threads-per-rank."
-        )
+        problem = "the sweep varies the threads of each rank that --ranks-per makes"
+        raise UserError(problem, "Leave out --threads-per-rank.")
 
 
-def _launch_warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> List[str]:
-    found = [f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings]
+def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> Iterator[str]:
+    yield from unowned.about_owners(pool)
+    yield from pools.warnings(pool, plan, pool.cpus, several_threads=True)
+    yield from (f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings)
     program = os.path.basename(arguments.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
-        found.append(
-            f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
-        )
-    if args.launcher == "srun":
+        yield f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
+    if args.launcher == Launcher.SRUN:
         for layout, _ in results:
-            found += allocation.srun_warnings(
-                os.environ, layout, launchers.line("srun", layout, pool.cpuset.cpus, plan)
-            )
-    return list(dict.fromkeys(found))
+            start = launchers.line(Launcher.SRUN, layout, pool.cpuset.cpus, plan)
+            yield from launchers.srun_warnings(os.environ, layout, start)
 
 
 def _reading(args: argparse.Namespace) -> Reading:
@@ -132,15 +129,16 @@ def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
     ways = {"both": [False, True] if siblings else [False], "off": [False], "on": [True]}[args.smt]
     limit = layouts.most_cores(topology, pool.cpus)
     counts = range(1, limit + 1) if args.cores_per_l3 is None else _counts(args.cores_per_l3)
-    requests = [Request(count, args.threads_per_rank, smt, args.ranks_per) for count in counts for smt in ways]
+    level = args.ranks_per and Level(args.ranks_per)
+    requests = [Request(count, args.threads_per_rank, smt, level) for count in counts for smt in ways]
     layouts.check_cores(requests[-1], limit)
     size, ccxs = args.threads_per_rank or 1, len(topology.ccxs_in(pool.cpus))
 
     def divides(request: Request) -> bool:
         """Ranks that fit in one L3 are never spread over several."""
         threads = topology.threads_per_core if request.smt else 1
-        seats = (request.cores_per_l3 or 0) * threads
-        return size % seats == 0 and size <= seats * ccxs if size > limit * threads else seats % size == 0
+        places = (request.cores_per_l3 or 0) * threads
+        return size % places == 0 and size <= places * ccxs if size > limit * threads else places % size == 0
 
     return [layouts.make(topology, pool.cpus, request) for request in list(filter(divides, requests)) or requests[-1:]]
 
@@ -155,7 +153,7 @@ def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, comm
     if launcher is None:
         places = [frozenset([cpu]) for cpu in layout.threads]
         return Setup(command, {**about_layout, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
-    start = launchers.line(launcher, layout, pool.cpuset.cpus, plan)
+    start = launchers.line(Launcher(launcher), layout, pool.cpuset.cpus, plan)
     return Setup([*arguments.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
 
 

@@ -1,12 +1,14 @@
 """Makes this process part of a workload, as a drop-in does for a service."""
 
 import os
-from typing import List, Tuple
+from typing import Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope, systemd
+from tuned_epyc.errors import UserError, Warnings
+from tuned_epyc.host import scope, systemd, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import claiming, memory
 from tuned_epyc.owners import claims, isolation, snapshot
@@ -16,14 +18,16 @@ from tuned_epyc.workloads import record, report
 from tuned_epyc.workloads.model import Placed, Placement
 
 
-def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
-    """Returns the workload and any warnings. It may start the command again, as scope.enter does."""
+def enter(host: Host, plan: Plan, name: str, dry_run: bool) -> Tuple[Placed, Warnings]:
+    """It may start the command again, as scope.enter does. A dry run changes nothing."""
     placed = _find(host, plan, name)
+    if dry_run:
+        return placed, _warnings(host, plan, placed)
     start_cpus = placed.start_cpus(plan.housekeeping - isolation.now(host) or plan.housekeeping)
     if placed.slice and isolation.has_partitions(host, plan):
         scope.enter_slice(host, placed.slice, *systemd.reclaim_first(name))
     scope.enter(host, placed.cpus | start_cpus)
-    warnings = _warnings(host, plan, placed)
+    warnings = list(_warnings(host, plan, placed))
     warnings += ["When its threads have started, run `sudo epyc-tune apply` to pin them."] if placed.threads else []
     try:
         claiming.take(host, claims.WORKLOAD, name)
@@ -31,25 +35,18 @@ def enter(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
         problem = f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
         warnings.append(f"{problem}, so verify will not know it.")
     try:
-        memory.apply(memory.Policy(memory.PREFERRED, frozenset([placed.node])))
+        memory.apply(memory.Policy(memory.Mode.PREFERRED, frozenset([placed.node])))
     except OSError as error:
         warnings.append(f"Cannot prefer the memory of node {placed.node}: {error.strerror}.")
     host.set_affinity(0, start_cpus)
-    return placed, warnings
+    return placed, Warnings(warnings)
 
 
-def preview(host: Host, plan: Plan, name: str) -> Tuple[Placed, List[str]]:
-    """Like `enter`, but changes nothing."""
-    placed = _find(host, plan, name)
-    return placed, _warnings(host, plan, placed)
-
-
-def _warnings(host: Host, plan: Plan, placed: Placed) -> List[str]:
-    found = [*isolation.first_boot_warning(host, plan), *report.about_balancing(plan, Placement([placed]))]
+def _warnings(host: Host, plan: Plan, placed: Placed) -> Warnings:
     others = {thread.task.pid for thread in snapshot.take(host, [placed]).threads} - {os.getpid()}
-    if others:
-        found.append(f"{placed.name} is already running, as pid {min(others)}, so the two share its CPUs.")
-    return found
+    running = f"{placed.name} is already running, as pid {min(others)}, so the two share its CPUs." if others else None
+    balancing = report.about_balancing(plan, Placement([placed]))
+    return Warnings(isolation.first_boot_warning(host, plan), balancing, running)
 
 
 def _find(host: Host, plan: Plan, name: str) -> Placed:

@@ -3,7 +3,6 @@
 from typing import Any, Dict, List
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.jobs import launch
 from tuned_epyc.jobs.layout import Layout, Rank
 from tuned_epyc.render import terminal, text
 from tuned_epyc.render.layout import Group
@@ -14,7 +13,7 @@ SCHEMA_VERSION = 1
 def to_text(layout: Layout, colour: bool) -> str:
     lines = text.cpu_map(layout.topology, [Group("ranks", "R", layout.cpus)], colour)
     ccxs = units.count(len(layout.topology.ccxs_in(layout.cpus)), "CCX")
-    lines += ["", terminal.paint(f"{launch.summary(layout)}, in {ccxs}", terminal.BOLD, colour), *_table(layout)]
+    lines += ["", terminal.paint(f"{layout.summary}, in {ccxs}", terminal.BOLD, colour), *_table(layout)]
     return "\n".join([*lines, "", "R is a core in use and . an unused one. For a launcher, choose a --format."])
 
 

@@ -1,6 +1,7 @@
 """A job's NUMA policy. We never use MPOL_BIND, which would let one full node get a long job killed."""
 
 import ctypes
+import enum
 import errno
 import os
 from typing import FrozenSet, NamedTuple
@@ -8,28 +9,35 @@ from typing import FrozenSet, NamedTuple
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.machine.model import Topology
 
-DEFAULT, PREFERRED, INTERLEAVE = 0, 1, 3
-
 # The C library has no wrapper for set_mempolicy.
 _SYSTEM_CALL = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}
 
 
+class Mode(enum.IntEnum):
+    """The kernel's MPOL_ numbers."""
+
+    DEFAULT = 0
+    PREFERRED = 1
+    INTERLEAVE = 3
+
+
 class Policy(NamedTuple):
-    mode: int
+    mode: Mode
     nodes: FrozenSet[int]
 
 
 def local(topology: Topology, cpus: CpuSet) -> Policy:
     """Prefers the job's node. A job on several nodes gets the kernel's default, which allocates on first touch."""
     nodes = _with_memory(topology, cpus)
-    return Policy(PREFERRED, nodes) if len(nodes) == len(topology.nodes_of(cpus)) == 1 else Policy(DEFAULT, frozenset())
+    is_one_node = len(nodes) == len(topology.nodes_of(cpus)) == 1
+    return Policy(Mode.PREFERRED, nodes) if is_one_node else Policy(Mode.DEFAULT, frozenset())
 
 
 def interleaved(topology: Topology, cpus: CpuSet) -> Policy:
     """Interleaves over the narrowest span that has several nodes: the job's CPUs, its sockets, or the machine."""
     spans = (cpus, union(socket for socket in topology.sockets if socket & cpus), topology.online)
     options = [_with_memory(topology, span) for span in spans]
-    return Policy(INTERLEAVE, next((nodes for nodes in options if len(nodes) > 1), options[-1]))
+    return Policy(Mode.INTERLEAVE, next((nodes for nodes in options if len(nodes) > 1), options[-1]))
 
 
 def _with_memory(topology: Topology, cpus: CpuSet) -> FrozenSet[int]:

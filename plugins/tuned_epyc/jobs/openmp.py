@@ -23,7 +23,7 @@ def _place(cpus: CpuSet) -> str:
 def place_per_rank(layout: Layout) -> Variables:
     """In ranks that are wider than an L3 each thread gets a place, so that it cannot move to another cache."""
     is_wide = any(len(rank.ccxs) > 1 for rank in layout.ranks)
-    return on_places(layout.seats if is_wide else [rank.cpus for rank in layout.ranks], len(layout.threads))
+    return on_places(layout.places if is_wide else [rank.cpus for rank in layout.ranks], len(layout.threads))
 
 
 def place_per_l3(layout: Layout) -> Variables:

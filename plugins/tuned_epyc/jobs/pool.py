@@ -1,11 +1,11 @@
 """The CPUs that jobs may be placed on."""
 
 import os
-from typing import List, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings
 from tuned_epyc.host import cgroups, scope
 from tuned_epyc.host.scope import Cpuset
 from tuned_epyc.host.system import Host
@@ -20,7 +20,7 @@ class Pool(NamedTuple):
     cpuset: Cpuset
     unbalanced: CpuSet  # The CPUs over which the kernel does not spread threads.
     owners: Sequence[Owner] = ()  # The owners whose cores have been left out.
-    notes: Sequence[str] = ()
+    warnings: Warnings = NO_WARNINGS
     unclaimed: Sequence[CpuSet] = ()  # The cores of ordinary users' pinned tasks, which `run` shares as a job's.
 
 
@@ -74,8 +74,8 @@ def near(pool: Pool, plan: Plan, names: Sequence[str]) -> Pool:
     return pool._replace(cpus=pool.cpus & union(local.values())) if names else pool
 
 
-def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> List[str]:
-    found = list(pool.notes)
+def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> Warnings:
+    found = list(pool.warnings)
     housekeeping = used & plan.reserved
     if housekeeping:
         found.append(f"CPUs {cpulist.to_text(housekeeping)} are housekeeping CPUs, which the system uses too.")
@@ -86,4 +86,4 @@ def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> Lis
             f"({cause}): threads that share a mask pile up on one CPU. "
             "Bind each thread, or set load_balance = true."
         )
-    return found
+    return Warnings(found)

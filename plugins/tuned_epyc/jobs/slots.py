@@ -6,7 +6,7 @@ from typing import List, Mapping, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
 from tuned_epyc.machine.model import Topology
 
 Environment = Mapping[str, str]
@@ -14,14 +14,14 @@ Environment = Mapping[str, str]
 _FIX = "Give the count yourself, as in --cores 4."
 
 
-def cores(environment: Environment, topology: Topology, pool: CpuSet) -> Tuple[int, List[str]]:
-    """Returns the count and any warnings. Too many slots are no error, since a host may have one for each thread."""
+def cores(environment: Environment, topology: Topology, pool: CpuSet) -> Tuple[int, Warnings]:
+    """Too many slots are no error, since a host may have one for each thread."""
     limit = len(topology.cores_in(pool))
     system, wanted = _wanted(environment, topology, limit)
     if wanted <= limit:
-        return wanted, []
-    room = f"{units.count(limit, 'core')} (CPUs {cpulist.to_text(pool)})"
-    return limit, [f"{system} gave the job {wanted} cores on this host, but the limit here is {room}."]
+        return wanted, NO_WARNINGS
+    allowed = f"{units.count(limit, 'core')} (CPUs {cpulist.to_text(pool)})"
+    return limit, Warnings(f"{system} gave the job {wanted} cores on this host, but the limit here is {allowed}.")
 
 
 def _wanted(environment: Environment, topology: Topology, limit: int) -> Tuple[str, int]:

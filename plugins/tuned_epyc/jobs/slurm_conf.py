@@ -1,13 +1,25 @@
-"""Reads from slurm.conf what slurmd counts as a socket on one node."""
+"""A node's line in slurm.conf: reads what slurmd counts as a socket there, and writes a new line."""
 
 import os
 import re
 from typing import Dict, Iterator, NamedTuple, Optional
 
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.machine.model import CpuSets, Topology, in_order
+from tuned_epyc.units import MIB
+from tuned_epyc.words import Word
 
 _CONFIGLESS = "/run/slurm/conf/slurm.conf"  # In configless mode, slurmd keeps the controller's file here.
 _INCLUDE_DEPTH = 5
+
+
+class SocketKind(Word):
+    PACKAGE = "package"
+    L3 = "l3cache"
+    NODE = "numa_node"
 
 
 class Parameters(NamedTuple):
@@ -15,10 +27,10 @@ class Parameters(NamedTuple):
     node: str = ""  # Parameters on the node's own line, which Slurm has from 25.11.
 
     @property
-    def socket(self) -> str:
+    def socket(self) -> SocketKind:
         """If both kinds are set, slurmd takes the L3."""
         text = ",".join(self).lower()
-        return next((kind for kind in ("l3cache", "numa_node") if f"{kind}_as_socket" in text), "package")
+        return next((kind for kind in SocketKind if f"{kind}_as_socket" in text), SocketKind.PACKAGE)
 
 
 def parameters(host: Host, name: str) -> Parameters:
@@ -60,3 +72,38 @@ def _in_ranges(ranges: str, digits: str) -> bool:
         int(low) <= number <= int(high or low) and digits == str(number).zfill(len(low))
         for low, high in re.findall(r"([0-9]+)(?:-([0-9]+))?", ranges)
     )
+
+
+def node_line(topology: Topology, name: str, socket_kind: SocketKind, reserved: CpuSet, parameters: str = "") -> str:
+    nodes = in_order(node.cpus for node in topology.nodes)
+    sockets = {SocketKind.L3: topology.ccxs, SocketKind.NODE: nodes}.get(socket_kind, topology.sockets)
+    _check_even(topology, sockets, socket_kind)
+    memory = sum(node.memory or 0 for node in topology.nodes) // MIB
+    fields = {
+        "NodeName": name,
+        "CPUs": len(topology.online),
+        "Boards": 1,
+        "SocketsPerBoard": len(sockets),
+        "CoresPerSocket": len(topology.cores) // len(sockets),
+        "ThreadsPerCore": topology.threads_per_core,
+        "RealMemory": memory,
+        # Slurm's abstract ids count threads in hwloc's order.
+        "CpuSpecList": cpulist.to_text(index for index, cpu in enumerate(topology.logical_order) if cpu in reserved),
+        "Parameters": parameters,
+    }
+    return " ".join(f"{key}={value}" for key, value in fields.items() if value)
+
+
+def with_socket(parameters: str, kind: SocketKind) -> str:
+    """A node's Parameters, with this kind of socket in place of any other."""
+    others = [word for word in parameters.split(",") if word and not word.lower().endswith("_as_socket")]
+    return ",".join(others + ([] if kind == SocketKind.PACKAGE else [f"{kind}_as_socket"]))
+
+
+def _check_even(topology: Topology, sockets: CpuSets, kind: SocketKind) -> None:
+    if len(set(map(len, topology.cores))) > 1:
+        problem = "the cores differ in their count of threads, which a Slurm node line cannot describe"
+        raise UserError(problem, "Bring every CPU online, or turn SMT off.")
+    if len(set(map(len, sockets))) > 1:
+        problem = f"with a socket for each {kind} the sockets differ in size, which a Slurm node line cannot describe"
+        raise UserError(problem, "Bring every CPU online, or choose another --slurm-socket.")

@@ -5,14 +5,25 @@ from typing import Callable, Dict, List, Sequence, TypeVar
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import CpuSets, Topology, in_order, index_of
+from tuned_epyc.words import Word
 
 T = TypeVar("T")
 
 
-def levels(topology: Topology) -> Dict[str, CpuSets]:
-    """The parts of the machine by the names that --ranks-per takes, narrowest first."""
+class Level(Word):
+    """What --ranks-per takes."""
+
+    L3 = "l3"
+    DIE = "die"
+    NODE = "node"
+    SOCKET = "socket"
+    GPU = "gpu"
+
+
+def levels(topology: Topology) -> Dict[Level, CpuSets]:
+    """The parts of the machine, narrowest first."""
     nodes = in_order(node.cpus for node in topology.nodes)
-    return {"l3": topology.ccxs, "die": dies.of(topology), "node": nodes, "socket": topology.sockets}
+    return {Level.L3: topology.ccxs, Level.DIE: dies.of(topology), Level.NODE: nodes, Level.SOCKET: topology.sockets}
 
 
 def strided(items: Sequence[T], count: int) -> List[T]:

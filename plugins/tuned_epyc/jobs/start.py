@@ -2,50 +2,73 @@
 
 import os
 import signal
-from typing import List, NoReturn, Optional, Sequence, Tuple
+from typing import Dict, NoReturn, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import choice, claiming, load
+from tuned_epyc.jobs import choice
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
 
+# A CPU must be busy in both samples. Other jobs that are just starting can fill the short sample, but not the long one.
+_SAMPLE_SECONDS = (0.1, 0.5)
+
 
 def claim(
-    host: Host, topology: Topology, pool: CpuSet, count: Optional[int], unclaimed: Sequence[CpuSet] = ()
-) -> Tuple[Choice, List[str]]:
-    """Returns the chosen cores and any warnings. Measures the load before locking, to hold the lock only briefly.
+    host: Host,
+    topology: Topology,
+    pool: CpuSet,
+    count: Optional[int],
+    unclaimed: Sequence[CpuSet] = (),
+    dry_run: bool = False,
+) -> Tuple[Choice, Warnings]:
+    """Chooses the job's cores. `unclaimed` has the CPUs of other work that counts as a job does.
 
-    `unclaimed` has the CPUs of other work that counts as a job does.
+    The load is measured before locking, to hold the lock only briefly. A dry run takes no lock and no claim.
     """
-    busy = load.busy(host, pool - union([*unclaimed, *claims.held(host)]))
-    try:
-        with claiming.locked(host) as alone:
-            chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
-            claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
-        warnings = [] if alone else ["Another process keeps the claims locked, so jobs may share cores."]
-    except OSError as error:
-        chosen = choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
-        warnings = [f"Cannot record the claim in {claims.folder(host)} ({error.strerror}), so jobs may share cores."]
-    return chosen, warnings + _sharing(chosen)
+    busy = busy_cpus(host, pool - union([*unclaimed, *claims.held(host)]))
 
+    def choose() -> Choice:
+        return choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
 
-def preview(
-    host: Host, topology: Topology, pool: CpuSet, count: Optional[int], unclaimed: Sequence[CpuSet] = ()
-) -> Tuple[Choice, List[str]]:
-    """What `claim` would return now. It takes no lock and no claim."""
-    held = [*unclaimed, *claims.held(host)]
-    chosen = choice.choose(topology, pool, count, held, load.busy(host, pool - union(held)))
-    return chosen, _sharing(chosen)
-
-
-def _sharing(chosen: Choice) -> List[str]:
+    if dry_run:
+        chosen, problem = choose(), ""
+    else:
+        try:
+            with claiming.locked(host) as alone:
+                chosen, problem = choose(), "" if alone else "Another process keeps the claiming.locked"
+                claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
+        except OSError as error:
+            folders = f"{claims.FOLDER} or {claims.FALLBACK}"
+            chosen, problem = choose(), f"Cannot record the claim in {folders} ({error.strerror})"
     shared = cpulist.to_text(chosen.shared)
-    return [f"Too few cores are free: the job shares CPUs {shared} with others."] if shared else []
+    sharing = shared and f"Too few cores are free: the job shares CPUs {shared} with others."
+    return chosen, Warnings(problem and f"{problem}, so jobs may share cores.", sharing)
+
+
+def busy_cpus(host: Host, cpus: CpuSet) -> CpuSet:
+    """Those of the CPUs that work for longer than they idle, in each of the samples."""
+    for seconds in _SAMPLE_SECONDS:
+        if cpus:
+            before = _work_less_idle(host)
+            host.sleep(seconds)
+            cpus &= {cpu for cpu, ticks in _work_less_idle(host).items() if ticks > before.get(cpu, ticks)}
+    return cpus
+
+
+def _work_less_idle(host: Host) -> Dict[int, int]:
+    """For each CPU, the ticks that it has worked since boot, less the ticks that it has idled."""
+    found = {}
+    for name, *values in map(str.split, (host.get("/proc/stat") or "").splitlines()):
+        if name.startswith("cpu") and name != "cpu":
+            user, nice, system, idle, iowait = map(int, values[:5])
+            found[int(name[3:])] = user + nice + system - idle - iowait
+    return found
 
 
 def restore_locale(host: Host) -> None:

@@ -4,7 +4,7 @@ import os
 from typing import Callable, List, Sequence
 
 from tuned_epyc import cpulist
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs.pool import Pool, of_caller
@@ -41,8 +41,8 @@ def for_now(host: Host, pool: Pool, plan: Plan) -> Pool:
     waiting = f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot"
     if unready == pool.cpus:
         raise UserError(f"{waiting}, and there are no others", "Reboot.")
-    notes = [f"{waiting}, so they are left out."] if unready else isolation.first_boot_warning(host, plan)
-    return pool._replace(cpus=pool.cpus - unready, notes=[*pool.notes, *notes])
+    warnings = f"{waiting}, so they are left out." if unready else isolation.first_boot_warning(host, plan)
+    return pool._replace(cpus=pool.cpus - unready, warnings=Warnings(pool.warnings, warnings))
 
 
 def without(pool: Pool, owners: Sequence[Owner]) -> Pool:
@@ -70,5 +70,5 @@ def not_callers(owners: Sequence[Owner]) -> List[Owner]:
     return [owner for owner in owners if not is_callers(owner)]
 
 
-def about_owners(pool: Pool) -> List[str]:
-    return [f"Left alone: {table.holding(pool.owners, table.held(pool.owners))}."] if pool.owners else []
+def about_owners(pool: Pool) -> Warnings:
+    return Warnings(f"Left alone: {table.holding(pool.owners, table.held(pool.owners))}." if pool.owners else None)

@@ -22,9 +22,7 @@ class _Score(NamedTuple):
 
 def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     """Returns a claim for each request, in the same order. Raises UserError if the guests do not all fit."""
-    queue = sorted(
-        requests, key=lambda request: (not _is_constrained(request), -pool.cores_for(request), -request.memory)
-    )
+    queue = sorted(requests, key=lambda each: (not _is_restricted(each), -pool.cores_for(each), -each.memory))
     claims = _dedicated(pool, [request for request in queue if not request.wishes.is_shared])
     # A shared guest may take every free core of a node, so shared guests come after all others.
     left = pool.after(claims)
@@ -34,7 +32,7 @@ def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     return _in_request_order(claims, requests)
 
 
-def _is_constrained(request: Request) -> bool:
+def _is_restricted(request: Request) -> bool:
     return bool(request.devices or request.wishes.node or request.wishes.exclusive_l3)
 
 
