@@ -82,7 +82,7 @@ def test_a_claim_outlasts_a_logout_and_holds_under_hidepid(guest, old_job):
     stop(guest, old_job)
 
 
-def test_a_full_folder_leaves_run_its_room_and_jobs_still_keep_apart(guest, old_job):
+def test_a_full_folder_leaves_run_its_room_and_a_job_starts_with_a_warning(guest, old_job):
     def used():
         return [int(number) for number in out(guest, "df --output=iused,used /run | tail -1").split()]
 
@@ -90,11 +90,12 @@ def test_a_full_folder_leaves_run_its_room_and_jobs_still_keep_apart(guest, old_
     assert guest.run("runuser -u ann -- python3 -", input=FILL).stdout == "No space left on device\n" * 2
     assert all(after - earlier < 200 for earlier, after in zip(before, used()))
     guest.run("systemctl daemon-reload")
+    assert "No space left on device" in as_user(guest, "bob", "epyc-tune run -- true").stderr
+    guest.run(f"find {FOLDER} -type f -delete")
     jobs = [start(guest, user, "epyc-tune run --") for user in ("bob", "bob", "root")]
     assert len({steps.affinity(guest, pid) for pid in jobs}) == 3
     assert [kind for kind, _ in owners(guest)] == ["job"] * 3
     stop(guest, *jobs)
-    guest.run(f"find {FOLDER} -type f -delete")
 
 
 def test_a_claim_for_pid_1_counts_for_nothing(guest, old_job):

@@ -13,8 +13,8 @@ from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import cgroups
 from tuned_epyc.jitter import preflight
-from tuned_epyc.jobs import unowned
-from tuned_epyc.owners import loans, table, this_host
+from tuned_epyc.jobs import pool
+from tuned_epyc.owners import loans, table
 from tuned_epyc.reconciler import lending, life_cycle
 from tuned_epyc.reconciler.concerns import pins
 from tuned_epyc.status import report, survey
@@ -270,7 +270,7 @@ def test_going_back_to_isolation_boot_ends_loans_and_warns_until_the_reboot(host
     lending.lend(host, [])
     activate(host, PROFILE, "")
     assert (cgroups.partitions(host), host.exists(loans.PATH)) == ({}, False)
-    assert this_host.NOT_YET in life_cycle.apply(host).notes
+    assert any("No CPU is isolated until the next boot" in note for note in life_cycle.apply(host).notes)
 
 
 def test_leaving_gives_every_cpu_back(host):
@@ -308,8 +308,8 @@ def pool_for(host, monkeypatch, cgroup, mask):
     host.put("/proc/self/cgroup", "0::" + cgroup)
     host.put(f"{cgroups.MOUNT}/{cgroups.top_of(cgroup)}/cpuset.cpus.effective", mask)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpulist.parse(mask))
-    monkeypatch.setattr(unowned.scope, "enter", lambda *_: None)
-    return cpulist.to_text(unowned.enter(host, published.read_plan(host), lambda _: None, True).cpus)
+    monkeypatch.setattr(pool.scope, "enter", lambda *_: None)
+    return cpulist.to_text(pool.enter(host, published.read_plan(host), lambda _: None, True).cpus)
 
 
 def test_jobs_keep_off_a_loan_unless_they_are_batch_work(host, monkeypatch):

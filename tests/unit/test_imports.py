@@ -1,6 +1,7 @@
 """Imports point one way: a part of the library uses only the parts below it."""
 
 import ast
+import re
 from pathlib import Path
 
 import graphlib
@@ -78,6 +79,12 @@ def test_what_runs_in_tuned_is_imported_at_once():
     ]
     assert "machine.hwloc" in loaded
     assert [module for module, node in late if imports(ast.unparse(node))] == []
+
+
+def test_the_owners_layer_only_reads():
+    changing = r"host\.(write|save|provide|replace|edit|remove|set_|run\b)|os\.(symlink|unlink|open)"
+    sources = {name: path.read_text() for name, path in MODULES.items() if name.startswith("owners.")}
+    assert sources and [name for name, text in sources.items() if re.search(changing, text)] == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from machines import EPYC_7702, GUEST, M32, ROOT, SCRIPT, epyc_tune, machine
 from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, memory, start
+from tuned_epyc.jobs import choice, claiming, memory, start
 from tuned_epyc.owners import claims
 
 NPS2 = machine(sockets=2, nodes=2, ccxs=2, cores=4, threads=1)
@@ -93,7 +93,7 @@ def test_only_lasting_load_counts(tmp_path):
 @pytest.fixture
 def host(tmp_path):
     """A host with real processes, no load, and a private folder of claims."""
-    for folder in (claims.FOLDER, claims.FALLBACK):
+    for folder in (claims.FOLDER, claims.WITHOUT_PACKAGE):
         os.makedirs(f"{tmp_path}{folder}")
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/self").symlink_to("/proc/self")
@@ -104,9 +104,8 @@ JOB = """
 import os, sys
 from machines import M32
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import start
-from tuned_epyc.owners import claims
-claims.LOCK_SECONDS = 600
+from tuned_epyc.jobs import claiming, start
+claiming.LOCK_SECONDS = 600
 print(flush=True)
 input()
 print(min(start.claim(Host(sys.argv[1]), M32, M32.online, 1)[0].cpus), flush=True)
@@ -164,7 +163,7 @@ def test_a_reused_pid_and_stray_files_claim_nothing(host, jobs):
     os.mkfifo(f"{folder}/{name}")
     os.symlink("8", f"{folder}/epyc-tune-claim.1.1.1")
     assert claims.held(host) == []
-    claims.take(host, frozenset([3]))
+    claiming.take(host, claims.JOB, "3")
     assert [found for found in host.names(claims.FOLDER) if f".{os.getpid()}." not in found] == [
         "epyc-tune-claim.1.1.1",
         name,
@@ -177,38 +176,29 @@ def test_a_second_claim_of_one_process_replaces_the_first(host):
     assert len(host.names(claims.FOLDER)) == 1
 
 
-def test_a_job_that_started_without_the_packages_folder_counts_until_it_ends(host, jobs):
+def test_without_the_package_jobs_still_keep_apart(host, jobs):
     os.rmdir(host.path(claims.FOLDER))
-    earlier = jobs(1)[0]
-    assert len(host.names("/dev/shm")) == 1
-    os.mkdir(host.path(claims.FOLDER))
-    assert list(jobs(1)) == [8]
-    earlier.kill()
-    earlier.wait()
-    assert list(jobs(1)) == [0]
-    assert (len(host.names("/dev/shm")), len(host.names(claims.FOLDER))) == (0, 2)
+    assert sorted(jobs(2)) == [0, 8]
+    assert len(host.names("/dev/shm")) == 2
 
 
-def test_a_full_folder_costs_no_job_its_claim(host, monkeypatch):
-    def symlink(target, path, real=os.symlink):
-        if claims.FOLDER in path:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        real(target, path)
+def test_a_full_folder_only_warns(host, monkeypatch):
+    def symlink(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "symlink", symlink)
-    assert start.claim(host, M32, M32.online, 1)[1] == ()
-    assert len(host.names(claims.FALLBACK)) == 1
+    chosen, (warning,) = start.claim(host, M32, M32.online, 1)
+    assert chosen.cpus == {0, 1} and f"{claims.FOLDER} (No space left on device)" in warning
 
 
-@pytest.mark.parametrize("folder", ["/dev/shm", claims.FOLDER])
-def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch, folder):
-    monkeypatch.setattr(claims, "LOCK_SECONDS", 0.05)
-    holder = os.open(host.path(folder), os.O_RDONLY)
+def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
+    monkeypatch.setattr(claiming, "LOCK_SECONDS", 0.05)
+    holder = os.open(host.path(claims.FOLDER), os.O_RDONLY)
     fcntl.flock(holder, fcntl.LOCK_EX)
     assert "locked" in start.claim(host, M32, M32.online, 1)[1][0]
     os.close(holder)
     monkeypatch.setattr(claims, "FOLDER", "/absent")
-    monkeypatch.setattr(claims, "FALLBACK", "/absent-too")
+    monkeypatch.setattr(claims, "WITHOUT_PACKAGE", "/absent-too")
     assert "Cannot record" in start.claim(host, M32, M32.online, 1)[1][0]
 
 
@@ -216,7 +206,7 @@ LAUNCHER = """
 import runpy, sys
 sys.path.insert(0, {library!r})
 from tuned_epyc.owners import claims
-claims.FOLDER, claims.FALLBACK = {folder!r}, "/absent"
+claims.FOLDER, claims.WITHOUT_PACKAGE = {folder!r}, "/absent"
 runpy.run_path({script!r}, run_name="__main__")
 """
 
@@ -233,7 +223,7 @@ def epyc_run(tmp_path):
 def test_these_tests_leave_no_claim_in_the_real_folder(epyc_run, tmp_path):
     pid = int(epyc_run("--", "sh", "-c", "echo $$").stdout)
     claim = f"epyc-tune-claim.*.{pid}.*"
-    assert fnmatch.filter(Host().names(claims.FOLDER) + Host().names(claims.FALLBACK), claim) == []
+    assert fnmatch.filter(Host().names(claims.FOLDER) + Host().names(claims.WITHOUT_PACKAGE), claim) == []
     assert len(fnmatch.filter(os.listdir(tmp_path / "claims"), claim)) == 1
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from fake_host import FakeHost
-from machines import GUEST, M32, machine, plan_for
+from machines import GUEST, M32, epyc_tune, machine, plan_for
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import main, options, ownership, pin, run, status, sweep, vm
@@ -18,8 +18,9 @@ from tuned_epyc.hypervisors import libvirt_daemon
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import memory, start
 from tuned_epyc.machine.model import Device
-from tuned_epyc.owners import claims, loans, members, table
-from tuned_epyc.reconciler import lending
+from tuned_epyc.owners import claims, isolation, loans, snapshot, table
+from tuned_epyc.reconciler import concerns, lending
+from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.workloads import file, record
 
 VCPU = "/machine.slice/machine-qemu\\x2d3\\x2dweb\\x2d1.scope/libvirt/vcpu0"
@@ -269,7 +270,7 @@ def test_a_program_run_as_a_workload_is_known_with_its_children(shell):
     assert shell.mask_of(650) == "8"
     assert shell("run --workload feed -- true") == "0-7" and "already running, as pid 650" in shell.said
     shell.makers = dict.fromkeys(shell.makers, ANN)
-    assert members.processes(shell, record.read(shell), []) == {}, "a claim for another user's process is ignored"
+    assert snapshot.take(shell, record.read(shell)).threads == [], "a claim for another user's process is ignored"
 
 
 def test_beside_the_running_service_a_users_program_gets_none_of_its_cores(shell):
@@ -385,6 +386,68 @@ def test_the_runuser_of_our_sudo_line_owns_nothing(shell):
     shell.add_task(700, "simv", mask="8-9", parent=699)
     shell.claim(700, "8-9")
     assert shell("cpus free") == "10-31"
+
+
+@pytest.mark.parametrize("user", [0, ANN])
+def test_a_task_that_only_calls_itself_runuser_owns_its_cores(shell, user):
+    shell.add_users_task(699, "runuser", "8-15", user)
+    if user:
+        shell.add_users_task(700, "simv", "0-7")
+        shell.change_task(700, parent=699)
+        shell.claim(700, "0-1")
+    assert shell("cpus free") == "16-31"
+
+
+def shut_off(name, cpus):
+    pins = "".join(f"<vcpupin vcpu='{n}' cpuset='{cpu}'/>" for n, cpu in enumerate(cpus))
+    size = f"<memory unit='GiB'>1</memory><vcpu>{len(cpus)}</vcpu>"
+    return f"<domain type='kvm'><name>{name}</name>{size}<cputune>{pins}</cputune></domain>"
+
+
+def test_every_placer_keeps_off_a_guest_that_is_shut_off_and_none_asks_libvirt(shell, monkeypatch):
+    monkeypatch.setattr(libvirt_daemon, "domains", lambda _: pytest.fail("libvirt was asked"))
+    shell.put("/etc/libvirt/qemu/db.xml", shut_off("db", [8, 9]))
+    shell.put("/etc/libvirt/qemu/damaged.xml", "<domain")
+    assert shell.owners() == [("guest", "8-9")] and shell("cpus free") == "10-31"
+    assert shell("pin --smt --format cpulist") == "10-31"
+    assert shell("run --dry-run").endswith("16-23")
+    shell.enact("[feed]\ncores = 1")
+    assert record.read(shell)[0].held == set(range(16, 24))
+
+
+def test_a_workload_takes_the_cores_of_a_shut_off_guest_only_if_nothing_else_fits(shell):
+    shell.put("/etc/libvirt/qemu/db.xml", shut_off("db", [8, 16, 24]))
+    shell.put(file.PATH, "[feed]")
+    outcome = shell.apply(shell.plan)
+    assert outcome.failures == [] and "The cores of feed are in use by the guest db on CPUs 8-9." in outcome.notes
+
+
+@pytest.mark.parametrize("command", ["status", "plan", "cpus feed"])
+def test_on_another_machine_a_workload_avoids_the_existing_guests(tmp_path, command):
+    (tmp_path / "w.conf").write_text("[feed]\ncores = 1")
+    given = [
+        "--topology",
+        "pack:1 [numa] l3:4 core:4 pu:2",
+        "--profile",
+        "lowlatency",
+        "--workloads",
+        tmp_path / "w.conf",
+    ]
+    if command != "cpus feed":
+        given += ["--format", "json"]
+    (tmp_path / "db.xml").write_text(shut_off("db", [8, 9]))
+    printed = epyc_tune(*command.split(), *map(str, given), "--existing", str(tmp_path / "db.xml")).stdout
+    found = printed.strip() if command == "cpus feed" else json.loads(printed)
+    if command != "cpus feed":
+        found = found["owners" if command == "status" else "workloads"][0]["cpus"]
+    assert found == "16"
+
+
+def test_every_reader_has_the_same_idea_of_what_is_isolated_now(shell):
+    shell.put(CPU_FOLDER + "/isolated", "")
+    shell.put("/proc/cmdline", "ro isolcpus=managed_irq,4-31,99")
+    context = concerns.context(shell, shell.plan, Journal(shell))
+    assert isolation.now(shell) == preflight.isolated(shell) == M32.online - context.targets == set(range(4, 32))
 
 
 def test_status_and_cpus_warn_of_an_edit_and_of_a_refused_file(shell):

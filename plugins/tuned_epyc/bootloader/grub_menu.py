@@ -168,6 +168,7 @@ def top_menu(files: Files, commands: List[Command], path: str) -> Menu:
 
 
 def default_entry(menu: Menu) -> Entry:
+    """On SUSE's Btrfs, GRUB keeps an entry that was chosen for one boot outside any file, so this cannot see it."""
     installed = menu.variables.get(grub_config.NAME, "").split()
     # A > leads into a submenu, and >> is a > in a title.
     names = re.split("(?<!>)>(?!>)", menu.variables.get("default", ""))

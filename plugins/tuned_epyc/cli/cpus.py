@@ -6,7 +6,7 @@ from typing import List
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options, ownership
-from tuned_epyc.errors import EXIT_OK, UserError, quoted, suggest
+from tuned_epyc.errors import EXIT_OK, UserError, Warnings, quoted, suggest
 from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.telecom import dpdk
@@ -28,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plan = options.plan_in_force(args, profiles.LOWLATENCY)
-    warnings: List[str] = ownership.about_inactive(args, plan)
-    workloads = ownership.next_placement(args, plan, warnings).workloads
+    given = ownership.existing(args, plan.topology)
+    decision = ownership.decision(args, plan, given)
+    workloads = decision.placement.workloads
+    warnings = Warnings(ownership.about_inactive(args, plan), decision.about_refusal)
     known = {"housekeeping": plan.housekeeping, "isolated": plan.isolated, **{w.name: w.cpus for w in workloads}}
     if args.name == "free":
-        cpus = table.free(plan, ownership.owners(args, plan, workloads))
+        cpus = table.free(plan, ownership.everyone(args, plan, workloads, given))
     elif args.name in known:
         cpus = known[args.name]
     else:
@@ -40,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"there is no workload {quoted(args.name)}", suggest(args.name, [*known, "free"]))
     if args.format in _FOR_PROGRAMS:
         text, about_text = _FOR_PROGRAMS[args.format](plan, _workload(args, workloads))
-        warnings += about_text
+        warnings = Warnings(warnings, about_text)
     else:
         text = cpulist.to_mask(cpus) if args.format == "mask" else cpulist.to_text(cpus)
     print(text)

@@ -31,7 +31,7 @@ def add_topology(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
-    """Adds --topology, --profile, --config, --set and --workloads. `default` names the default profile."""
+    """Adds --topology, --profile, --config, --set, --workloads and --existing. `default` names the default profile."""
     add_topology(parser)
     parser.add_argument(
         "--profile", metavar="P", help=f"lowlatency, hpc, kvm-host, eda or a child (default: {default})"
@@ -49,6 +49,8 @@ def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
         metavar="FILE",
         help="the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)",
     )
+    about = "files of further guests: libvirt, Proxmox or Xen"
+    parser.add_argument("--existing", metavar="FILE", nargs="+", action="append", help=about)
 
 
 def add_format(parser: argparse.ArgumentParser, *formats: str) -> None:

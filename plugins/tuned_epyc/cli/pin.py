@@ -9,11 +9,11 @@ import sys
 from typing import Iterator
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cli import described, options, ownership
+from tuned_epyc.cli import options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launchers, layout_report, openmp, slurm_conf, unowned
+from tuned_epyc.jobs import arguments, launchers, layout_report, openmp, slurm_conf
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launch, Launcher
@@ -119,7 +119,7 @@ def _node_line(args: argparse.Namespace, plan: Plan) -> str:
         options.warn([f"With {counted}_as_socket in slurm.conf, slurmd will count other sockets. Take it out."])
     # slurmd sees the caches that the kernel reports, not those of ccx_map.
     topology = options.topology_from(args) if plan.settings.ccx_map else plan.topology
-    topology = described.without_made_up_memory(topology, args.topology)
+    topology = options.without_made_up_memory(topology, args.topology)
     return slurm_conf.node_line(topology, name, kind, plan.reserved, parameters)
 
 
@@ -140,10 +140,11 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
     if args.cpus is not None:
         pool = pools.only(pool, plan, cpulist.parse(cpulist.spell_out(args.cpus, plan.topology.present)))
     pool = pools.near(pool, plan, args.near)
-    owners = ownership.owners(args, plan, ownership.in_force(args, plan))
+    given = ownership.existing(args, plan.topology)
+    owners = ownership.everyone(args, plan, ownership.in_force(args, plan, given), given)
     if args.topology is not None:
-        return unowned.without(pool, owners)
-    return unowned.without(unowned.for_now(Host(), pool, plan), unowned.not_callers(owners))
+        return pools.without(pool, owners)
+    return pools.without(pools.for_now(Host(), pool, plan), pools.not_callers(owners))
 
 
 def _visible(pool: Pool, layout: Layout) -> CpuSet:
@@ -153,7 +154,7 @@ def _visible(pool: Pool, layout: Layout) -> CpuSet:
 
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> Iterator[str]:
     yield from pools.warnings(pool, plan, layout.cpus, several_threads=layout.threads_per_rank > 1)
-    yield from unowned.about_owners(pool)
+    yield from pools.about_owners(pool)
     if not layout.cpus <= pool.cpuset.cpus:
         fix = "Start the job under `systemd-run --scope --slice=machine.slice`."
         yield f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. {fix}"

@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "cmdline" and args.workloads is None:  # No workload has a part in the boot arguments.
         placement = Placement([])
     else:
-        placement = ownership.next_placement(args, plan)
+        placement, refusal, _ = ownership.decision(args, plan, ownership.existing(args, plan.topology))
+        if refusal:
+            raise refusal
     plan = plan._replace(
         warnings=Warnings(plan.warnings, placement.warnings),
         reasons=plan.reasons + tuple(report.about_balancing(plan, placement)),

@@ -8,7 +8,7 @@ from typing import Any, Dict
 
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import options
-from tuned_epyc.errors import EXIT_OK, UserError
+from tuned_epyc.errors import EXIT_OK, NO_WARNINGS, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.message import say
@@ -42,7 +42,7 @@ def status(host: Host) -> Dict[str, Any]:
     if plan is None:
         raise UserError(say("no plan is published"), "Run `epyc-verify`, which says why.")
     workloads = record.read(host)
-    return report.as_json(survey.take(plan, workloads, table.live(host, plan, workloads), [], host, []))
+    return report.as_json(survey.take(plan, workloads, table.live(host, plan, workloads), [], host, NO_WARNINGS))
 
 
 def _create(path: str, data: bytes) -> None:

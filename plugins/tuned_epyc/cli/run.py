@@ -14,7 +14,7 @@ from tuned_epyc.cli import options
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import EXIT_OK, FAULTS, NO_WARNINGS, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, slots, start, unowned
+from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, slots, start
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
@@ -107,7 +107,7 @@ def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:
 
 
 def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
-    pool = unowned.enter(
+    pool = pools.enter(
         host, plan, lambda found: _request(args, plan, found), shares_with_jobs=True, dry_run=args.dry_run
     )
     pool, count, about_count = _request(args, plan, pool)
@@ -130,7 +130,7 @@ def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Op
             count, warnings = slots.cores(os.environ, plan.topology, pool.cpus)
         choice.check_fits(plan.topology, pool.cpus, count)
     except UserError as error:
-        raise UserError(error.problem, " ".join([error.fix, *unowned.about_owners(pool)])) from None
+        raise UserError(error.problem, " ".join([error.fix, *pools.about_owners(pool)])) from None
     return pool, count, warnings
 
 

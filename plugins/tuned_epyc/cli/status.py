@@ -4,17 +4,18 @@ changes nothing and interrupts no CPU."""
 
 import argparse
 import sys
-from typing import List
+from typing import Iterator
 
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import defined_guests, options, ownership
-from tuned_epyc.errors import EXIT_OK
+from tuned_epyc.cli import options, ownership
+from tuned_epyc.errors import EXIT_OK, Warnings
 from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler.decision import decide
 from tuned_epyc.render import terminal
 from tuned_epyc.status import report, survey
 from tuned_epyc.workloads import record
@@ -25,7 +26,7 @@ epyc-tune status --topology machine.xml --workloads workloads.conf --format svg 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_format(parser, "text", "json", "svg")
-    defined_guests.add_arguments(parser)
+    ownership.add_connect(parser)
     options.add_plan(parser, "the active one; with --topology lowlatency, or kvm-host for guests")
 
 
@@ -33,13 +34,12 @@ def run(args: argparse.Namespace) -> int:
     live = Host() if args.topology is None else None
     plan = options.plan_in_force(args, _default_profile(args))
     plan = plan._replace(topology=options.without_made_up_memory(plan.topology, args.topology))
-    workloads = ownership.in_force(args, plan)
-    warnings = _about_host(live, plan) if live and args.workloads is None else []
-    defined = defined_guests.saved(args, plan.topology)
     has_libvirt = bool(live and live.exists("/run/libvirt"))
-    defined, unseen = defined_guests.with_hosts(args, defined, plan.topology, live, has_libvirt)
-    warnings += unseen
-    found = survey.take(plan, workloads, ownership.owners(args, plan, workloads), defined, live, warnings)
+    given = ownership.existing(args, plan.topology)
+    defined, unseen = ownership.with_hosts(args, given, plan.topology, live, has_libvirt)
+    workloads = ownership.in_force(args, plan, defined)
+    warnings = Warnings(_about_host(live, plan) if live and args.workloads is None else None, unseen)
+    found = survey.take(plan, workloads, ownership.running(args, plan, workloads), defined, live, warnings)
     if args.format == "json":
         options.print_json(report.as_json(found))
     else:
@@ -57,15 +57,18 @@ def _default_profile(args: argparse.Namespace) -> str:
     return profiles.KVM_HOST if args.existing or args.connect else profiles.LOWLATENCY
 
 
-def _about_host(host: Host, plan: Plan) -> List[str]:
+def _about_host(host: Host, plan: Plan) -> Iterator[str]:
     if not host.exists(published.PLAN):
         refusal = (host.get(published.REFUSED) or "").partition("\n")[0]
-        return [f"The profile did not load: {refusal}." if refusal else "No epyc profile is active."]
-    decision, unready = this_host.decide(host, plan), isolation.not_yet(host, plan)
-    found = [this_host.about_refusal(decision.refusal)] if decision.refusal else []
+        yield f"The profile did not load: {refusal}." if refusal else "No epyc profile is active."
+        return
+    decision, unready = decide(host, plan), isolation.not_yet(host, plan)
+    yield from decision.about_refusal
     if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):
-        found.append("The workloads file has changes that are not applied. Run `epyc-tune apply`.")
-    found += [f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."] if unready else []
-    broken = {unit: each.fault for unit, each in cgroups.partitions(host).items() if each.fault}
-    found += [f"The partition of {unit} is {fault}. Run `epyc-tune apply`." for unit, fault in broken.items()]
-    return [*found, *isolation.first_boot_warning(host, plan)]
+        yield "The workloads file has changes that are not applied. Run `epyc-tune apply`."
+    if unready:
+        yield f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."
+    for unit, partition in cgroups.partitions(host).items():
+        if partition.fault:
+            yield f"The partition of {unit} is {partition.fault}. Run `epyc-tune apply`."
+    yield from isolation.first_boot_warning(host, plan)

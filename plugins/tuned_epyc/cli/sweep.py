@@ -12,7 +12,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launchers, openmp, sweep_report, trial, unowned
+from tuned_epyc.jobs import arguments, launchers, openmp, sweep_report, trial
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launcher
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     command, reading = arguments.runnable(arguments.command(args)), _reading(args)
     host, plan = Host(), options.plan_in_force(args, profiles.HPC)
     restore_locale(host)
-    pool = unowned.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
+    pool = pools.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
     results = [Series(layout, []) for layout in _layouts(args, plan, pool)]
     setups = [_setup(args.launcher, plan, pool, series.layout, command) for series in results]
     options.warn(Warnings(_warnings(args, plan, pool, results)))
@@ -88,7 +88,7 @@ def _check_options(args: argparse.Namespace) -> None:
 
 
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> Iterator[str]:
-    yield from unowned.about_owners(pool)
+    yield from pools.about_owners(pool)
     yield from pools.warnings(pool, plan, pool.cpus, several_threads=True)
     yield from (f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings)
     program = os.path.basename(arguments.command(args)[0])

@@ -6,13 +6,14 @@ import sys
 from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import defined_guests, options, ownership, vm_output
+from tuned_epyc.cli import options, ownership, vm_output
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, NO_WARNINGS, UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices, guest_files, stored, wishes
 from tuned_epyc.hypervisors.domain import Domain, number
 from tuned_epyc.hypervisors.guest_files import GuestFile
 from tuned_epyc.hypervisors.wishes import Mode, Sev, Wishes
+from tuned_epyc.owners import guests as defined_owners
 from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
@@ -69,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--domain", metavar="FILE", help="retune this file of a libvirt, Proxmox or Xen guest, and print it")
     add("--diff", action="store_true", help="with --domain, print only the changes")
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
-    defined_guests.add_arguments(parser)
+    ownership.add_connect(parser)
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
     add("--format", choices=vm_output.FORMATS, help="the output (default: text; with --domain, the file's own)")
     add("--output", metavar="DIR", help="write a file for each guest into this folder")
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     source = guest_files.read(args.domain, plan.topology) if args.domain is not None else None
     _choose_format(args, source.domain if source and not args.audit else None)
     defined, unseen = _defined(args, plan, live, source)
-    others, refused = _others(args, plan)
+    others, refused = _others(args, plan, defined, source)
     inventory, warnings = _Inventory(plan, live, defined, others), Warnings(plan.warnings, unseen, refused)
     if args.audit:
         return _audit(args, inventory, warnings)
@@ -124,21 +125,25 @@ def _choose_format(args: argparse.Namespace, old: Optional[Domain]) -> None:
 def _defined(
     args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[GuestFile]
 ) -> Tuple[List[Domain], Warnings]:
-    known = defined_guests.saved(args, plan.topology) + ([source.domain] if source and args.audit else [])
+    known = ownership.existing(args, plan.topology) + ([source.domain] if source and args.audit else [])
     if args.audit and not known and not live and args.connect is None:
         raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
     involved = map(hypervisors.named, {args.format, *(domain.hypervisor for domain in known)})
     asks_libvirt = live and not stored.is_proxmox_node(live) and all(h.shares_host_with_libvirt for h in involved)
-    return defined_guests.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
+    return ownership.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
 
 
-def _others(args: argparse.Namespace, plan: Plan) -> Tuple[Others, Warnings]:
+def _others(
+    args: argparse.Namespace, plan: Plan, defined: List[Domain], source: Optional[GuestFile]
+) -> Tuple[Others, Warnings]:
     """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
     # The active plan decides where the workloads are, whatever profile and settings the guests are planned under.
     active = published.read_plan(Host()) if args.topology is None else None
-    warnings: List[str] = []
-    workloads = ownership.next_placement(args, active if active and active.isolated else plan, warnings).workloads
-    return Others(ownership.owners(args, plan, workloads), pages_by_node(None, workloads)), Warnings(warnings)
+    # A workload does not make way for a guest that is being audited or moved.
+    staying = [each for each in defined if not args.audit and not (source and each.name == source.domain.name)]
+    decision = ownership.decision(args, active if active and active.isolated else plan, staying)
+    workloads = decision.placement.workloads
+    return Others(ownership.running(args, plan, workloads), pages_by_node(None, workloads)), decision.about_refusal
 
 
 def _audit(args: argparse.Namespace, inventory: _Inventory, warnings: Warnings) -> int:
@@ -186,8 +191,8 @@ def _retune(args: argparse.Namespace, inventory: _Inventory, source: GuestFile) 
     requests = [intent.settled(plan.topology, asked, old)]
     pool, guests, sharing = _fit(inventory, requests, old)
     changes = guest_warnings.about_retune(plan, old, guests[0], bool(live))
-    everyone = supply.with_defined(plan, others.owners, defined)
-    owners = [owner for owner in everyone if owner.name != old.name or owner.kind == table.WORKLOAD]
+    everyone = defined_owners.added(plan, others.owners, defined)
+    owners = [owner for owner in everyone if owner.name != old.name or owner.kind == table.Kind.WORKLOAD]
     rest = [other for other in defined if other.name != old.name]
     result = Result(plan, guests, rest, owners, source.text if is_in_place else None)
     return result, Warnings(sharing, changes, guest_warnings.about_guests(pool, requests, guests))

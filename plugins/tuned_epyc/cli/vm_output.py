@@ -8,13 +8,6 @@ from typing import Dict, Tuple
 
 from tuned_epyc import files
 from tuned_epyc.cli import options
-from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.hypervisors import libvirt_daemon, libvirt_xml
-from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.machine import generations
-from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Owner
-from tuned_epyc.planning.plan import Plan
 from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
 from tuned_epyc.hypervisors import guest_files, libvirt_daemon
 from tuned_epyc.hypervisors.domain import HypervisorName

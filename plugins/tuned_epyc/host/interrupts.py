@@ -8,6 +8,7 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import as_names, say
 
 _PCI = "/sys/bus/pci/devices"
 
@@ -19,7 +20,7 @@ class Irq(NamedTuple):
     driver: str
 
     def __str__(self) -> str:
-        return f"IRQ {self.number} ({' '.join(filter(None, [self.name, self.device]))})"
+        return say("IRQ {} ({})", self.number, as_names(" ".join(filter(None, [self.name, self.device]))))
 
     def matches(self, patterns: Iterable[str]) -> bool:
         names = [*self.name.split(","), self.driver, self.device]

@@ -5,10 +5,8 @@ from typing import Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
-from tuned_epyc.errors import UserError
-from tuned_epyc.host import scope, systemd
 from tuned_epyc.errors import UserError, Warnings
-from tuned_epyc.host import scope, systemd, tasks
+from tuned_epyc.host import scope, systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import claiming, memory
 from tuned_epyc.owners import claims, isolation, snapshot

@@ -8,8 +8,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, claiming, load
-from tuned_epyc.jobs import choice
+from tuned_epyc.jobs import choice, claiming
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.machine.model import Topology
@@ -41,11 +40,10 @@ def claim(
     else:
         try:
             with claiming.locked(host) as alone:
-                chosen, problem = choose(), "" if alone else "Another process keeps the claiming.locked"
+                chosen, problem = choose(), "" if alone else "Another process keeps the claims locked"
                 claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
         except OSError as error:
-            folders = f"{claims.FOLDER} or {claims.FALLBACK}"
-            chosen, problem = choose(), f"Cannot record the claim in {folders} ({error.strerror})"
+            chosen, problem = choose(), f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
     shared = cpulist.to_text(chosen.shared)
     sharing = shared and f"Too few cores are free: the job shares CPUs {shared} with others."
     return chosen, Warnings(problem and f"{problem}, so jobs may share cores.", sharing)

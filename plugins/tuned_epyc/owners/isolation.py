@@ -4,10 +4,11 @@ from tuned_epyc import cmdline, cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 
-_NOT_YET = "No CPU is isolated until the next boot, so the system still runs on the CPUs that are used here."
+_NOT_YET = say("No CPU is isolated until the next boot, so the system still runs on the CPUs that are used here.")
 
 
 def now(host: Host) -> CpuSet:

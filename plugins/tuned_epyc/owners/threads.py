@@ -6,6 +6,7 @@ from typing import List, NamedTuple, Optional
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.tasks import Task
+from tuned_epyc.message import Name, as_cgroup, say
 from tuned_epyc.workloads.model import NamedThread, Placed
 
 # libvirt's scope holds the domain's id and name, and Proxmox's the guest's number.
@@ -38,7 +39,7 @@ class Thread(NamedTuple):
         return next((each for each in named if fnmatch.fnmatchcase(self.task.name, each.pattern)), None)
 
     def __str__(self) -> str:
-        return f"{self.task.name} (pid {self.task.tid}) in {self.cgroup}"
+        return say("{} (pid {}) in {}", Name(self.task.name), self.task.tid, as_cgroup(self.cgroup))
 
 
 def unit_of(cgroup: str) -> str:

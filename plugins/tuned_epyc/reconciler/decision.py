@@ -5,7 +5,7 @@ import functools
 from typing import Callable, List, NamedTuple, Optional, Sequence
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
-from tuned_epyc.errors import FAULTS, NO_WARNINGS, UserError, Warnings, one_line
+from tuned_epyc.errors import FAULTS, UserError, Warnings, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.owners import guests, isolation, table
@@ -54,7 +54,7 @@ def recorded(host: Host, plan: Plan) -> Decision:
     """What the last `apply` decided."""
     workloads = record.read(host)
     ready = _ready(workloads, isolation.not_yet(host, plan) | plan.reserved)
-    return Decision(Placement(workloads, NO_WARNINGS), None, ready)
+    return Decision(Placement(workloads), None, ready)
 
 
 def offline(plan: Plan, workloads: Sequence[Workload], given: Sequence[Domain]) -> Placement:
@@ -67,7 +67,7 @@ def _on_host(
 ) -> Placement:
     """Reads the other owners only if some workload needs new cores, since that takes a look at every thread."""
     if not workloads:
-        return Placement([], NO_WARNINGS)
+        return Placement([])
     unready = isolation.not_yet(host, plan)
     found, had = place(earlier, Obstacles(unready=unready)), {placed.name: placed.occupied for placed in earlier}
     staying = {placed.name: placed.held for placed in found.workloads if had.get(placed.name) == placed.occupied}

@@ -4,7 +4,7 @@ verify all work from those statements, so they cannot disagree."""
 from typing import Callable, Dict, FrozenSet, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Type, TypeVar
 
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import FAULTS, UserError, one_line
+from tuned_epyc.errors import FAULTS, NO_WARNINGS, UserError, Warnings, one_line
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.message import Name, say
@@ -97,7 +97,7 @@ class Want(NamedTuple):
     actual: str
     complies: bool
     values: Sequence[str]  # What to write if it does not comply. The next value is tried if the kernel has no room.
-    note: str = ""  # What a user should know about this change.
+    warning: str = ""  # What a user should know about this change.
     original: Optional[str] = None  # What to put back, for a value of which only a part is ours.
 
 
@@ -106,7 +106,7 @@ class Statement(NamedTuple):
     expected: str
     wants: List[Want]
     unavailable: str = ""  # Why the machine cannot show or do this.
-    notes: Sequence[str] = ()
+    warnings: Warnings = NO_WARNINGS
     strict: bool = True  # False if a healthy host can differ now and then, so that verify only advises.
     if_refused: str = ""  # What to tell the user in the run in which the kernel refuses a knob.
 

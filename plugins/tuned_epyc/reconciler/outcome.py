@@ -1,4 +1,4 @@
-"""What a run of `apply` or `reset` has to tell the user."""
+"""The log of a run of `apply`, `reset`, `lend` or `reclaim`, which goes on after a step has failed."""
 
 import contextlib
 from typing import Iterator, List, NamedTuple

@@ -64,7 +64,7 @@ class _Run:
     def enforce(self, statements: List[Statement]) -> None:
         for statement in statements:
             due = [want for want in statement.wants if self._is_due(want)]
-            self.outcome.notes.extend([*statement.notes, *(want.note for want in due if want.note)])
+            self.outcome.notes.extend([*statement.warnings, *(want.warning for want in due if want.warning)])
             if statement.unavailable:
                 self.outcome.notes.append(f"{statement.id} is unavailable: {statement.unavailable}")
             self._write_all(due, restoring=False)

@@ -81,7 +81,7 @@ def as_svg(survey: Survey) -> str:
     for index, owner in enumerate(survey.owners, 1):
         groups[index] = groups[index]._replace(detail=_description(survey, owner))
     notes = [f"Free on {_vacancy(vacancy)}" for vacancy in survey.vacancies]
-    return svg.cpu_map(survey.plan.topology, groups, "Owners", notes + survey.warnings)
+    return svg.cpu_map(survey.plan.topology, groups, "Owners", [*notes, *survey.warnings])
 
 
 def as_json(survey: Survey) -> Dict[str, Any]:

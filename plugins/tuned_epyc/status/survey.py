@@ -5,22 +5,20 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Node
-from tuned_epyc.owners import table
-from tuned_epyc.owners.table import Kind, Owner
+from tuned_epyc.owners import guests, table
+from tuned_epyc.owners.table import Owner
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
-from tuned_epyc.vm import guest_warnings, supply
+from tuned_epyc.vm import guest_warnings
 from tuned_epyc.vm import memory as guest_memory
-from tuned_epyc.workloads.model import Placed
-from tuned_epyc.workloads.room import pages_by_node
-from tuned_epyc.vm.domain import Domain
 from tuned_epyc.workloads.model import Placed, pages_by_node
 
 
@@ -41,7 +39,7 @@ class Survey(NamedTuple):
     vacancies: List[Vacancy]
     cpus: Optional[Dict[int, Tuple[List[Thread], List[Irq]]]]  # For each isolated CPU. None for another machine.
     nics: Optional[Dict[str, List[Tuple[Irq, CpuSet]]]]  # The IRQs of each nic, with their CPUs. None as above.
-    warnings: List[str]
+    warnings: Warnings
 
 
 def take(
@@ -50,9 +48,9 @@ def take(
     owners: List[Owner],
     defined: Sequence[Domain],
     live: Optional[Host],
-    warnings: List[str],
+    warnings: Warnings,
 ) -> Survey:
-    owners = supply.with_defined(plan, owners, defined)
+    owners = guests.added(plan, owners, defined)
     free = table.free(plan, owners)
     irqs = interrupts.active(live) if live and (plan.isolated or plan.settings.nic) else []
     return Survey(
@@ -64,12 +62,14 @@ def take(
         vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
         cpus=_cpus(live, plan, owners, irqs) if live else None,
         nics={name: _queues(live, plan, name, irqs) for name in plan.settings.nic} if live else None,
-        warnings=[*warnings, *guest_warnings.about_unpinned(plan.topology, defined), *_overlaps(workloads, owners)],
+        warnings=Warnings(
+            warnings, guest_warnings.about_unpinned(plan.topology, defined), _overlaps(workloads, owners)
+        ),
     )
 
 
 def _overlaps(workloads: Sequence[Placed], owners: List[Owner]) -> Iterator[str]:
-    others = [owner for owner in owners if owner.kind not in (Kind.WORKLOAD, Kind.LOAN)]
+    others = table.unplanned(owners)
     taken = table.held(others)
     for placed in workloads:
         if placed.occupied & taken:
@@ -98,9 +98,9 @@ def _memory(
         pages = {size: int(live.get(path_of(node.id, size, "free_hugepages")) or 0) for size in sizes}
         return int(free.group(1)) * units.KIB if free else None, pages
     size, reserved = SIZES[plan.settings.hugepage_size], pages_by_node(plan, []).get(node.id, 0)
-    guests = guest_memory.distinct(defined)
-    in_pages = guest_memory.by_node(plan.topology, (each for each in guests if each.page_bytes))[node.id]
-    ordinary = guest_memory.by_node(plan.topology, (each for each in guests if not each.page_bytes))[node.id]
+    domains = guest_memory.distinct(defined)
+    in_pages = guest_memory.by_node(plan.topology, (each for each in domains if each.page_bytes))[node.id]
+    ordinary = guest_memory.by_node(plan.topology, (each for each in domains if not each.page_bytes))[node.id]
     taken = ordinary + max(in_pages, reserved * size) + pages_by_node(None, workloads).get(node.id, 0) * size
     pages = {size: max(reserved - in_pages // size, 0)} if reserved else {}
     return None if node.memory is None else max(node.memory - taken, 0), pages

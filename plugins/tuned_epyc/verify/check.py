@@ -30,7 +30,13 @@ class Check(NamedTuple):
 
 
 def judged(check_id: str, good: bool, expected: str, actual: str, fix: str, otherwise: Status = FAILED) -> Check:
-    return Check(check_id, PASSED, expected, actual) if good else Check(check_id, otherwise, expected, actual, fix)
+    if good:
+        return Check(check_id, PASSED, expected, actual)
+    return Check(check_id, otherwise, expected, actual, _fix(otherwise, fix))
+
+
+def _fix(status: Status, fix: str) -> str:
+    return say("Reboot.") if status == PENDING else fix
 
 
 def unavailable(check_id: str, expected: str, reason: str) -> Check:
@@ -45,4 +51,4 @@ def summary(faults: Sequence[str]) -> str:
 def none_of(check_id: str, expected: str, faults: Sequence[str], fix: str, otherwise: Status = FAILED) -> Check:
     if not faults:
         return Check(check_id, PASSED, expected, say("as expected"))
-    return Check(check_id, otherwise, expected, summary(faults), fix, tuple(faults))
+    return Check(check_id, otherwise, expected, summary(faults), _fix(otherwise, fix), tuple(faults))

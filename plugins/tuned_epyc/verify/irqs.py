@@ -6,7 +6,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import interrupts
 from tuned_epyc.host.interrupts import Irq
-from tuned_epyc.message import Name, as_names, counted, safe, say
+from tuned_epyc.message import Name, counted, safe, say
 from tuned_epyc.reconciler.concerns.irqs import is_managed
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of, summary, unavailable
@@ -46,8 +46,7 @@ def _on_isolated(context: Context, irq: Irq) -> CpuSet:
 
 
 def _place(context: Context, irq: Irq) -> str:
-    name, cpus = " ".join(filter(None, [irq.name, irq.device])), interrupts.effective(context.host, irq.number)
-    return say("IRQ {} ({}) on CPU {}", irq.number, as_names(name), cpus or NO_CPUS)
+    return say("{} on CPU {}", irq, interrupts.effective(context.host, irq.number) or NO_CPUS)
 
 
 def _firing(context: Context, suspects: List[Irq]) -> Check:

@@ -15,9 +15,6 @@ from tuned_epyc.reconciler.concerns.kthreads import HIDDEN
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, judged, unavailable
 from tuned_epyc.verify.firmware import processor
-from tuned_epyc.workloads.room import pages_by_node
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, judged, unavailable
-from tuned_epyc.verify.firmware import features
 from tuned_epyc.workloads.model import pages_by_node
 
 _CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
@@ -41,7 +38,7 @@ def checks(context: Context, pending: bool) -> List[Check]:
 def _same_cpus(context: Context, check_id: str, what: str, expected: CpuSet, actual: CpuSet, late: Status) -> Check:
     expected, actual = expected & context.online, actual & context.online
     texts = (say("{}: {}", what, cpus or say("no CPU")) for cpus in (expected, actual))
-    fix = say("Reboot.") if late == PENDING else say("Mend boot.cmdline if it failed; else read `journalctl -k -b`.")
+    fix = say("Mend boot.cmdline if it failed; else read `journalctl -k -b`.")
     return judged(check_id, expected == actual, next(texts), next(texts), fix, late)
 
 
@@ -70,9 +67,9 @@ def _tick_stops(host: Host, listed: Check, late: Status) -> Check:
         return unavailable(listed.id, listed.expected, say("{}: {}", safe(_TIMERS), ErrorText(error.strerror)))
     if mode is None:
         return unavailable(listed.id, listed.expected, say("{} does not show whether the tick can stop", safe(_TIMERS)))
-    fix = say("Reboot.") if late == PENDING else say("Take nohz=off out of the boot arguments, and reboot.")
+    fix = say("Take nohz=off out of the boot arguments, and reboot.")
     actual = say("the tick runs on every CPU, because the kernel's tickless mode is off")
-    return listed if mode else listed._replace(status=late, actual=actual, fix=fix)
+    return listed if mode else judged(listed.id, False, listed.expected, actual, fix, late)
 
 
 def _nohz_mode(host: Host) -> Optional[int]:
@@ -126,7 +123,7 @@ def _boot_pages(context: Context, late: Status) -> Check:
     )
     # When the pages do not divide evenly, the kernel chooses which nodes get an extra page.
     good = sorted(count for _, count in found) == sorted(count for _, count in pages.pages)
-    fix = say("Reboot.") if late == PENDING else say("Reboot. If pages are still missing, ask for fewer in hugepages.")
+    fix = say("Reboot. If pages are still missing, ask for fewer in hugepages.")
     return judged(
         "memory.hugepages", good, say("pages of {}: {}", sized(pages.page_bytes), expected), actual, fix, late
     )

@@ -46,18 +46,18 @@ def _judge(statement: Statement) -> Check:
     wrong = [_describe(want) for want in statement.wants if not want.complies]
     if not wrong:
         actual = say("{} of {} as expected", len(statement.wants), len(statement.wants))
-        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
+        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.warnings))
     status = FAILED if statement.strict else ADVICE
-    return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.notes))
+    return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.warnings))
 
 
 def _judge_empty(statement: Statement) -> Check:
     if statement.id == "services.trimmed":  # systemd was asked about each service, so finding none is an answer.
         actual = say("no installed service needs trimming")
-        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.notes))
+        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.warnings))
     reason = _WHY_NOTHING.get(statement.id, "nothing was found to check")
     return unavailable(statement.id, statement.expected, safe(reason))
 
 
 def _describe(want: Want) -> str:
-    return say("{}: {}", want.knob, want.knob.show(want.actual)) + (say("; {}", want.note) if want.note else "")
+    return say("{}: {}", want.knob, want.knob.show(want.actual)) + (say("; {}", want.warning) if want.warning else "")

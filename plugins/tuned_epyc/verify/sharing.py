@@ -2,14 +2,14 @@
 
 from typing import Dict, List, Sequence
 
-from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, union
 from tuned_epyc.host import cgroups
+from tuned_epyc.message import Name, say
 from tuned_epyc.owners import snapshot
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify.check import ADVICE, FAILED, Check, none_of
+from tuned_epyc.verify.check import ADVICE, FAILED, Check, Status, none_of
 from tuned_epyc.workloads.model import Placed
 
 _MOST_NAMED = 6
@@ -28,19 +28,17 @@ def outsiders(context: Context, workloads: Sequence[Placed]) -> List[Thread]:
     return [thread._replace(mask=thread.mask - homes.get(thread.workload, NO_CPUS)) for thread in found]
 
 
-def intruders(context: Context, workloads: Sequence[Placed], others: List[Thread], late: str) -> Check:
+def intruders(context: Context, workloads: Sequence[Placed], others: List[Thread], late: Status) -> Check:
     lines, is_pinned = {}, False
     for placed in workloads:
         for thread in (thread for thread in others if thread.mask & placed.occupied):
-            cpus = cpulist.to_text(thread.mask & placed.occupied)
-            lines[placed.name, thread.task.pid] = f"{thread} may use CPUs {cpus} of {placed.name}"
+            cpus = thread.mask & placed.occupied
+            lines[placed.name, thread.task.pid] = say("{} may use CPUs {} of {}", thread, cpus, Name(placed.name))
             is_pinned = is_pinned or thread.mask.isdisjoint(context.plan.housekeeping)
     status = FAILED if is_pinned else late  # A reboot confines the system's tasks, but undoes nobody's pin.
-    fix = "Stop that task, or move it: `epyc-tune cpus free` and `epyc-tune cpus housekeeping` list the CPUs for it."
-    expected = "no other task on a workload's cores or their siblings"
-    return none_of(
-        "workloads.intruders", expected, list(lines.values()), fix if status == FAILED else "Reboot.", status
-    )
+    fix = say("Stop that task, or move it to the CPUs of `epyc-tune cpus free` or `epyc-tune cpus housekeeping`.")
+    expected = say("no other task on a workload's cores or their siblings")
+    return none_of("workloads.intruders", expected, list(lines.values()), fix, status)
 
 
 def crowding(context: Context) -> List[Check]:
@@ -52,8 +50,8 @@ def crowding(context: Context) -> List[Check]:
         if len(thread.mask) == 1 or thread.mask <= unbalanced:
             by_cpu.setdefault(thread.cpu, []).append(thread)
     lines = [_describe(cpu, threads) for cpu, threads in sorted(by_cpu.items()) if _is_crowded(threads)]
-    fix = "Give each busy or real-time thread a core of its own, with `threads` in the workloads file."
-    expected = "a busy or real-time task has its isolated CPU to itself"
+    fix = say("Give each busy or real-time thread a core of its own, with `threads` in the workloads file.")
+    expected = say("a busy or real-time task has its isolated CPU to itself")
     return [none_of("tasks.crowding", expected, lines, fix, ADVICE)] if lines else []
 
 
@@ -64,6 +62,6 @@ def _is_crowded(threads: List[Thread]) -> bool:
 
 def _describe(cpu: int, threads: List[Thread]) -> str:
     ordered = sorted(threads, key=lambda thread: (-thread.task.priority, thread.task.state != "R"))
-    names = [f"{t} at real-time priority {t.task.priority}" if t.task.priority else str(t) for t in ordered]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"CPU {cpu} is shared by {', '.join(names[:_MOST_NAMED])}{more}"
+    names = [say("{} at real-time priority {}", t, t.task.priority) if t.task.priority else str(t) for t in ordered]
+    more = say(" and {} more", len(names) - _MOST_NAMED) if len(names) > _MOST_NAMED else ""
+    return say("CPU {} is shared by {}{}", cpu, say(", ").join(names[:_MOST_NAMED]), more)

@@ -6,8 +6,8 @@ operating system."""
 import re
 from typing import Dict, List
 
-from tuned_epyc import cpulist, units
 from tuned_epyc.host import cgroups
+from tuned_epyc.message import Name, as_cgroup, counted, safe, say
 from tuned_epyc.owners import snapshot
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning import profiles
@@ -16,6 +16,7 @@ from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify.check import FAILED, PENDING, Check, none_of, unavailable
 
 ID = "tasks.strays"
+HIDDEN = say("/proc hides other users' tasks")
 
 _GUESTS = re.compile(r"/(machine|qemu|lxc)([./]|$)")
 _GUESTS_AND_PODS = re.compile(r"/(machine|qemu|lxc|kubepods)([./]|$)")
@@ -32,43 +33,45 @@ def checks(context: Context, pending: bool) -> List[Check]:
     plan = context.plan
     if not plan.isolated or plan.profile not in profiles.CONFINING:
         return []
-    expected = f"user tasks {context.on_housekeeping}, or pinned to isolated CPUs alone"
+    cpus = plan.housekeeping
+    expected = say("user tasks on CPUs {}, or pinned to isolated CPUs alone", cpus)
     if context.seen.is_partial:
-        return [unavailable(ID, expected, "/proc hides other users' tasks")]
+        return [unavailable(ID, expected, HIDDEN)]
     if plan.profile == profiles.KVM_HOST and not slices.is_unified(context.host):
-        return [unavailable(ID, expected, "services are not confined under cgroup v1")]
-    cpus = cpulist.to_text(plan.housekeeping)
-    fix = (
-        f"Confine the task with `taskset -apc {cpus} PID`, a unit with AllowedCPUs={cpus}, or a container with "
-        f"--cpuset-cpus={cpus}. Pin a workload to isolated CPUs alone."
+        return [unavailable(ID, expected, say("services are not confined under cgroup v1"))]
+    fix = say(
+        "Confine the task with `taskset -apc {0} PID`, a unit with AllowedCPUs={0}, or a container with "
+        "--cpuset-cpus={0}. Pin a workload to isolated CPUs alone.",
+        cpus,
     )
     strays, misplaced = _strays(context), _misplaced_slices(context) + _misplaced_daemons(context)
     if misplaced:  # No boot argument of ours causes this, so a pending reboot does not excuse it.
-        expected = f"the operating system's own tasks {context.on_housekeeping}"
-        fix = (
-            f"Give a slice AllowedCPUs={cpus} with `systemctl set-property`, and move a task with `taskset -apc {cpus} "
-            "PID`. Remove any CPUAffinity= or AllowedCPUs= that put it there, from the unit or from system.conf."
+        expected = say("the operating system's own tasks on CPUs {}", cpus)
+        fix = say(
+            "Give a slice AllowedCPUs={0} with `systemctl set-property`, and move a task with `taskset -apc {0} PID`. "
+            "Remove any CPUAffinity= or AllowedCPUs= that put it there, from the unit or from system.conf.",
+            cpus,
         )
         return [none_of(ID, expected, misplaced + ([] if pending else strays), fix)]
-    return [none_of(ID, expected, strays, "Reboot." if pending else fix, PENDING if pending else FAILED)]
+    return [none_of(ID, expected, strays, fix, PENDING if pending else FAILED)]
 
 
 def _misplaced_slices(context: Context) -> List[str]:
     plan, asked = context.plan, {unit: cgroups.own_cpus(context.host, unit) for unit in cgroups.CONFINED}
     return [
-        f"all of {unit} is confined to isolated CPUs {cpulist.to_text(cpus & plan.isolated)}"
+        say("all of {} is confined to isolated CPUs {}", safe(unit), cpus & plan.isolated)
         for unit, cpus in asked.items()
         if cpus & plan.isolated and cpus.isdisjoint(plan.housekeeping)
     ]
 
 
 def _misplaced_daemons(context: Context) -> List[str]:
-    plan, names, found = context.plan, {task.pid: task.name for task in context.seen.processes}, {}
+    plan, leaders, found = context.plan, {task.pid: task for task in context.seen.processes}, {}
     for thread in context.seen.on(plan.isolated, but_not=plan.housekeeping):
         pid = thread.task.pid
-        if pid == 1 or (_DAEMONS.fullmatch(names[pid]) and _SERVICE.fullmatch(thread.cgroup)):
-            cpus = cpulist.to_text(thread.mask & plan.isolated)
-            found[pid] = f"{names[pid]} (pid {pid}) in {thread.cgroup} is pinned to isolated CPUs {cpus}"
+        if pid == 1 or (_DAEMONS.fullmatch(leaders[pid].name) and _SERVICE.fullmatch(thread.cgroup)):
+            process = thread._replace(task=leaders[pid])
+            found[pid] = say("{} is pinned to isolated CPUs {}", process, thread.mask & plan.isolated)
     return list(found.values())
 
 
@@ -89,5 +92,6 @@ def _strays(context: Context) -> List[str]:
 
 
 def _describe(context: Context, thread: Thread, count: int) -> str:
-    who = f"{thread.task.name} (pid {thread.task.pid}, {units.count(count, 'thread')}) in {thread.cgroup}"
-    return f"{who} may use CPUs {cpulist.to_text(thread.mask & context.online)}, and last ran on CPU {thread.task.cpu}"
+    task, threads = thread.task, counted(count, "thread")
+    who = say("{} (pid {}, {}) in {}", Name(task.name), task.pid, threads, as_cgroup(thread.cgroup))
+    return say("{} may use CPUs {}, and last ran on CPU {}", who, thread.mask & context.online, task.cpu)

@@ -112,4 +112,4 @@ def _thp(host: Host, name: str, expected: str, pending: bool) -> Check:
     if name == "enabled" and f"transparent_hugepage={actual}" in cmdline.for_kernel(host.command_line()):
         status = PENDING if pending else FAILED
         fix = say("The boot argument transparent_hugepage overrides TuneD. Remove it (boot_args_drop), and reboot.")
-    return judged(check_id, actual == expected, expected, actual, say("Reboot.") if status == PENDING else fix, status)
+    return judged(check_id, actual == expected, expected, actual, fix, status)

@@ -11,6 +11,7 @@ from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology, split_by
 from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import audit_topology, choices, equal_shares, memory, supply

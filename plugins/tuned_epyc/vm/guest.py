@@ -6,8 +6,8 @@ from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequenc
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.hypervisors.wishes import Mode, Wishes
-from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.machine.allocation import Slot
+from tuned_epyc.machine.model import CpuSets, Device
 from tuned_epyc.vm.pool import Claim, Pool
 
 

@@ -5,14 +5,12 @@ from typing import Dict, Iterable, Iterator, List, Mapping, Optional, Sequence
 from tuned_epyc import cpulist, units
 from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import CpuSet, union
-from tuned_epyc.errors import quoted
-from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.errors import Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.wishes import Sev
-from tuned_epyc.machine.model import Topology
+from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan

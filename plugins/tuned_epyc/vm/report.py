@@ -9,6 +9,7 @@ from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import dies
+from tuned_epyc.owners import guests as defined_owners
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
@@ -33,7 +34,7 @@ def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], owne
     names, label = _names(pinned), " (defined)" if guests else ""
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + label, union(d.cpus for d in pinned if d.name == name)) for name in names]
-    others = (owner for owner in supply.with_defined(plan, owners, defined) if not owner.is_defined)
+    others = (owner for owner in defined_owners.added(plan, owners, defined) if not owner.is_defined)
     users += [(f"{owner.name} ({owner.kind})", owner.held) for owner in others if owner.name not in dict(users)]
     return [Group("host", "H", plan.reserved), *layout.lettered(users)]
 

@@ -7,12 +7,14 @@ import shlex
 from typing import Dict, List, Optional, Sequence
 
 from tuned_epyc import cpulist
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
+from tuned_epyc.message import Name, safe, say
 from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
-from tuned_epyc.reconciler.concerns import unit_facts
+from tuned_epyc.reconciler.concerns import unit_order
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
@@ -53,8 +55,8 @@ class DropInKnob(Knob):
     def show(self, value: str) -> str:
         name, cpus = re.search(r"EPYC_WORKLOAD=(\S+)", value), re.search(r"CPUAffinity=(\S+)", value)
         if not name or not cpus:
-            return "a drop-in without CPUs" if value else "no drop-in"
-        return f"in {name.group(1)}, starting on CPUs {cpus.group(1)} (settings {_digest(value)})"
+            return say("a drop-in without CPUs") if value else say("no drop-in")
+        return say("in {}, starting on CPUs {} (settings {})", Name(name[1]), Name(cpus[1]), safe(_digest(value)))
 
 
 def _save(host: Host, path: str, text: str) -> None:
@@ -76,21 +78,21 @@ def state(context: Context) -> List[Statement]:
     units = _show(host, list(dict.fromkeys([*owners, *installed(host)])))
     if not units:
         return []
-    doubts, wants, stale = unit_facts.doubts(host, list(owners)), [], []
+    unordered, wants, stale = unit_order.unordered(host, list(owners)), [], []
     for name, unit in units.items():
         # An alias gets no drop-in. systemd would apply it to the real unit, which may be one of the system's own.
         placed = owners.get(name) if unit["Id"] == name else None
         if placed is None and not host.exists(_PATH.format(name)):
             continue
-        knob, text = DropInKnob(name), _text(context, placed, name not in doubts) if placed else ""
+        knob, text = DropInKnob(name), _text(context, placed, name not in unordered) if placed else ""
         actual = knob.read(host) or ""
         started_with = _started_with(unit, actual)
         is_stale = started_with not in (None, _digest(text))
         mark = _STARTED_WITH.format(unit["InvocationID"], started_with) if text and is_stale else ""
         wants.append(Want(knob, actual, bool(text) and _MARK.sub("", actual) == text, [text + mark]))
         stale += [name] if is_stale and (placed is None or placed in workloads.ready) else []
-    notes = [*doubts.values(), *([f"to finish, run: {restart_command(stale)}"] if stale else [])]
-    return [Statement("workloads.units", "each workload's units have their drop-in", wants, notes=notes)]
+    warnings = Warnings(unordered.values(), say("to finish, run: {}", restart_command(stale)) if stale else None)
+    return [Statement("workloads.units", say("each workload's units have their drop-in"), wants, warnings=warnings)]
 
 
 def must_restart(host: Host, names: List[str]) -> List[str]:
@@ -99,7 +101,7 @@ def must_restart(host: Host, names: List[str]) -> List[str]:
 
 
 def restart_command(names: Sequence[str]) -> str:
-    return "systemctl restart " + " ".join(map(shlex.quote, names))
+    return say("systemctl restart ") + say(" ").join(Name(shlex.quote(name)) for name in names)
 
 
 def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
@@ -130,6 +132,7 @@ def _text(context: Context, placed: Placed, is_ordered: bool) -> str:
         # epyc-kvm-host confines system.slice to housekeeping CPUs, and leaves every other top-level slice open.
         lines += ["Slice=epyc.slice"] if context.plan.profile == profiles.KVM_HOST else []
         lines += [f"Slice={placed.slice}"] if in_partition else []
+        # AllowedCPUs= would turn on the cpuset controller, which before Linux 6.2 widens other services to all CPUs.
         # Without the empty line, systemd would add our CPUs to those of the unit's own CPUAffinity=.
         lines += ["CPUAffinity=", f"CPUAffinity={cpulist.to_text(placed.start_cpus(context.targets))}"]
         lines += ["NUMAPolicy=preferred", "NUMAMask=", f"NUMAMask={placed.node}"]

@@ -90,7 +90,7 @@ def _kept_irqs(context: Context) -> List[str]:
 
 
 def _override(context: Context, pid: str, theirs: Dict[str, Dict[str, str]]) -> str:
-    """Returns a note if the running irqbalance was started with another ban than ours."""
+    """Returns a warning if the running irqbalance was started with another ban than ours."""
     environment = context.host.get(f"/proc/{pid}/environ")
     # Between fork and exec, the daemon's process still has systemd's environment.
     if not environment or context.host.get(f"/proc/{pid}/comm") != "irqbalance":

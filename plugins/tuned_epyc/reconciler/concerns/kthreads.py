@@ -5,6 +5,7 @@ from typing import List, Optional, Set
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
@@ -67,10 +68,10 @@ def state(context: Context) -> List[Statement]:
     is_linux_7 = context.host.kernel_release() >= [7]
     # The kernel may start later threads on these CPUs, so a thread that is found there is only advice.
     reachable = (context.plan.isolated & context.online) - context.host.cpus("isolated" if is_linux_7 else "nohz_full")
-    # The note explains a thread that has come back. Before we have changed anything, none can have.
+    # The warning explains a thread that has come back. Before we have changed anything, none can have.
     is_exposed = is_linux_7 and reachable and not all(want.complies for want in wants) and context.entries
-    notes = [_LINUX_7] if is_exposed else []
-    return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, notes, strict=not reachable)]
+    warnings = Warnings(_LINUX_7 if is_exposed else None)
+    return [Statement("kthread.affinity", expected, wants, "" if threads else HIDDEN, warnings, strict=not reachable)]
 
 
 def _irq_of(task: Task) -> Optional[int]:

@@ -1,4 +1,8 @@
-"""Each core's boost limit and each socket's power limit, through HSMP."""
+"""Each core's boost limit and each socket's power limit, through HSMP.
+
+The fabric's P-state and the xGMI width are not set, because their originals cannot be read safely. Firmware that does
+not know the "get" flag of Linux 7.3 could take the question as an order.
+"""
 
 from typing import List, Optional
 

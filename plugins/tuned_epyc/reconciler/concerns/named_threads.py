@@ -7,6 +7,7 @@ from typing import Iterator, List, Optional
 from tuned_epyc import cpulist
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.reconciler.concerns.kthreads import AffinityKnob
 from tuned_epyc.reconciler.concerns.priorities import PriorityKnob
@@ -41,7 +42,7 @@ def state(context: Context) -> List[Statement]:
     if not workloads:
         return []
     wants = [want for placed in workloads for thread in context.seen.of(placed) for want in _wants(placed, thread)]
-    return [Statement("workloads.threads", "each named thread on its CPU, at its priority", wants)]
+    return [Statement("workloads.threads", say("each named thread on its CPU, at its priority"), wants)]
 
 
 def _wants(placed: Placed, thread: Thread) -> Iterator[Want]:

@@ -5,12 +5,13 @@ It also knows a NIC only by its interface, and fails on a count above the driver
 """
 
 import errno
-from typing import List, Optional
+from typing import List, Optional, Tuple
 
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import nics
 from tuned_epyc.host.nics import Channels
 from tuned_epyc.host.system import RUN_FOLDER, Host
-from tuned_epyc.message import Message, Name, safe, say
+from tuned_epyc.message import Name, safe, say
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 
@@ -59,13 +60,14 @@ def state(context: Context) -> List[Statement]:
         return []
     count = len(context.plan.housekeeping) if settings.nic_queues == "housekeeping" else int(settings.nic_queues)
     found = {name: nics.interfaces(context.host, name) for name in settings.nic}
-    notes = [say("{} has no interface, so its queues are not set", Name(name)) for name in found if not found[name]]
+    absent = (say("{} has no interface, so its queues are not set", Name(name)) for name in found if not found[name])
     interfaces = sorted({interface for each in found.values() for interface in each})
-    wants = context.each(lambda interface: _want(context.host, interface, count, notes), interfaces)
-    return [Statement("nic.queues", say("{} queues on each nic, or the most that it has", count), wants, notes=notes)]
+    made = context.each(lambda interface: _want(context.host, interface, count), interfaces)
+    expected, warnings = say("{} queues on each nic, or the most that it has", count), (each for _, each in made)
+    return [Statement("nic.queues", expected, [want for want, _ in made], warnings=Warnings(absent, *warnings))]
 
 
-def _want(host: Host, interface: str, count: int, notes: List[Message]) -> Want:
+def _want(host: Host, interface: str, count: int) -> Tuple[Want, Optional[str]]:
     try:
         most, now = nics.channels(host, interface)
     except OSError as error:
@@ -74,5 +76,5 @@ def _want(host: Host, interface: str, count: int, notes: List[Message]) -> Want:
     names = ["combined"] if now.combined else ["rx", "tx"]
     wanted = now._replace(**{name: min(count, getattr(most, name)) for name in names})
     limit = min(getattr(most, name) for name in names)
-    notes += [say("{} has at most {} queues, and not {}", Name(interface), limit, count)] if limit < count else []
-    return Want(QueuesKnob(interface), _text(now), now == wanted, [_text(wanted)])
+    warning = say("{} has at most {} queues, and not {}", Name(interface), limit, count) if limit < count else None
+    return Want(QueuesKnob(interface), _text(now), now == wanted, [_text(wanted)]), warning

@@ -9,6 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import FAULTS, UserError
 from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import Name, safe, say
 from tuned_epyc.owners import isolation, loans
 from tuned_epyc.reconciler.concerns import pins, slices
 from tuned_epyc.reconciler.concerns.slices import SliceKnob
@@ -53,7 +54,7 @@ class PartitionKnob(Knob):
 
     def show(self, value: str) -> str:
         kind, _, cpus = value.partition(" ")
-        return f"{kind} partition of CPUs {cpus}" if value else "no partition"
+        return say("{} partition of CPUs {}", Name(kind), cpulist.parse(cpus)) if value else say("no partition")
 
 
 def _dissolve(host: Host, unit: str, _: str) -> None:
@@ -97,12 +98,12 @@ def _rivals(host: Host, unit: str, cpus: CpuSet) -> List[str]:
 def _fault(host: Host, unit: str, wanted: CpuSet = NO_CPUS) -> str:
     """Why the partition is not valid, with the fix. Empty if nothing is wrong."""
     found = cgroups.partition(host, unit)
-    said = f"the kernel calls the partition {found.fault}" if found and found.fault else ""
-    rivals = " and ".join(_rivals(host, unit, found.cpus if found and said else wanted))
+    said = say("the kernel calls the partition {}", safe(found.fault)) if found and found.fault else ""
+    rivals = say(" and ").join(map(Name, _rivals(host, unit, found.cpus if found and said else wanted)))
     if rivals:
-        fix = "Restart the services there, or take those CPUs out of its AllowedCPUs=. Then run `epyc-tune apply`."
-        return f"{said + ', since ' if said else ''}{rivals} has some of its CPUs. {fix}"
-    return said and f"{said}. Bring its CPUs online, and run `epyc-tune apply`."
+        fix = say("Restart the services there, or take those CPUs out of its AllowedCPUs=. Then run `epyc-tune apply`.")
+        return say("{}{} has some of its CPUs. {}", said and say("{}, since ", said), rivals, fix)
+    return said and say("{}. Bring its CPUs online, and run `epyc-tune apply`.", said)
 
 
 def state(context: Context) -> List[Statement]:
@@ -115,15 +116,16 @@ def state(context: Context) -> List[Statement]:
     lent = loans.in_force(host, plan, workloads)
     # Batch work leaves a CCX before its partition is formed. A workload that is lent gets no want, so that the
     # restore dissolves its partition before batch work enters.
-    found = [_batch(context, cpulist.to_text(lent or plan.housekeeping))]
+    found = [_batch(context, lent or plan.housekeeping)]
     wants = [_want(context, placed) for placed in workloads if placed.held.isdisjoint(lent)]
-    return found + ([Statement("partitions.state", "each workload has a valid partition", wants)] if wants else [])
+    return found + ([Statement("partitions.state", say("each workload has a valid partition"), wants)] if wants else [])
 
 
-def _batch(context: Context, cpus: str) -> Statement:
-    knob = BatchKnob(cgroups.BATCH)
+def _batch(context: Context, cpus: CpuSet) -> Statement:
+    knob, value = BatchKnob(cgroups.BATCH), cpulist.to_text(cpus)
     actual = knob.read(context.host) or ""
-    return Statement("partitions.batch", f"batch work on CPUs {cpus}", [Want(knob, actual, actual == cpus, [cpus])])
+    want = Want(knob, actual, actual == value, [value])
+    return Statement("partitions.batch", say("batch work on CPUs {}", cpus), [want])
 
 
 def _want(context: Context, placed: Placed) -> Want:

@@ -3,6 +3,7 @@
 import os
 from typing import Dict, List, Optional, Sequence
 
+from tuned_epyc.errors import Warnings
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
@@ -129,9 +130,9 @@ def state(context: Context) -> List[Statement]:
             actual = _value(host, name, units[name])
             complies = actual == _TRIMMED or (units[name]["LoadState"] == "masked" and actual.endswith("stopped"))
             wants.setdefault(name, Want(UnitKnob(name, owner), actual, complies, [_TRIMMED]))
-    notes = [say("{} is not trimmed: {}", Name(owner), reason) for owner, reason in skipped.items()]
+    warnings = Warnings(say("{} is not trimmed: {}", Name(owner), reason) for owner, reason in skipped.items())
     expected = say("services trimmed ({})", as_names(str(trim)))
-    return [Statement("services.trimmed", expected, list(wants.values()), notes=notes)]
+    return [Statement("services.trimmed", expected, list(wants.values()), warnings=warnings)]
 
 
 def _show(host: Host, names: List[str]) -> Dict[str, Properties]:

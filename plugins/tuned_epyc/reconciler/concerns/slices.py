@@ -7,6 +7,7 @@ from tuned_epyc.bootloader import boot_record
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host import cgroups, systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import Name, say
 from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import pins
@@ -44,7 +45,7 @@ class SliceKnob(Knob):
         raise OSError("the kernel did not take the cpuset; see `journalctl -b _PID=1`")
 
     def show(self, value: str) -> str:
-        return f"CPUs {value}" if value else "all CPUs"
+        return say("CPUs {}", cpulist.parse(value)) if value else say("all CPUs")
 
 
 def _value(host: Host, cpus: CpuSet) -> str:
@@ -59,14 +60,14 @@ def state(context: Context) -> List[Statement]:
     plan = context.plan
     if not plan.is_dynamic and (plan.profile != profiles.KVM_HOST or not plan.isolated):
         return []
-    expected = f"host services {context.on_housekeeping}"
+    expected = say("host services {}", context.on_housekeeping)
     if not is_unified(context.host):
-        return [Statement("services.confined", expected, [], "it needs cgroup v2 with the cpuset controller")]
+        return [Statement("services.confined", expected, [], say("it needs cgroup v2 with the cpuset controller"))]
     if plan.is_dynamic and not isolation.has_partitions(context.host, plan):
-        reason = "the host booted with isolation = boot, and keeps to that until the next boot"
+        reason = say("the host booted with isolation = boot, and keeps to that until the next boot")
         return [Statement("services.confined", expected, [], reason)]
     if _has_old_affinity(context) and not any(key[0] == SliceKnob.kind for key in context.entries):
-        reason = "the host booted with epyc-lowlatency's CPU affinity; reboot to confine services"
+        reason = say("the host booted with epyc-lowlatency's CPU affinity; reboot to confine services")
         return [Statement("services.confined", expected, [], reason)]
     return [Statement("services.confined", expected, context.each(lambda unit: _want(context, unit), cgroups.CONFINED))]
 
@@ -84,13 +85,13 @@ def _want(context: Context, unit: str) -> Want:
     knob = SliceKnob(unit)
     actual = knob.read(context.host) or ""
     complies = bool(actual) and context.is_placed(knob, actual, cpulist.parse(actual), target)
-    losers = [] if complies else _losers(context, unit, target)
-    note = f"these tasks lose their pinning, since {unit} may not use their CPUs: {', '.join(losers)}" if losers else ""
-    return Want(knob, actual, complies, [cpulist.to_text(target)], note)
+    losers = "" if complies else say(", ").join(_losers(context, unit, target))
+    lost = losers and say("these tasks lose their pinning, since {} may not use their CPUs: {}", Name(unit), losers)
+    return Want(knob, actual, complies, [cpulist.to_text(target)], lost)
 
 
 def _losers(context: Context, unit: str, target: CpuSet) -> List[str]:
     inside = (pin for pin in pins.find(context.host, context.seen.processes) if cgroups.top_of(pin.cgroup) == unit)
     # A mask that includes the boot CPU is no pin: the task inherited it from the boot arguments of another profile.
     lost = (pin for pin in inside if not pin.cpus <= target and context.plan.topology.boot_cpu not in pin.cpus)
-    return [f"{pin.task.name} (pid {pin.task.tid}, CPUs {cpulist.to_text(pin.cpus)})" for pin in lost]
+    return [say("{} (pid {}, CPUs {})", Name(pin.task.name), pin.task.tid, pin.cpus) for pin in lost]

@@ -2,9 +2,9 @@
 
 from typing import Iterator, List, Optional
 
-from tuned_epyc import cpulist
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import Name, safe, say
 from tuned_epyc.owners import isolation
 from tuned_epyc.reconciler.concerns import irqs
 from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
@@ -18,7 +18,7 @@ class RecordKnob(Knob):
     outlasts_boot = True
 
     def __str__(self) -> str:
-        return "workloads"
+        return say("workloads")
 
     def read(self, host: Host) -> Optional[str]:
         return host.read_if_present(record.PATH) or ""
@@ -33,8 +33,8 @@ class RecordKnob(Knob):
         try:
             workloads = record.parse(value) if value else []
         except UserError:
-            return "a damaged record"
-        return ", ".join(f"{placed.name} on CPUs {cpulist.to_text(placed.cpus)}" for placed in workloads) or "none"
+            return say("a damaged record")
+        return say(", ").join(say("{} on CPUs {}", Name(each.name), each.cpus) for each in workloads) or say("none")
 
 
 def state(context: Context) -> List[Statement]:
@@ -44,10 +44,10 @@ def state(context: Context) -> List[Statement]:
     knob, text = RecordKnob(), record.to_text(placement.workloads)
     actual = knob.read(host) or ""
     want = Want(knob, actual, bool(text) and actual == text, [text])
-    waiting = [placed.name for placed in placement.workloads if placed not in ready]
-    notes = [*isolation.first_boot_warning(host, context.plan), *irq_advice(context)]
-    notes += [f"{name} waits for the reboot: its CPUs are not isolated yet" for name in waiting]
-    return [Statement("workloads.applied", f"the placement follows {file.PATH}", [want], notes=notes)]
+    waiting = [Name(placed.name) for placed in placement.workloads if placed not in ready]
+    late = (say("{} waits for the reboot: its CPUs are not isolated yet", name) for name in waiting)
+    warnings = Warnings(isolation.first_boot_warning(host, context.plan), irq_advice(context), late)
+    return [Statement("workloads.applied", say("the placement follows {}", safe(file.PATH)), [want], warnings=warnings)]
 
 
 def irq_advice(context: Context) -> Iterator[str]:
@@ -55,7 +55,7 @@ def irq_advice(context: Context) -> Iterator[str]:
         own = [irq for irq in context.irqs if context.workload_of(irq) is placed] if placed.irq_core else []
         for pattern in placed.workload.irqs:
             if not any(irq.matches([pattern]) for irq in own):
-                yield f"{placed.name} has no IRQ that matches {pattern}"
+                yield say("{} has no IRQ that matches {}", Name(placed.name), Name(pattern))
         for irq in own:
             if irqs.is_managed(context, irq):
-                yield f"the kernel manages {irq}, so it cannot be moved to {placed.name}"
+                yield say("the kernel manages {}, so it cannot be moved to {}", irq, Name(placed.name))

@@ -27,7 +27,7 @@ class Nova(Hypervisor):
     shares_host_with_libvirt = False
 
     def documents(self, result: Result) -> List[str]:
-        workload_cpus = table.held(owner for owner in result.owners if owner.kind == table.WORKLOAD)
+        workload_cpus = table.held(owner for owner in result.owners if owner.kind == table.Kind.WORKLOAD)
         return [document(result.plan, result.guests, workload_cpus)]
 
     def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:

@@ -1,25 +1,29 @@
-"""Finds the services that a workload's drop-in cannot serve in full."""
+"""Finds the services that cannot be ordered after our unit."""
 
 from typing import Dict, List, Set
 
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import Name, say
 
 
-def doubts(host: Host, names: List[str]) -> Dict[str, str]:
+def unordered(host: Host, names: List[str]) -> Dict[str, str]:
     """Maps each unit that must not be ordered after epyc-tune.service to the reason.
 
     If a unit is already ordered before ours, After= would close a cycle, and systemd would then drop some job of the
     boot. A unit that is not installed yet could turn out to be such a unit.
     """
-    found, later = {}, _later_units(host, names)
-    for name, unit in zip(names, systemd.show(host, names, "LoadState")):
+    found: Dict[str, str] = {}
+    later = _later_units(host, names)
+    for name, unit in zip(map(Name, names), systemd.show(host, names, "LoadState")):
         if unit["LoadState"] != "loaded":
-            found[name] = f"{name} is not installed, or is masked; run `epyc-tune apply` when it is there"
+            found[name] = say("{} is not installed, or is masked; run `epyc-tune apply` when it is there", name)
         elif unit["Id"] != name:
-            found[name] = f"{name} is only an alias, so it gets no placement; name {unit['Id']} in `units`"
+            found[name] = say(
+                "{} is only an alias, so it gets no placement; name {} in `units`", name, Name(unit["Id"])
+            )
         elif not _reached(later, name).isdisjoint([systemd.UNIT, systemd.TUNED]):
-            found[name] = f"{name} starts before TuneD, so at a boot it cannot wait for its huge pages and IRQs"
+            found[name] = say("{} starts before TuneD, so at a boot it cannot wait for its huge pages and IRQs", name)
     return found
 
 
