@@ -14,7 +14,7 @@ from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.machine.model import Device
 from tuned_epyc.process import Result
 from tuned_epyc.verify import arguments, output, run
-from tuned_epyc.verify.firmware import iommu, layout, processor, security
+from tuned_epyc.verify.firmware import advice
 from tuned_epyc.verify.firmware.rule import Unseen
 from tuned_host import CLOCK, SITE_PROFILES, THP, activate, boot, load, verdict
 
@@ -131,7 +131,7 @@ def test_firmware_advice_goes_by_the_kernels_own_arguments(booted, monkeypatch, 
     host.put("/sys/bus/pci/drivers/ccp/0000:02:00.1/tsme_status", "0")
     host.put("/sys/firmware/acpi/tables/IVRS", "")
     monkeypatch.setattr(apic, "highest", lambda _: 31)
-    rules = [rule for topic in (processor, iommu, security) for rule in topic.rules(host, published.read_plan(host))]
+    rules = advice.rules(host, published.read_plan(host))
     assert [rule.look().actual for rule in rules if rule.id == rule_id] == [actual]
 
 
@@ -263,7 +263,8 @@ def test_without_counters_or_a_governor_to_expect_nothing_passes(booted):
 
 
 def test_one_socket_with_one_node_is_not_called_symmetric(booted):
-    rules = {rule.id: rule for rule in layout.rules(None, published.read_plan(booted()))}
+    host = booted()
+    rules = {rule.id: rule for rule in advice.rules(host, published.read_plan(host))}
     with pytest.raises(Unseen, match="nothing to be compared"):
         rules["firmware.symmetry"].look()
 

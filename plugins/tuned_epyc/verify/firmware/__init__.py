@@ -7,14 +7,12 @@ from tuned_epyc.machine import generations
 from tuned_epyc.message import say, why
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, unavailable
-from tuned_epyc.verify.firmware import checklist, dimms, fabric, iommu, layout, processor, security
+from tuned_epyc.verify.firmware import advice, processor
 from tuned_epyc.verify.firmware.rule import Rule, Unseen
-
-_TOPICS = (processor.rules, layout.rules, dimms.rules, iommu.rules, security.rules, fabric.rules, checklist.rules)
 
 
 def checks(host: Host, plan: Plan) -> List[Check]:
-    rules = [rule for topic in _TOPICS for rule in topic(host, plan)]
+    rules = advice.rules(host, plan)
     if processor.has_feature(host, processor.HYPERVISOR):
         reason = say("a virtual machine cannot see its host's firmware")
     elif not generations.is_epyc(plan.topology.processor):

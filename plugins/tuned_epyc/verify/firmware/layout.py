@@ -1,17 +1,14 @@
 """How the firmware divides sockets into NUMA nodes, and whether all sockets and all nodes are alike."""
 
 from math import gcd
-from typing import Iterator, List, NamedTuple, Sequence
+from typing import List, NamedTuple, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.message import counted, safe, say, sized
-from tuned_epyc.planning.plan import Plan
-from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
-from tuned_epyc.verify.firmware.rule import Finding, Rule, Unseen
+from tuned_epyc.verify.firmware.rule import Finding, Unseen
 
-_NODES_PER_SOCKET = {LOWLATENCY: (1,), HPC: (4,), EDA: (2, 1), KVM_HOST: (1,)}
 _NPS_SETTINGS = (1, 2, 4)
 # The firmware and the kernel take a few GiB from some nodes; a missing DIMM takes more.
 _SLACK_BYTES, _SLACK_SHARE = 4 * units.GIB, 0.04
@@ -25,33 +22,16 @@ class _Part(NamedTuple):
     memory: int
 
 
-def rules(_: object, plan: Plan) -> Iterator[Rule]:
-    topology = plan.topology
-    wanted = _possible(topology, _NODES_PER_SOCKET[plan.profile])
-    names = say(" or ").join(say("NPS{}", count) for count in wanted)
-    fix = say("Set NUMA Nodes Per Socket to {} in the firmware.", names)
-    yield Rule("firmware.nps", names, fix, lambda: _nps(topology, wanted))
-    if plan.profile == LOWLATENCY:
-        fix = say("Disable ACPI SRAT L3 Cache As NUMA Domain in the firmware.")
-        yield Rule("firmware.l3_as_numa", say("L3 as NUMA off"), fix, lambda: _l3_as_numa(topology))
-    fix = say("Look for a failed or missing DIMM, and for cores or CCDs switched off in the firmware.")
-    yield Rule("firmware.symmetry", say("sockets of one size, and nodes of one size"), fix, lambda: _symmetry(topology))
-
-
-def _possible(topology: Topology, counts: Sequence[int]) -> List[int]:
+def possible(topology: Topology, counts: Sequence[int]) -> List[int]:
     """The nearest NPS settings that this processor has. Dies must divide evenly over nodes: six allow no NPS4."""
     known = generations.generation(topology.processor)
     dies = len(topology.ccxs_in(topology.sockets[0])) // (known.ccxs_per_die if known else 1)
     return list(dict.fromkeys(gcd(count, dies) for count in counts))
 
 
-def _require_all_cores(topology: Topology) -> None:
+def _nodes_per_socket(topology: Topology) -> int:
     if topology.parked_cores:
         raise Unseen(say("offline cores hide part of the machine"))
-
-
-def _nodes_per_socket(topology: Topology) -> int:
-    _require_all_cores(topology)
     return len(topology.nodes_of(topology.sockets[0]))
 
 
@@ -59,7 +39,7 @@ def _node_for_each_l3(topology: Topology) -> bool:
     return len(topology.ccxs) > len(topology.sockets) and set(topology.ccxs) <= {node.cpus for node in topology.nodes}
 
 
-def _nps(topology: Topology, wanted: Sequence[int]) -> Finding:
+def nps(topology: Topology, wanted: Sequence[int]) -> Finding:
     count = _nodes_per_socket(topology)
     known = generations.generation(topology.processor)
     if known and known.name == "Naples":
@@ -71,7 +51,7 @@ def _nps(topology: Topology, wanted: Sequence[int]) -> Finding:
     return Finding(count in wanted, say("{} per socket", counted(count, "NUMA node")))
 
 
-def _l3_as_numa(topology: Topology) -> Finding:
+def l3_as_numa(topology: Topology) -> Finding:
     count = _nodes_per_socket(topology)
     if not _node_for_each_l3(topology):
         return Finding(True, say("L3 as NUMA is off"))
@@ -80,11 +60,10 @@ def _l3_as_numa(topology: Topology) -> Finding:
     return Finding(False, say("each L3 is a NUMA node"))
 
 
-def _symmetry(topology: Topology) -> Finding:
-    _require_all_cores(topology)
-    nodes = topology.nodes_of(topology.online)
-    if len(topology.sockets) == len(nodes) == 1:
+def symmetry(topology: Topology) -> Finding:
+    if _nodes_per_socket(topology) == len(topology.sockets) == 1:
         raise Unseen(say("one socket with one node has nothing to be compared with"))
+    nodes = topology.nodes_of(topology.online)
     sockets = [_Part(say("socket {}", i), len(topology.cores_in(cpus)), 0) for i, cpus in enumerate(topology.sockets)]
     parts = [_Part(safe(node.name), len(topology.cores_in(node.cpus)), node.memory or 0) for node in nodes]
     faults = _smaller(sockets) + _smaller(parts)

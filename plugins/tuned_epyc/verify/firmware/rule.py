@@ -2,11 +2,7 @@
 
 Which rules are listed never depends on the machine, so that a profile has the same checks everywhere."""
 
-from typing import Callable, List, NamedTuple, Tuple
-
-from tuned_epyc import cmdline
-from tuned_epyc.host.system import Host
-from tuned_epyc.message import safe
+from typing import Callable, NamedTuple, Tuple
 
 
 class Unseen(Exception):
@@ -24,11 +20,3 @@ class Rule(NamedTuple):
     expected: str
     fix: str
     look: Callable[[], Finding]  # May raise Unseen.
-
-
-def kernel_arguments(host: Host) -> List[str]:
-    return cmdline.for_kernel(cmdline.split(host.get("/proc/cmdline") or ""))
-
-
-def on_off(state: bool) -> str:
-    return safe("on" if state else "off")
