@@ -49,9 +49,8 @@ _CONFLICTS = (
 def faults(plan: Plan, words: Sequence[str]) -> List[str]:
     """`words` is a whole command line, with any -- and what follows it."""
     planned, heard = _heard(plan.boot_args), _heard(words)
-    found: List[str] = [
-        _why_absent(word, words) for word in plan.boot_args if not _has(heard if word in planned else words, word)
-    ]
+    absent = [word for word in plan.boot_args if not _has(heard if word in planned else words, word)]
+    found = [_why_absent(word, words) for word in absent]
     for word in {kernel_args.name(word): word for word in planned if _has(heard, word)}.values():
         winner = _winner(word, heard)
         found += [say("{} overrides {}", Argument(winner), Argument(word))] if not _has(planned, winner) else []

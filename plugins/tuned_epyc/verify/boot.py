@@ -92,9 +92,8 @@ def _running_check(host: Host, plan: Plan, entry_is_right: bool, in_entry: List[
     if not entry_is_right:
         return Check(_RUNNING, FAILED, _expected(plan), actual, say("Mend {}, then reboot.", safe(_ENTRY)))
     if record.changed_in != host.boot_id():
-        fix = say(
-            "The machine has rebooted since the arguments changed, but lacks them. Reboot into the default entry."
-        )
+        fix = say("The machine has rebooted since the arguments changed, but lacks them.")
+        fix += say(" Reboot into the default entry.")
         damage = [say("Reboot, unless you already have: {}", ErrorText(text)) for text in boot_record.damage(host)]
         return Check(_RUNNING, FAILED, _expected(plan), actual, damage[0] if damage else fix)
     was, now = as_names(record.earlier_machine), as_names(record.machine)
@@ -109,8 +108,7 @@ def _expected(plan: Plan) -> str:
 def _defaults_advice(loader: Loader, plan: Plan) -> List[Check]:
     """Activation puts our line after every assignment of the command line, but one can be added later."""
     culprit = grub_mkconfig.dropping_file(loader.host) if plan.boot_args and loader.uses_grub_defaults() else None
-    fix = say(
-        "Run `systemctl restart tuned`. If that does not help, end the value in {} with \\$tuned_params", Name(culprit)
-    )
-    actual = say("{} will make update-grub drop the boot arguments", Name(culprit))
+    path = Name(culprit)
+    fix = say("Run `systemctl restart tuned`. If that does not help, end the value in {} with \\$tuned_params", path)
+    actual = say("{} will make update-grub drop the boot arguments", path)
     return [Check("boot.grub_defaults", ADVICE, say("update-grub keeps the arguments"), actual, fix)] if culprit else []

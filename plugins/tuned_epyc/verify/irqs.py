@@ -31,9 +31,8 @@ def _isolated_cpus(context: Context) -> List[Check]:
     left = [say("{}: managed by the kernel", _place(context, irq)) for irq in managed]
     left += [say("{}: in irq_keep", _place(context, irq)) for irq in kept]
     actual = say("{} managed by the kernel, {} in irq_keep", len(managed), len(kept))
-    listing = Check("irq.managed", PASSED, _LEFT, actual, details=tuple(left))
     others = sorted(set(outside) - set(kept) - set(managed))
-    return [_firing(context, others), listing]
+    return [_firing(context, others), Check("irq.managed", PASSED, _LEFT, actual, details=tuple(left))]
 
 
 def _is_at_home(context: Context, irq: Irq) -> bool:

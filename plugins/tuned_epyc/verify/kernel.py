@@ -1,7 +1,7 @@
 """Checks the state of the running kernel. A boot argument can be on the command line and still do nothing."""
 
 import re
-from typing import List, Optional
+from typing import Iterable, List, Optional, Tuple
 
 from tuned_epyc import cmdline
 from tuned_epyc.cpulist import CpuSet
@@ -31,7 +31,7 @@ def checks(context: Context, pending: bool) -> List[Check]:
     late = PENDING if pending else FAILED
     found = [_tickless(context, late), _domains(context, late)]
     found += [_rcu(context, late)] if context.plan.boot_cpus("nohz_full") | context.plan.boot_cpus("rcu_nocbs") else []
-    found += [_boot_pages(context, late)] if context.plan.hugepages and context.plan.hugepages.at_boot else []
+    found += _boot_pages(context, late)
     return found + ([_clock(context.host)] if context.plan.profile != profiles.EDA else [])
 
 
@@ -61,9 +61,9 @@ def _tick_stops(host: Host, listed: Check, late: Status) -> Check:
         return listed._replace(status=late, actual=actual, fix=fix)
     try:
         mode = _nohz_mode(host)
+    except PermissionError:
+        return unavailable(listed.id, listed.expected, say("only root can read it"))
     except OSError as error:
-        if isinstance(error, PermissionError):
-            return unavailable(listed.id, listed.expected, say("only root can read it"))
         return unavailable(listed.id, listed.expected, say("{}: {}", safe(_TIMERS), ErrorText(error.strerror)))
     if mode is None:
         return unavailable(listed.id, listed.expected, say("{} does not show whether the tick can stop", safe(_TIMERS)))
@@ -110,23 +110,24 @@ def _rcu(context: Context, late: Status) -> Check:
     return _same_cpus(context, "kernel.rcu_nocbs", say("RCU offloaded"), expected, threads & asked, late)
 
 
-def _boot_pages(context: Context, late: Status) -> Check:
+def _boot_pages(context: Context, late: Status) -> List[Check]:
     pages = context.plan.hugepages
-    assert pages is not None
+    if not pages or not pages.at_boot:
+        return []
     added = pages_by_node(None, context.workloads.placement.workloads)  # workloads.hugepages checks these.
     found = []
     for node, planned in pages.pages:
         count = int(context.host.get(hugepages.path_of(node, pages.page_bytes)) or 0)
         found.append((node, max(count - added.get(node, 0), min(count, planned))))
-    expected, actual = (
-        say(", ").join(say("{} on node {}", count, node) for node, count in each) for each in (pages.pages, found)
-    )
+    expected = say("pages of {}: {}", sized(pages.page_bytes), _on_nodes(pages.pages))
     # When the pages do not divide evenly, the kernel chooses which nodes get an extra page.
     good = sorted(count for _, count in found) == sorted(count for _, count in pages.pages)
     fix = say("Reboot. If pages are still missing, ask for fewer in hugepages.")
-    return judged(
-        "memory.hugepages", good, say("pages of {}: {}", sized(pages.page_bytes), expected), actual, fix, late
-    )
+    return [judged("memory.hugepages", good, expected, _on_nodes(found), fix, late)]
+
+
+def _on_nodes(pages: Iterable[Tuple[int, int]]) -> str:
+    return say(", ").join(say("{} on node {}", count, node) for node, count in pages)
 
 
 def _clock(host: Host) -> Check:

@@ -10,7 +10,7 @@ from tuned_epyc.bridge.hooks import NO_LATENCY_LIMIT
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.message import ErrorText, Name, safe, say
-from tuned_epyc.verify.check import ADVICE, PASSED, Check, none_of, unavailable
+from tuned_epyc.verify.check import ADVICE, Check, judged, none_of, unavailable
 
 _LATENCY = "/dev/cpu_dma_latency"
 _RESTART = say("Run `systemctl restart tuned`, and find what changed the setting.")
@@ -20,11 +20,8 @@ _NO_CPUFREQ = say("there is no cpufreq driver")
 def checks(host: Host, active: Active) -> List[Check]:
     online = host.cpus("online")
     limit = _latency_limit(host, active.options("cpu").get("force_latency", "None"))
-    return [
-        _governor(host, active, online),
-        _frequency(host, online),
-        *([] if limit is None else [_idle(host, online, limit)]),
-    ]
+    found = [_governor(host, active, online), _frequency(host, online)]
+    return found if limit is None else [*found, _idle(host, online, limit)]
 
 
 def _per_cpu(host: Host, cpus: Iterable[int], name: str) -> Dict[int, str]:
@@ -72,10 +69,8 @@ def _frequency(host: Host, online: CpuSet) -> Check:
     if not limits:
         return unavailable("cpu.frequency", expected, _NO_CPUFREQ)
     groups = _grouped((cpu, say("{} MHz", int(khz) // 1000)) for cpu, khz in limits.items())
-    if len(groups) == 1:
-        return Check("cpu.frequency", PASSED, expected, groups[0])
     fix = say("Unless the limits differ on purpose, raise the lower limits with `cpupower frequency-set --max`.")
-    return Check("cpu.frequency", ADVICE, expected, say("; ").join(groups), fix)
+    return judged("cpu.frequency", len(groups) == 1, expected, say("; ").join(groups), fix, ADVICE)
 
 
 def _latency_limit(host: Host, option: str) -> Optional[int]:

@@ -21,9 +21,8 @@ _ENABLE = say("Run `systemctl enable --now tuned`.")
 def active_check(host: Host, active: Active) -> Check:
     expected, names = say("an epyc profile is active"), as_names(" ".join(active.names))
     if active.error:
-        fix = say(
-            "{} Then run `systemctl restart tuned`. Or take all tuning out with `epyc-tune reset`.", active.error.fix
-        )
+        fix = say("{} Then run `systemctl restart tuned`.", active.error.fix)
+        fix += say(" Or take all tuning out with `epyc-tune reset`.")
         actual = say("the profile {} did not load: {}", names, ErrorText(active.error.problem))
         return Check(ACTIVE, FAILED, expected, actual, fix)
     if active.refusal:
@@ -94,9 +93,8 @@ def unit_checks(host: Host, active: Active) -> List[Check]:
     ran = unit["LoadState"] == "loaded" and unit["ActiveState"] != "failed"
     state = say("{}, {}", safe(unit["LoadState"]), safe(unit["ActiveState"]))
     fix = say("See `journalctl -u epyc-tune`; unmask the unit if need be, and run `systemctl restart epyc-tune`.")
-    ppd_advice = Check("services.ppd", ADVICE, say("tuned-ppd is off"), safe(ppd.PROBLEM), safe(ppd.FIX))
-    return [
-        judged("services.tuned", good, say("TuneD runs, and starts at boot"), actual, _ENABLE),
-        judged("services.unit", ran, say("{} ran", safe(systemd.UNIT)), state, fix, ADVICE),
-        *([ppd_advice] if ppd.can_switch(host) else []),
-    ]
+    found = [judged("services.tuned", good, say("TuneD runs, and starts at boot"), actual, _ENABLE)]
+    found.append(judged("services.unit", ran, say("{} ran", safe(systemd.UNIT)), state, fix, ADVICE))
+    if ppd.can_switch(host):
+        found.append(Check("services.ppd", ADVICE, say("tuned-ppd is off"), safe(ppd.PROBLEM), safe(ppd.FIX)))
+    return found

@@ -41,22 +41,17 @@ def _unread(context: Context, check_id: str, errors: List[Exception]) -> Check:
 def _judge(statement: Statement) -> Check:
     if statement.unavailable:
         return unavailable(statement.id, statement.expected, statement.unavailable)
-    if not statement.wants:
-        return _judge_empty(statement)
+    # systemd was asked about each service, so for those, finding none is an answer.
+    if not statement.wants and statement.id != "services.trimmed":
+        reason = _WHY_NOTHING.get(statement.id, "nothing was found to check")
+        return unavailable(statement.id, statement.expected, safe(reason))
     wrong = [_describe(want) for want in statement.wants if not want.complies]
     if not wrong:
-        actual = say("{} of {} as expected", len(statement.wants), len(statement.wants))
+        count = len(statement.wants)
+        actual = say("{} of {} as expected", count, count) if count else say("no installed service needs trimming")
         return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.warnings))
     status = FAILED if statement.strict else ADVICE
     return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.warnings))
-
-
-def _judge_empty(statement: Statement) -> Check:
-    if statement.id == "services.trimmed":  # systemd was asked about each service, so finding none is an answer.
-        actual = say("no installed service needs trimming")
-        return Check(statement.id, PASSED, statement.expected, actual, details=tuple(statement.warnings))
-    reason = _WHY_NOTHING.get(statement.id, "nothing was found to check")
-    return unavailable(statement.id, statement.expected, safe(reason))
 
 
 def _describe(want: Want) -> str:

@@ -1,7 +1,8 @@
-"""Checks the merged profile's [sysctl], [sysfs] and [vm] sections against the kernel."""
+"""Checks the merged profile's [sysctl], [sysfs] and [vm] sections against the values that the kernel prints."""
 
+import os
 import re
-from typing import List, Optional
+from typing import FrozenSet, List, Optional
 
 from tuned_epyc import cmdline
 from tuned_epyc.bridge import sysctl_files
@@ -9,8 +10,7 @@ from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.bridge.sysctl_files import Line, path_of, plain
 from tuned_epyc.host.system import Host
 from tuned_epyc.message import Name, as_names, safe, say
-from tuned_epyc.verify.check import FAILED, PENDING, Check, judged, none_of, unavailable
-from tuned_epyc.verify.values import meets
+from tuned_epyc.verify.check import FAILED, PASSED, PENDING, Check, judged, none_of, unavailable
 
 # These hold sizes, times and switches. Any other sysctl or file may hold a key, a command or an address.
 _TUNABLE = re.compile(
@@ -28,6 +28,17 @@ _THP_OPTIONS = {
     "transparent_hugepages": "enabled",
     "transparent_hugepage.defrag": "defrag",
 }
+
+# Only a file's name tells a hexadecimal mask, a list and a decimal number apart: 10 can be any of the three.
+_LIST_FILE = re.compile(r"watchdog_cpumask|ip_local_reserved_ports|cpuset\.(cpus|mems).*|.*[u_]list")
+_MASK_FILE = re.compile(r".*cpumask|[rx]ps_cpus|xps_rxqs|rps_default_mask|flow_limit_cpu_bitmap")
+
+_LIST = re.compile(r"[0-9]{1,5}(-[0-9]{1,5})?(,[0-9]{1,5}(-[0-9]{1,5})?)*")
+_MASK = re.compile(r"[0-9a-f]+(,[0-9a-f]+)*", re.IGNORECASE)
+# A number with a leading zero is left out, because some files read it as octal and others as decimal.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*|0x[0-9a-f]+)", re.IGNORECASE)
+_TRUE, _FALSE = ("1", "y", "yes", "on", "true"), ("0", "n", "no", "off", "false")
+_BOOLEANS = {"Y": _TRUE, "1": _TRUE, "N": _FALSE, "0": _FALSE}
 
 
 def checks(host: Host, active: Active, pending: bool) -> List[Check]:
@@ -47,32 +58,22 @@ def _sysctl(host: Host, name: str, expected: str) -> Check:
         reason = say("the sysctl cannot be read") if host.exists(path) else say("the kernel has no such sysctl")
         return unavailable(check_id, expected, reason)
     actual = _value(check_id, plain(value))
-    good = meets(path, expected, actual)
-    override = None if good else _overriding_file(host, name, expected)
-    if override:
-        fix = say(
-            "Take the line out of {} and run `systemctl restart tuned`, or set the value in a child profile.", override
-        )
-        return Check(check_id, FAILED, expected, say("{}, set by {}", actual, override), fix)
-    replayed = None if good else _replayed_file(host, name, actual)
-    if replayed:
+    if _meets(path, expected, actual):
+        return Check(check_id, PASSED, expected, actual)
+    site = _last(sysctl_files.of_site(host), name)
+    # TuneD applies the administrator's files after the profile.
+    if site and not (site.name == name and _meets(path, expected, site.value)):
+        fix = say("Take the line out of {} and run `systemctl restart tuned`", Name(site.path))
+        fix += say(", or set the value in a child profile.")
+        return Check(check_id, FAILED, expected, say("{}, set by {}", actual, Name(site.path)), fix)
+    vendor = _last(sysctl_files.of_vendor(host), name)
+    # A package's file may explain the present value. A line for a dirty ratio zeroes the bytes, and the reverse.
+    if vendor and _meets(path, vendor.value if vendor.name == name else "0", actual):
         fix = say("Run `systemctl restart tuned`. `sysctl --system` applies that file over the profile.")
-        return Check(check_id, FAILED, expected, say("{}, set by {}", actual, replayed), fix)
+        return Check(check_id, FAILED, expected, say("{}, set by {}", actual, Name(vendor.path)), fix)
     wanted = _value(check_id, expected.lstrip("<>"))
     fix = say("Run `sysctl -w {}='{}'`, and find what changed the value.", label, wanted)
-    return judged(check_id, good, expected, actual, fix)
-
-
-def _overriding_file(host: Host, name: str, expected: str) -> Optional[str]:
-    """The administrator's file that overrides the profile's value, if any. TuneD applies it after the profile."""
-    line = _last(sysctl_files.of_site(host), name)
-    return Name(line.path) if line and not (line.name == name and meets(path_of(name), expected, line.value)) else None
-
-
-def _replayed_file(host: Host, name: str, actual: str) -> Optional[str]:
-    """A package's file that explains the present value. A line for a dirty ratio zeroes the bytes, and the reverse."""
-    line = _last(sysctl_files.of_vendor(host), name)
-    return Name(line.path) if line and meets(path_of(name), line.value if line.name == name else "0", actual) else None
+    return Check(check_id, FAILED, expected, actual, fix)
 
 
 def _last(lines: List[Line], name: str) -> Optional[Line]:
@@ -98,7 +99,7 @@ def _sysfs(host: Host, pattern: str, expected: str) -> Check:
     if not readable:
         reason = say("cannot be read") if values else say("does not exist")
         return unavailable(check_id, expected, say("{} {}", Name(pattern), reason))
-    faults = [say("{} is {}", path, now) for path, now in readable.items() if not meets(path, plain(expected), now)]
+    faults = [say("{} is {}", path, now) for path, now in readable.items() if not _meets(path, plain(expected), now)]
     return none_of(check_id, expected, faults, say("Run `systemctl restart tuned`, and find what changed the value."))
 
 
@@ -113,3 +114,37 @@ def _thp(host: Host, name: str, expected: str, pending: bool) -> Check:
         status = PENDING if pending else FAILED
         fix = say("The boot argument transparent_hugepage overrides TuneD. Remove it (boot_args_drop), and reboot.")
     return judged(check_id, actual == expected, expected, actual, fix, status)
+
+
+def _meets(path: str, expected: str, actual: str) -> bool:
+    """Both values must have single spaces between their words."""
+    name = os.path.basename(path)
+    # In a TuneD profile, >N means at least N, and <N means at most N.
+    if re.fullmatch(r"[<>]-?[0-9]+", expected) and re.fullmatch(r"-?[0-9]+", actual):
+        return int(actual) >= int(expected[1:]) if expected[0] == ">" else int(actual) <= int(expected[1:])
+    if _LIST_FILE.fullmatch(name) and _LIST.fullmatch(expected) and _LIST.fullmatch(actual):
+        return _members(expected) == _members(actual)
+    if _MASK_FILE.fullmatch(name) and _MASK.fullmatch(expected) and _MASK.fullmatch(actual):
+        return _bits(expected) == _bits(actual)
+    wanted, found = _numbers(expected), _numbers(actual)
+    if wanted and found:
+        # A sysctl with several numbers, such as kernel.printk, keeps those that a write leaves out.
+        return wanted == (found[: len(wanted)] if path.startswith("/proc/sys/") else found)
+    return expected == actual or expected.lower() in _BOOLEANS.get(actual, ())
+
+
+def _members(text: str) -> FrozenSet[int]:
+    """A list can hold ports, which lie above the highest number that cpulist accepts."""
+    ranges = (item.split("-") for item in text.split(","))
+    return frozenset(member for ends in ranges for member in range(int(ends[0]), int(ends[-1]) + 1))
+
+
+def _bits(mask: str) -> int:
+    """Each comma ends a group of 32 bits, however few digits the group has."""
+    return int("".join(group.zfill(8) for group in mask.split(",")), 16)
+
+
+def _numbers(text: str) -> List[int]:
+    """Empty unless every word is a number."""
+    words = text.split()
+    return [int(word, 0) for word in words] if all(map(_NUMBER.fullmatch, words)) else []

@@ -87,8 +87,5 @@ def _members(data: bytes, path: str) -> Dict[str, bytes]:
         raise UserError(f"{path} unpacks to over the limit of {hwloc.LIMIT_MB} MB", "Check that it is the right file.")
     with tarfile.open(fileobj=io.BytesIO(plain), mode="r:") as tar:
         # Members are sliced out by offset, so that no link is followed and no sparse file is expanded.
-        return {os.path.basename(i.name): plain[i.offset_data : i.offset_data + i.size] for i in tar if _is_plain(i)}
-
-
-def _is_plain(info: tarfile.TarInfo) -> bool:
-    return info.isfile() and not info.issparse()
+        files = [info for info in tar if info.isfile() and not info.issparse()]
+    return {os.path.basename(info.name): plain[info.offset_data : info.offset_data + info.size] for info in files}

@@ -1,8 +1,8 @@
 """Gathers a report. Users need a report most on a broken machine, so a part that fails is noted and left out."""
 
-import functools
 import json
 import re
+from functools import partial
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 from tuned_epyc.bridge import active_profile, published
@@ -62,9 +62,7 @@ def collect(
         archive.LOG: lambda: activity.log(host, scrubber),
     }
     for name in profiles.DEFAULTS:
-        parts[archive.settings_name(name)] = functools.partial(
-            configuration.settings_text, host, name, topology.present, scrubber
-        )
+        parts[archive.settings_name(name)] = partial(configuration.settings_text, host, name, topology, scrubber)
     texts = {name: attempt(name, make) for name, make in parts.items()}
     summary = {
         "schema_version": archive.SCHEMA_VERSION,

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Callable, Sequence
 
 from tuned_epyc import files
-from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import NO_WARNINGS, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
@@ -42,18 +41,19 @@ def published_plan(made: Plan, scrubber: Scrubber) -> Plan:
 
 def fresh_plan(host: Host, topology: Topology, profile: str, scrubber: Scrubber) -> Plan:
     """`topology` is scrubbed already. Since the plan sees only scrubbed input, even its refusal is safe."""
-    text = settings_text(host, profile, topology.present, scrubber)
+    text = settings_text(host, profile, topology, scrubber)
     try:
         return plan.from_entries(topology, profile, settings_file.parse(text, profiles.settings_path(profile)))
     except UserError as error:
         raise UserError(safe(error.problem), error.fix) from None
 
 
-def settings_text(host: Host, profile: str, present: CpuSet, scrubber: Scrubber) -> str:
+def settings_text(host: Host, profile: str, topology: Topology, scrubber: Scrubber) -> str:
     """Empty if the profile has no settings file."""
 
     def value(entry: Entry) -> str:
-        spelling = settings.to_text(settings.build(profile, [settings.spelled_out(entry, present)]))[entry.key]
+        spelled = settings.spelled_out(entry, topology.present)
+        spelling = settings.to_text(settings.build(profile, [spelled]))[entry.key]
         return entry.text and _setting(entry.key, spelling, scrubber)
 
     path = profiles.settings_path(profile)
