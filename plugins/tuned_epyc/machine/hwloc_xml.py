@@ -8,8 +8,6 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.machine.model import CpuSets, Device, DeviceKind, Distance, Node, Processor, Topology, in_order, within
 
-Objects = Dict[str, List[Element]]
-
 _PCI_CLASSES = {DeviceKind.STORAGE: ("01",), DeviceKind.NETWORK: ("02", "0c06"), DeviceKind.GPU: ("03", "12")}
 # PCI classes that the model leaves out: bridges, system peripherals, USB, SMBus, AMD's security processor and its
 # dummy functions.
@@ -19,7 +17,7 @@ _NETWORK_OS_DEVICE, _RDMA_OS_DEVICE = "2", "3"
 
 def parse(xml: str) -> Topology:
     root = fromstring(xml)
-    objects: Objects = defaultdict(list)
+    objects: Dict[str, List[Element]] = defaultdict(list)
     for element in root.iter("object"):
         objects[element.attrib["type"]].append(element)
     machine = objects["Machine"][0]

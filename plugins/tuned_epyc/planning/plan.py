@@ -1,6 +1,7 @@
 """The plan: a pure function of a machine, a profile and its settings."""
 
 import contextlib
+import functools
 from typing import Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
@@ -50,12 +51,11 @@ class Plan(NamedTuple):
 def from_entries(topology: Topology, profile: str, written: Sequence[Entry]) -> Plan:
     """The plan for settings as a user wrote them. A refusal names the line."""
     entries = [spelled_out(entry, topology.present) for entry in written]
-    blame = _Blame(topology, profile, entries)
     for entry in entries:
         try:
             read_entry(profile, entry)
         except UserError as error:
-            raise blame.with_value(entry, error) from None
+            raise _with_working_line(topology, profile, entry, error) from None
     plan = make(topology, profile, build(profile, entries), entries)
     return plan._replace(warnings=Warnings(plan.warnings, _about_empty_list(plan, entries)))
 
@@ -72,23 +72,23 @@ def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
 
 def make(topology: Topology, profile: str, settings: Settings, entries: Sequence[Entry] = ()) -> Plan:
     """`entries` are the lines that the settings came from, for messages."""
-    blame, lists = _Blame(topology, profile, entries), ("isolated_cores", "housekeeping")
-    with blame.on("isolation"):
+    blame, lists = functools.partial(_blame, topology, profile, entries), ("isolated_cores", "housekeeping")
+    with blame("isolation"):
         if settings.isolation == Isolation.DYNAMIC and topology.cgroup_v1:
             fix = "Boot with systemd.unified_cgroup_hierarchy=1 first, or keep isolation = boot."
             raise UserError("isolation = dynamic needs cgroup v2, and this machine runs cgroup v1", fix)
-    with blame.on("ccx_map"):
+    with blame("ccx_map"):
         topology = split.with_ccx_map(topology, settings.ccx_map)
-    with blame.on(*lists):
+    with blame(*lists):
         chosen = split.divide(topology, profile, settings)
         housekeeping, isolated = split.at_next_boot(topology, settings, chosen)
-    with blame.on("hugepages"):
+    with blame("hugepages"):
         pages = hugepages.reserve(topology, settings.hugepages, settings.hugepage_size)
-    with blame.on("boost_limit"):
+    with blame("boost_limit"):
         values.check_boost(settings.boost_limit, chosen.isolated)
-    with blame.on(*lists):  # The additions are not to blame if the arguments are too long without them.
+    with blame(*lists):  # The additions are not to blame if the arguments are too long without them.
         boot_args.build(profile, settings._replace(boot_args_add=()), housekeeping, isolated, pages)
-    with blame.on("boot_args_add"):
+    with blame("boot_args_add"):
         arguments, about_arguments = boot_args.build(profile, settings, housekeeping, isolated, pages)
     about_pages = hugepages.warnings(topology, pages)
     warnings = Warnings(about_plan(topology, profile, settings, chosen), about_pages, about_arguments)
@@ -98,48 +98,39 @@ def make(topology: Topology, profile: str, settings: Settings, entries: Sequence
     return Plan(profile, topology, settings, chosen.housekeeping, chosen.isolated, pages, arguments, reasons, warnings)
 
 
-class _Blame:
-    """Adds to the refusal of a setting its place and, for CPUs, a value that works on this machine."""
-
-    def __init__(self, topology: Topology, profile: str, entries: Sequence[Entry]) -> None:
-        self.topology, self.profile = topology, profile
-        self.entries = {entry.key: entry for entry in entries if entry.text}
-
-    @contextlib.contextmanager
-    def on(self, *keys: str) -> Iterator[None]:
-        """Blames an error on the first of the keys that is set. If none is, the machine is the cause."""
-        try:
-            yield
-        except UserError as error:
-            entry = next((self.entries[key] for key in keys if key in self.entries), None)
-            raise (error if entry is None else self.with_value(entry, error.at(entry.place))) from None
-
-    def with_value(self, entry: Entry, error: UserError) -> UserError:
-        if entry.key not in CPU_KEYS:
-            return error
-        return UserError(error.problem, f"{error.fix} This would work: {self._working(entry)}")
-
-    def _working(self, entry: Entry) -> str:
-        """The line that works and is nearest to what was written: the default housekeeping CPUs, and the user's."""
-        online = self.topology.online
-        if entry.key == "ccx_map":
-            return "ccx_map = " + "; ".join(map(to_text, self.topology.ccxs))
-        policies = split.workable_policies(self.topology, self.profile, Settings())
-        if not policies:
-            return "housekeeping = none"
-        policy, kept = policies[0]
-        written = _written(entry.text)
-        wanted = written if entry.key == "isolated_cores" or not written else online - written
-        isolated = union(core for core in self.topology.cores if core & wanted) - kept
-        if len(to_text(isolated)) > _LONGEST_LIST:
-            isolated = NO_CPUS
-        if entry.key == "isolated_cores":
-            return f"isolated_cores = {to_text(isolated or online - kept)}"
-        return f"housekeeping = {to_text(online - isolated) if isolated and written & online else policy}"
-
-
-def _written(text: str) -> CpuSet:
+@contextlib.contextmanager
+def _blame(topology: Topology, profile: str, entries: Sequence[Entry], *keys: str) -> Iterator[None]:
+    """Adds to a refusal the place of the first of the keys that is set. If none is, the machine is the cause."""
     try:
-        return cpulist.parse(text)
-    except UserError:
-        return NO_CPUS
+        yield
+    except UserError as error:
+        entry = next((entry for key in keys for entry in entries if entry.key == key and entry.text), None)
+        if entry is None:
+            raise
+        raise _with_working_line(topology, profile, entry, error.at(entry.place)) from None
+
+
+def _with_working_line(topology: Topology, profile: str, entry: Entry, error: UserError) -> UserError:
+    if entry.key not in CPU_KEYS:
+        return error
+    return UserError(error.problem, f"{error.fix} This would work: {_working_line(topology, profile, entry)}")
+
+
+def _working_line(topology: Topology, profile: str, entry: Entry) -> str:
+    """The line that works and is nearest to what was written: the default housekeeping CPUs, and the user's."""
+    if entry.key == "ccx_map":
+        return "ccx_map = " + "; ".join(map(to_text, topology.ccxs))
+    policies = split.workable_policies(topology, profile, Settings())
+    if not policies:
+        return "housekeeping = none"
+    policy, kept = policies[0]
+    online, written = topology.online, NO_CPUS
+    with contextlib.suppress(UserError):
+        written = cpulist.parse(entry.text)
+    wanted = written if entry.key == "isolated_cores" or not written else online - written
+    isolated = union(core for core in topology.cores if core & wanted) - kept
+    if len(to_text(isolated)) > _LONGEST_LIST:
+        isolated = NO_CPUS
+    if entry.key == "isolated_cores":
+        return f"isolated_cores = {to_text(isolated or online - kept)}"
+    return f"housekeeping = {to_text(online - isolated) if isolated and written & online else policy}"

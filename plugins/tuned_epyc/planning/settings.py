@@ -1,6 +1,6 @@
 """The settings: their types, how each is read, and their one canonical spelling."""
 
-from typing import Any, Callable, Dict, Iterable, NamedTuple, Optional, Tuple, Union
+from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple, Union
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -104,15 +104,12 @@ _FROM_OTHER_PROFILES = {
 }
 
 
-def build(profile: str, entries: Iterable[Entry] = ()) -> Settings:
+def build(profile: str, entries: Sequence[Entry] = ()) -> Settings:
     """The profile's default settings, overridden by the entries."""
     defaults = {key: _read(profile, key, text) for key, text in profiles.DEFAULTS[profile].items()}
-    chosen = {}
-    places = {}
-    for entry in entries:
-        value = read_entry(profile, entry)
-        if entry.text:
-            chosen[entry.key], places[entry.key] = value, entry.place
+    read = {entry.key: read_entry(profile, entry) for entry in entries}
+    places = {entry.key: entry.place for entry in entries if entry.text}
+    chosen = {key: read[key] for key in places}
     if "housekeeping" in chosen and "isolated_cores" in chosen:
         both = f"housekeeping ({places['housekeeping']}) and isolated_cores ({places['isolated_cores']})"
         raise UserError(f"{both} are both set", "Keep only one of the two: the remaining CPUs form the other set.")
@@ -129,25 +126,20 @@ def spelled_out(entry: Entry, present: CpuSet) -> Entry:
 
 def read_entry(profile: str, entry: Entry) -> Any:
     """The entry's value, or None if it is empty."""
+    if entry.key not in Settings._fields:
+        fix = _FROM_OTHER_PROFILES.get(entry.key) or suggest(entry.key, Settings._fields)
+        raise UserError(f"{entry.place}: unknown setting {quoted(entry.key)}", fix)
     try:
-        _check_key(entry.key)
         return _read(profile, entry.key, entry.text) if entry.text else None
     except UserError as error:
-        raise error.at(f"{entry.place}: {entry.key}" if entry.key in Settings._fields else entry.place) from None
-
-
-def _check_key(key: str) -> None:
-    if key not in Settings._fields:
-        fix = _FROM_OTHER_PROFILES.get(key) or suggest(key, Settings._fields)
-        raise UserError(f"unknown setting {quoted(key)}", fix)
+        raise error.at(f"{entry.place}: {entry.key}") from None
 
 
 def _read(profile: str, key: str, text: str) -> Any:
     if "${" in text:
-        fix = "For one core on each socket write housekeeping = core-per-socket; for whole CCXs take the line out."
-        raise UserError(
-            "TuneD's ${...} is not expanded in this file", fix if key == "isolated_cores" else "Write the value itself."
-        )
+        instead = "For one core on each socket write housekeeping = core-per-socket; for whole CCXs take the line out."
+        fix = instead if key == "isolated_cores" else "Write the value itself."
+        raise UserError("TuneD's ${...} is not expanded in this file", fix)
     if key == "trim_services":
         return trimming.parse(text, profiles.DEFAULTS[profile].get(key, "none"))
     value = _READERS[key](text)
