@@ -9,20 +9,20 @@ from tuned_epyc.errors import EXIT_OK, UserError, Warnings
 from tuned_epyc.planning import profiles, stored
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
-from tuned_epyc.telecom import kubelet, openshift
+from tuned_epyc.telecom import kubernetes
 from tuned_epyc.workloads import record, report
 from tuned_epyc.workloads.model import Placement
 
 EXAMPLE = """epyc-tune plan --topology 'pack:2 l3:4 core:8 pu:2' --profile lowlatency --set idle=poll
 epyc-tune plan --format kubelet --kubernetes-version 1.34"""
 
-_FOR_CLUSTERS = {"kubelet": kubelet.drop_in, "openshift": openshift.profile}
+_FOR_CLUSTERS = {"kubelet": kubernetes.drop_in, "openshift": kubernetes.performance_profile}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_plan(parser, "the active one, else lowlatency")
     options.add_format(parser, "text", "json", "svg", "cmdline", *_FOR_CLUSTERS)
-    about = f"for kubelet and openshift: picks the options and feature gates (default: {kubelet.DEFAULT_VERSION})"
+    about = f"for kubelet and openshift: picks the options and feature gates (default: {kubernetes.DEFAULT_VERSION})"
     parser.add_argument("--kubernetes-version", metavar="V", help=about)
 
 
@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _for_cluster(args: argparse.Namespace, plan: Plan) -> int:
-    version = kubelet.DEFAULT_VERSION if args.kubernetes_version is None else args.kubernetes_version
-    minor = kubelet.minor_version(version)
-    kubelet.check_fits(plan, [workload.name for workload in ownership.asked_for(args)])
+    version = kubernetes.DEFAULT_VERSION if args.kubernetes_version is None else args.kubernetes_version
+    minor = kubernetes.minor_version(version)
+    kubernetes.check_fits(plan, [workload.name for workload in ownership.asked_for(args)])
     document, warnings = _FOR_CLUSTERS[args.format](plan, minor)
     print(document)
     options.warn([*plan.warnings, *warnings])

@@ -1,6 +1,6 @@
 """A workload's CPUs and huge pages, as arguments for DPDK's EAL and as settings for Open vSwitch."""
 
-from typing import Iterator, List, NamedTuple, Tuple
+from typing import Iterator, List, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.errors import UserError, Warnings
@@ -10,11 +10,6 @@ from tuned_epyc.workloads.model import Placed
 
 _MOST_LCORES = 128  # DPDK's usual RTE_MAX_LCORE. A mask or a plain list can name no CPU from this number on.
 _MOST_NODES = 8  # RTE_MAX_NUMA_NODES in RHEL's build. DPDK refuses a longer list of sockets, even one of zeros.
-
-
-class _Lcores(NamedTuple):
-    main: int  # The CPU of the thread that sets up, and then mostly sleeps.
-    polling: List[int]
 
 
 def eal(plan: Plan, placed: Placed) -> Tuple[str, Warnings]:
@@ -50,12 +45,13 @@ def _about_ovs_threads(placed: Placed, main: int) -> Iterator[str]:
         yield f"DPDK's control threads will share the polling CPUs of {placed.name}. Set other_threads = housekeeping."
 
 
-def _lcores(plan: Plan, placed: Placed) -> _Lcores:
+def _lcores(plan: Plan, placed: Placed) -> Tuple[int, List[int]]:
+    """The CPU of the main thread, which sets up and then mostly sleeps, and the CPUs of the polling threads."""
     low = frozenset(cpu for cpu in plan.housekeeping if cpu < _MOST_LCORES)
     home = placed.start_cpus(plan.topology.nearest(placed.node, low or plan.housekeeping))
     main = min(home - {plan.topology.boot_cpu} or home)
     others = home if placed.workload.other_threads == "housekeeping" else {main}
-    return _Lcores(main, sorted(placed.cpus - others))
+    return main, sorted(placed.cpus - others)
 
 
 def _socket_memory(plan: Plan, placed: Placed) -> str:
