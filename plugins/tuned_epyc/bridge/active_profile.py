@@ -1,4 +1,4 @@
-"""The active profile or a child profile, merged and expanded by TuneD's own loader. Loading changes nothing."""
+"""Which profile is active, which was before ours, and what TuneD's own loader makes of one. Loading changes nothing."""
 
 import contextlib
 import logging
@@ -17,6 +17,7 @@ from tuned_epyc.planning.settings import Settings
 
 ACTIVE = "/etc/tuned/active_profile"
 POST_LOADED = "/etc/tuned/post_loaded_profile"
+_PREVIOUS = "/var/lib/tuned-epyc/previous-profile"  # Active before ours. TuneD forgets it, and `reset` names it.
 
 NEVER = "(?!)"  # The uname_regex with which epyc-common turns off TuneD's boot loader plugin.
 _NOT_OPTIONS = ("priority", "uname_regex")  # TuneD 2.10 leaves these among a section's options.
@@ -58,6 +59,32 @@ def forget(host: Host) -> None:
         host.save("/etc/tuned/profile_mode", "manual\n")
         host.save(ACTIVE, "")
         host.save(POST_LOADED, "")
+
+
+def remember_previous(host: Host, replaced: str) -> None:
+    """A boot, a restart and a switch between two profiles of ours all keep the record."""
+    if replaced == host.get(ACTIVE) or is_ours_or_gone(host, replaced):
+        return
+    if replaced:
+        host.save(_PREVIOUS, replaced + "\n")
+    else:
+        host.remove(_PREVIOUS)
+
+
+def is_ours_or_gone(host: Host, chosen: str) -> bool:
+    try:
+        return "epyc_plan" in variables_of(host, chosen.split())
+    except Exception as error:
+        # The loader raises whatever its parser does, and some stock profiles load only when they are expanded.
+        return any(f"Cannot find profile '{name}'" in str(error) for name in chosen.split())
+
+
+def way_back(host: Host) -> List[str]:
+    """We only name the previous profile, since its own boot arguments and tuning would come as a surprise."""
+    previous = host.get(_PREVIOUS)
+    if not previous:
+        return ["no profile is active now; `tuned-adm auto_profile` activates the one that TuneD recommends"]
+    return [f"no profile is active now; `tuned-adm profile {previous}` brings back the one before ours"]
 
 
 def load(host: Host) -> Active:
@@ -117,8 +144,8 @@ def variables_of(host: Host, chosen: List[str], expand: Callable[[str], str] = s
     return found
 
 
-def _in_daemon(host: Host, plugin: str, expand: Callable[[str], str]) -> Tuple[List[Any], Options]:
-    """For our plugin, which cannot see other sections: another plugin's sections and their merged options, a child
+def options_in_daemon(host: Host, plugin: str, expand: Callable[[str], str]) -> Options:
+    """For our plugin, which cannot see other sections: the merged options of another plugin's sections, a child
     profile's included. It uses the variables that the daemon has, so that no second plan is made."""
     variables, active = SimpleNamespace(expand=expand, add_from_cfg=lambda _: None), names(host)
     units = _units(host, active, _config(host), variables) if active else []
@@ -126,18 +153,10 @@ def _in_daemon(host: Host, plugin: str, expand: Callable[[str], str]) -> Tuple[L
         problem = f"TuneD could not write {ACTIVE}, so the boot entry stays as it is"
         raise UserError(problem, "Make room on that file system, and choose the profile again with tuned-adm")
     units = [unit for unit in units if unit.type == plugin]
-    return units, Active(active, sections=_sections(units, variables)).options(plugin)
-
-
-def boot_options(host: Host, expand: Callable[[str], str]) -> Options:
-    units, options = _in_daemon(host, "bootloader", expand)
-    if units:
+    options = Active(active, sections=_sections(units, variables)).options(plugin)
+    if units and plugin == "bootloader":
         options["uname_regex"] = getattr(units[-1], "uname_regex", None) or ""
     return options
-
-
-def sysctl_options(host: Host, expand: Callable[[str], str]) -> Options:
-    return _in_daemon(host, "sysctl", expand)[1]
 
 
 def tuned_version() -> Tuple[int, int]:

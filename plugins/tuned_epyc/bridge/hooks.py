@@ -12,7 +12,7 @@ import traceback
 from typing import Callable, Dict, List, NamedTuple
 
 from tuned_epyc.bootloader import boot_record, loaders
-from tuned_epyc.bridge import active_profile, last_good, limits_driver, previous_profile, published, sysctl_files
+from tuned_epyc.bridge import active_profile, last_good, limits_driver, published, sysctl_files
 from tuned_epyc.cpulist import to_text
 from tuned_epyc.errors import FAULTS, NO_WARNINGS, UserError, Warnings, one_line, suggest
 from tuned_epyc.host import ppd, systemd
@@ -103,7 +103,7 @@ def activate(packed: str, expand: Callable[[str], str], originals: Originals) ->
     about_plan = Warnings(refused, plan.warnings, ppd.warning(host), boot_record.damage(host))
     not_copied = _attempt("keep a copy of the settings", last_good.keep, host, loaded)
     try:
-        options = active_profile.boot_options(host, expand)
+        options = active_profile.options_in_daemon(host, "bootloader", expand)
         not_set = sysctl_files.undo_vendor_replay(host, expand)
         arguments = active_profile.boot_arguments(options, plan.boot_args, plan.boot_args)
         not_recorded = _attempt("record the boot arguments", boot_record.note_installed, host, arguments, plan.topology)
@@ -115,8 +115,8 @@ def activate(packed: str, expand: Callable[[str], str], originals: Originals) ->
     ignored = active_profile.ignored_settings(host, plan.profile, variables)
     about_profile = Warnings(ignored, limits_driver.warning(host, plan), _unapplied(options))
     about_entry = loaders.install(host, [] if is_skipped else arguments)
-    forgotten = _attempt("record the previous profile", previous_profile.remember, host, originals.profile)
-    return Warnings(about_plan, not_copied, not_set, not_recorded, not_queued, about_profile, about_entry, forgotten)
+    unsaved = _attempt("record the previous profile", active_profile.remember_previous, host, originals.profile)
+    return Warnings(about_plan, not_copied, not_set, not_recorded, not_queued, about_profile, about_entry, unsaved)
 
 
 def _unapplied(options: Dict[str, str]) -> Warnings:
@@ -170,7 +170,7 @@ def finish_rollback(originals: Originals) -> Warnings:
             warnings = Warnings(warnings, _attempt(f"restore {path}", host.write, path, value))
     # Without D-Bus, a profile is chosen by writing its name and restarting. The new daemon never loads us.
     chosen = " ".join(active_profile.names(host))
-    is_leaving = chosen and not previous_profile.is_ours_or_gone(host, chosen)
+    is_leaving = chosen and not active_profile.is_ours_or_gone(host, chosen)
     return Warnings(warnings, hand_over() if is_leaving else None)
 
 

@@ -66,7 +66,7 @@ def undo_vendor_replay(host: Host, expand: Callable[[str], str]) -> Warnings:
     vendor = of_vendor(host)
     if not vendor or not active_profile.replays_sysctls(host):
         return NO_WARNINGS
-    wanted = of_profile(active_profile.sysctl_options(host, expand))
+    wanted = of_profile(active_profile.options_in_daemon(host, "sysctl", expand))
     hit = [line for line in wanted if any(each.changes(line.name) for each in vendor)]
     site = [line for line in of_site(host) if any(line.changes(each.name) for each in hit)]
     failures = []

@@ -1,7 +1,7 @@
 """What the unit does, and what `reset` does. A step that fails is reported, and the steps after it still run."""
 
 from tuned_epyc.bootloader import additions, boot_record, grub, grub_mkconfig, loaders
-from tuned_epyc.bridge import active_profile, last_good, limits_driver, previous_profile, published, waiting
+from tuned_epyc.bridge import active_profile, last_good, limits_driver, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import UserError, one_line
 from tuned_epyc.host import systemd
@@ -129,7 +129,7 @@ def reset(host: Host) -> Outcome:
             names = " ".join(active_profile.names(host))
             _turn_off(host)
             outcome.changes.append(f"turned off the profile {names}")
-            outcome.notes.extend(previous_profile.way_back(host))
+            outcome.notes.extend(active_profile.way_back(host))
     _clear_boot_entry(host, ours, outcome)
     outcome.notes.extend(loaders.leftovers(host))
     with outcome.attempt("withdraw the plan"):
