@@ -4,7 +4,7 @@ With an addon the image itself is never rebuilt, and the arguments outlast a ker
 
 import shlex
 import struct
-from typing import List, NamedTuple
+from typing import List, Tuple
 
 from tuned_epyc import cmdline
 from tuned_epyc.errors import UserError
@@ -18,13 +18,8 @@ BUILT = "/var/lib/tuned-epyc/tuned-epyc.addon.efi"
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 
 
-class Addon(NamedTuple):
-    arguments: List[str]
-    is_signed: bool
-
-
-def _parse(data: bytes) -> Addon:
-    """Reads the .cmdline section of a 64-bit PE file, and the size of its table of certificates."""
+def _parse(data: bytes) -> Tuple[List[str], bool]:
+    """The arguments in the .cmdline section of a 64-bit PE file, and whether it has a table of certificates."""
     (header,) = struct.unpack_from("<I", data, 0x3C)
     count, optional_size = struct.unpack_from("<H12xH", data, header + 6)
     (certificates,) = struct.unpack_from("<I", data, header + 24 + 148)
@@ -33,7 +28,7 @@ def _parse(data: bytes) -> Addon:
         name, size, stored, offset = struct.unpack_from("<8sI4xII", data, header + 24 + optional_size + 40 * index)
         (content,) = struct.unpack_from(f"{stored}s", data, offset)
         line = content[:size].rstrip(b"\0") if name == b".cmdline" else line
-    return Addon(cmdline.split(line.decode("utf-8", "replace")), certificates > 0)
+    return cmdline.split(line.decode("utf-8", "replace")), certificates > 0
 
 
 def has_secure_boot(host: Host) -> bool:
@@ -43,10 +38,10 @@ def has_secure_boot(host: Host) -> bool:
 def arguments_in(host: Host, path: str) -> List[str]:
     """What the file adds at boot. The stub skips an addon that is damaged, or unsigned under Secure Boot."""
     try:
-        addon = _parse(host.read_bytes(path))
+        arguments, is_signed = _parse(host.read_bytes(path))
     except (FileNotFoundError, struct.error):
         return []
-    return addon.arguments if addon.is_signed or not has_secure_boot(host) else []
+    return arguments if is_signed or not has_secure_boot(host) else []
 
 
 def how_to_sign(arguments: List[str]) -> str:

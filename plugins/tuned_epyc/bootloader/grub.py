@@ -133,9 +133,9 @@ class Grub(Loader):
             host.edit(path, tuned_variable.not_in_environment)
 
     def _prepare_mkconfig(self) -> None:
-        grub_mkconfig.set_variable(self.host)
+        grub_mkconfig.provide_script(self.host, grub_config.SCRIPT)
         if self.has_bls:
-            grub_mkconfig.use_in_bls_entries(self.host)
+            grub_mkconfig.provide_script(self.host, grub_mkconfig.BLS_SCRIPT)
         if self.uses_grub_defaults():
             grub_mkconfig.use_in_new_entries(self.host)
 

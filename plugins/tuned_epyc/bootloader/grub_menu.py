@@ -182,7 +182,6 @@ def default_entry(menu: Menu) -> Entry:
         if not is_submenu:
             break
     if menu.kernel is None or _UNKNOWN in "".join(menu.kernel):
-        raise Unknown(
-            f"the kernel line of GRUB's default entry, {quoted(''.join(item.names[:1]))}, cannot be told", _FIX
-        )
+        title = quoted("".join(item.names[:1]))
+        raise Unknown(f"the kernel line of GRUB's default entry, {title}, cannot be told", _FIX)
     return Entry(item.path, menu.kernel, [word for word in installed if word in menu.kernel])

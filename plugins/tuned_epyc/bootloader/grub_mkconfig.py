@@ -54,12 +54,9 @@ class _Assignment(NamedTuple):
     value: str
 
 
-def set_variable(host: Host) -> None:
-    host.provide(SCRIPT, _TEXTS[SCRIPT], 0o755)
-
-
-def use_in_bls_entries(host: Host) -> None:
-    host.provide(BLS_SCRIPT, _TEXTS[BLS_SCRIPT], 0o755)
+def provide_script(host: Host, path: str) -> None:
+    """SCRIPT sets the variable, and BLS_SCRIPT puts it in the BLS entries."""
+    host.provide(path, _TEXTS[path], 0o755)
 
 
 def use_in_new_entries(host: Host) -> None:

@@ -77,7 +77,7 @@ class Proxmox(Loader):
         host = self.host
         tuned_variable.save(host, cmdline.lacking(arguments, self._in_grub_defaults()))
         if arguments and self.has_grub:
-            grub_mkconfig.set_variable(host)
+            grub_mkconfig.provide_script(host, grub_config.SCRIPT)
             grub_mkconfig.use_in_new_entries(host)
         elif arguments and not host.exists(additions.SOURCE):
             additions.provide_source(host, self.default_entry().theirs())
