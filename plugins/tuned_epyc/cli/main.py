@@ -6,11 +6,10 @@ import io
 import os
 import signal
 import sys
-from typing import Any, List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 from tuned_epyc import VERSION
-from tuned_epyc.cli import repeats
-from tuned_epyc.errors import EXIT_USAGE, UserError
+from tuned_epyc.errors import EXIT_USAGE, UserError, quoted
 
 # Each command is a module in this folder with add_arguments(parser), run(args) and EXAMPLE. Its docstring is its help.
 COMMANDS = {
@@ -55,10 +54,26 @@ def build_parser(only: Optional[Sequence[str]] = None) -> argparse.ArgumentParse
             module = importlib.import_module(f"tuned_epyc.cli.{name}")
             command.description = module.__doc__
             command.epilog = "example:\n" + "\n".join("  " + line for line in module.EXAMPLE.splitlines())
-            repeats.watch(command)
+            command.register("action", None, _Store)
             module.add_arguments(command)
             command.set_defaults(handler=module.run, refuse=command.error)
     return parser
+
+
+class _Store(argparse.Action):
+    """Stores an option's value. argparse's own action would replace an earlier value in silence."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, value: Any, option: Optional[str] = None) -> None:
+        record_value(vars(args).setdefault("given_values", {}), str(option), value)
+        setattr(args, self.dest, value)
+
+
+def record_value(given: Dict[str, object], option: str, value: object) -> None:
+    """Warns if the option had another value. That is no error, because scripts override a default in this way."""
+    if given.get(option, value) != value:
+        both = f"{quoted(str(value))} replaces {quoted(str(given[option]))}"
+        print(f"warning: {option} is given more than once, so {both}. Give it once.", file=sys.stderr)
+    given[option] = value
 
 
 def _run(argv: List[str]) -> int:

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import re
+import shutil
 import stat
 import sys
 from pathlib import Path
@@ -10,8 +12,8 @@ from typing import Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
 from tuned_epyc.bridge import active_profile, limits_driver, published
-from tuned_epyc.cli import repeats
-from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings
+from tuned_epyc.cli.main import record_value
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
@@ -21,34 +23,26 @@ from tuned_epyc.render import terminal
 from tuned_epyc.verify.report import archive
 from tuned_epyc.verify.report.archive import Report
 
+# Defaults for the options that plan_in_force reads, in a command that works only on this machine.
+THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": (), "workloads": None}
+
 
 def add_topology(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--topology",
-        metavar="FILE",
-        help="another machine: hwloc XML, a report, a sysfs snapshot, or a description like 'pack:2 l3:4 core:8 pu:2'",
-    )
+    about = "another machine: hwloc XML, a report, a sysfs snapshot, or a description like 'pack:2 l3:4 core:8 pu:2'"
+    parser.add_argument("--topology", metavar="FILE", help=about)
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
     """Adds --topology, --profile, --config, --set, --workloads and --existing. `default` names the default profile."""
     add_topology(parser)
-    parser.add_argument(
-        "--profile", metavar="P", help=f"lowlatency, hpc, kvm-host, eda or a child (default: {default})"
-    )
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help="the settings (default: the profile's file in /etc/tuned; with --topology, a report's own or none)",
-    )
-    parser.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting; repeatable"
-    )
-    parser.add_argument(
-        "--workloads",
-        metavar="FILE",
-        help="the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)",
-    )
+    about = f"lowlatency, hpc, kvm-host, eda or a child (default: {default})"
+    parser.add_argument("--profile", metavar="P", help=about)
+    about = "the settings (default: the profile's file in /etc/tuned; with --topology, a report's own or none)"
+    parser.add_argument("--config", metavar="FILE", help=about)
+    about = "override a setting; repeatable"
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help=about)
+    about = "the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)"
+    parser.add_argument("--workloads", metavar="FILE", help=about)
     about = "files of further guests: libvirt, Proxmox or Xen"
     parser.add_argument("--existing", metavar="FILE", nargs="+", action="append", help=about)
 
@@ -58,11 +52,44 @@ def add_format(parser: argparse.ArgumentParser, *formats: str) -> None:
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output",
-        metavar="FILE",
-        help="replace this file with the result in one step, and print nothing; a missing folder is made",
-    )
+    about = "replace this file with the result in one step, and print nothing; a missing folder is made"
+    parser.add_argument("--output", metavar="FILE", help=about)
+
+
+def positive(text: str) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or not int(text):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def add_near(parser: argparse.ArgumentParser) -> None:
+    meaning = "only cores near this interface, adapter or PCI address; repeatable"
+    parser.add_argument("--near", metavar="DEVICE", action="append", default=[], help=meaning)
+
+
+def add_command(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help=meaning)
+
+
+def command(args: argparse.Namespace) -> List[str]:
+    words: List[str] = args.command
+    return words[1:] if words[:1] == ["--"] else words
+
+
+def runnable(words: List[str]) -> List[str]:
+    if not words:
+        raise UserError("there is no command to run", "Give it after --, as in `-- ./solver input.dat`.")
+    if not shutil.which(words[0]):
+        raise UserError(f"cannot run {quoted(words[0])}", _why_not(words[0]))
+    return words
+
+
+def _why_not(program: str) -> str:
+    if os.path.isfile(program):
+        return "Make it executable." if "/" in program else f"It is not on the PATH; write ./{program}."
+    if re.search(r"[\s=]", program):
+        return "Do not quote the whole command. Use `sh -c` for shell syntax, and `env` to set a variable."
+    return "There is no such program. Check its name and the PATH."
 
 
 def check_output(path: Optional[str]) -> None:
@@ -105,7 +132,9 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`.
     """
     topology, report = _load(args.topology)
-    _warn_of_repeats(args.set)
+    given: Dict[str, object] = {}
+    for entry in (entry for option in args.set for entry in settings_file.overridden([], [option])):
+        record_value(given, f"--set {entry.key}", entry.text)
     reasons: List[str] = []
     warnings = NO_WARNINGS
     if args.profile is not None:
@@ -117,14 +146,6 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     made = plan.from_entries(topology, profile, entries)
     about_limits = limits_driver.warning(Host(), made, entries) if args.topology is None else None
     return made._replace(reasons=(*made.reasons, *reasons), warnings=Warnings(made.warnings, warnings, about_limits))
-
-
-def _warn_of_repeats(options: Iterable[str]) -> None:
-    values: Dict[str, str] = {}
-    for entry in (entry for option in options for entry in settings_file.overridden([], [option])):
-        if values.get(entry.key, entry.text) != entry.text:
-            repeats.warn(f"--set {entry.key}", values[entry.key], entry.text)
-        values[entry.key] = entry.text
 
 
 def _named_profile(name: str) -> Tuple[str, List[str], Warnings]:

@@ -13,7 +13,7 @@ from tuned_epyc.cli import options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launchers, layout_report, openmp, slurm_conf
+from tuned_epyc.jobs import launchers, layout_report, openmp, slurm_conf
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launch, Launcher
@@ -36,13 +36,13 @@ _ABOUT_A_JOB = ("cores_per_l3", "threads_per_rank", "ranks_per", "ranks", "smt",
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = arguments.positive
+    count = options.positive
     parser.add_argument("--cores-per-l3", metavar="N", type=count, help="cores to use in each CCX (default: all)")
     parser.add_argument("--threads-per-rank", metavar="T", type=count, help="threads in each MPI rank (default: 1)")
     parser.add_argument("--ranks-per", choices=list(Level), help="one rank for each of these")
     parser.add_argument("--ranks", metavar="N", type=count, help="exactly this many ranks in all, spread evenly")
     parser.add_argument("--smt", action="store_true", help="a thread on each SMT sibling, not one on each core")
-    arguments.add_near(parser)
+    options.add_near(parser)
     parser.add_argument("--cpus", metavar="LIST", help="only these CPUs, in kernel numbers")
     parser.add_argument("--hosts", metavar="N", type=count, help="identical hosts, for an MPI's line (default: 1)")
     options.add_format(parser, *_FORMATS)
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--slurm-socket", choices=list(SocketKind), help=socket)
     parser.add_argument("--slurm-per-node", action="store_true", help="set that on the node's line (Slurm 25.11)")
     options.add_plan(parser, "the active one, else hpc")
-    arguments.add_command(parser, "the program, for " + ", ".join(_TAKE_A_COMMAND))
+    options.add_command(parser, "the program, for " + ", ".join(_TAKE_A_COMMAND))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,7 +81,7 @@ def _check_command(args: argparse.Namespace) -> None:
         raise UserError("pin's --smt takes no value", "Give --smt alone to use SMT siblings, or leave it out.")
     if args.format == "text" and stray in _FORMATS:
         raise UserError(f"{quoted(stray)} is a format, not a program", f"Write --format {stray}.")
-    command = arguments.command(args)
+    command = options.command(args)
     if command and args.format not in _TAKE_A_COMMAND:
         fix = f"Put options before --. A command goes with --format {', '.join(_TAKE_A_COMMAND)}."
         raise UserError(f"--format {args.format} takes no command, but was given {quoted(command[0])}", fix)
@@ -102,7 +102,7 @@ def _check_options(args: argparse.Namespace) -> None:
     if args.format == Launcher.INTEL_MPI and (args.ranks or 0) % _hosts(args):
         problem = "Intel MPI would not pin the ranks of a host that has fewer than the others"
         raise UserError(problem, f"Use a count of --hosts that divides {args.ranks}.")
-    if args.ranks_per == Level.GPU and args.format == Launcher.INTEL_MPI and not arguments.command(args):
+    if args.ranks_per == Level.GPU and args.format == Launcher.INTEL_MPI and not options.command(args):
         raise UserError("Intel MPI's variables alone cannot give a rank its GPU", "Name your program after --.")
 
 
@@ -158,7 +158,7 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) 
     if not layout.cpus <= pool.cpuset.cpus:
         fix = "Start the job under `systemd-run --scope --slice=machine.slice`."
         yield f"The cpuset of {pool.cpuset.owner} allows only CPUs {cpulist.to_text(pool.cpuset.cpus)}. {fix}"
-    if args.format == "appfile" and not arguments.command(args):
+    if args.format == "appfile" and not options.command(args):
         yield "The appfile starts ./a.out. Name your program after --."
     if args.format == Launcher.SRUN:
         yield from launchers.srun_warnings(os.environ, layout, _launch(args, plan, pool, layout))
@@ -180,7 +180,7 @@ def _launch(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
 
 
 def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) -> str:
-    command = arguments.command(args)
+    command = options.command(args)
     if args.format in list(Launcher):
         start = _launch(args, plan, pool, layout)
         if args.format == Launcher.INTEL_MPI and not command:

@@ -14,7 +14,7 @@ from tuned_epyc.cli import options
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import EXIT_OK, FAULTS, NO_WARNINGS, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, as_workload, choice, memory, openmp, slots, start
+from tuned_epyc.jobs import as_workload, choice, memory, openmp, slots, start
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.openmp import Variables
@@ -36,7 +36,7 @@ _POLICIES = {"local": memory.local, "interleave": memory.interleaved}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     cores = "cores, each with its SMT siblings, or auto for the batch system's count (default: one CCX)"
     parser.add_argument("--cores", metavar="N", type=_cores, help=cores)
-    arguments.add_near(parser)
+    options.add_near(parser)
     nodes = "only cores of these NUMA nodes, such as 1 or 0,2-3; repeatable"
     parser.add_argument("--node", metavar="N", type=_nodes, action="append", default=[], help=nodes)
     parser.add_argument("--memory", choices=list(_POLICIES), help="NUMA policy (default: local)")
@@ -45,13 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--starter", action="store_true", help=starter)
     parser.add_argument("--dry-run", action="store_true", help="say where the job would go, and start nothing")
     parser.add_argument("--verbose", action="store_true", help="say where the job goes")
-    arguments.add_command(parser, "the job")
-    parser.set_defaults(**arguments.THIS_MACHINE)
+    options.add_command(parser, "the job")
+    parser.set_defaults(**options.THIS_MACHINE)
 
 
 def _cores(text: str) -> Union[int, str]:
     try:
-        return text if text == _AUTO else arguments.positive(text)
+        return text if text == _AUTO else options.positive(text)
     except argparse.ArgumentTypeError as error:
         raise argparse.ArgumentTypeError(f"{error}, or {_AUTO}") from None
 
@@ -64,9 +64,9 @@ def _nodes(text: str) -> FrozenSet[int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    command = arguments.command(args)
+    command = options.command(args)
     if command or not args.dry_run:
-        arguments.runnable(command)
+        options.runnable(command)
     _check_options(args)
     host = Host()
     if args.dry_run:

@@ -12,7 +12,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import arguments, launchers, openmp, sweep_report, trial
+from tuned_epyc.jobs import launchers, openmp, sweep_report, trial
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launcher
@@ -38,7 +38,7 @@ _REJECT = r"(?<!\b0 )\b(FAILED|Failed Validation|UNSUCCESSFUL|INVALID)\b(?!\s*[:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, arguments.positive
+    add, count = parser.add_argument, options.positive
     add("--cores-per-l3", metavar="LIST", help="the counts to try, such as 1,2,4-8 (default: all)")
     add("--smt", choices=("both", "off", "on"), default="both", help="use SMT siblings (default: both ways)")
     add("--runs", metavar="N", type=count, default=5, help="runs of each layout, at least 2 (default: 5)")
@@ -50,13 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads-per-rank", metavar="T", type=count, help="rank size, with --launcher (default: 1)")
     add("--ranks-per", choices=_LEVELS, help="one rank for each of these, with --launcher")
     options.add_format(parser, "text", "json")
-    arguments.add_command(parser, "the program")
-    parser.set_defaults(**arguments.THIS_MACHINE)
+    options.add_command(parser, "the program")
+    parser.set_defaults(**options.THIS_MACHINE)
 
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    command, reading = arguments.runnable(arguments.command(args)), _reading(args)
+    command, reading = options.runnable(options.command(args)), _reading(args)
     host, plan = Host(), options.plan_in_force(args, profiles.HPC)
     restore_locale(host)
     pool = pools.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
@@ -91,7 +91,7 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Se
     yield from pools.about_owners(pool)
     yield from pools.warnings(pool, plan, pool.cpus, several_threads=True)
     yield from (f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings)
-    program = os.path.basename(arguments.command(args)[0])
+    program = os.path.basename(options.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
         yield f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
     if args.launcher == Launcher.SRUN:
@@ -154,7 +154,7 @@ def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, comm
         places = [frozenset([cpu]) for cpu in layout.threads]
         return Setup(command, {**about_layout, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
     start = launchers.line(Launcher(launcher), layout, pool.cpuset.cpus, plan)
-    return Setup([*arguments.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
+    return Setup([*options.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
 
 
 def _measure(args: argparse.Namespace, results: List[Series], setups: List[Setup], reading: Reading) -> int:
