@@ -11,7 +11,7 @@ from machines import EPYC_7702_TEXT, M32_TEXT, epyc_tune, machine, plan_for
 from tuned_epyc import cpulist
 from tuned_epyc.cli.pin import EXAMPLE
 from tuned_epyc.errors import UserError
-from tuned_epyc.jobs import layout, openmp, pool
+from tuned_epyc.jobs import launchers, layout, pool
 from tuned_epyc.jobs.layout import Request
 from tuned_epyc.machine.model import Device
 
@@ -146,7 +146,7 @@ def test_uneven_ccxs_give_what_they_have():
     made = layout.make(topology, topology.online, Request(cores_per_l3=3))
     assert made.threads == [0, 1, 2, 4, 5, 6, 7, 8]
     assert "--cores-per-l3 2 loads them equally" in made.warnings[0]
-    assert openmp.place_per_l3(made)["OMP_PLACES"] == "{0},{1},{2},{4},{5},{6},{7},{8}"
+    assert launchers.place_per_l3(made)["OMP_PLACES"] == "{0},{1},{2},{4},{5},{6},{7},{8}"
     pairs = layout.make(topology, topology.online, Request(threads_per_rank=2))
     assert [rank.threads for rank in pairs.ranks] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert "1 core idle" in pairs.warnings[1]

@@ -10,8 +10,9 @@ import pytest
 from machines import EPYC_7702, EPYC_7702_TEXT, epyc_tune, machine
 from test_jobs_pin import EPYC_9654, evaluated, pin
 from tuned_epyc.errors import UserError
-from tuned_epyc.jobs import layout, spread
+from tuned_epyc.jobs import layout
 from tuned_epyc.jobs.layout import Request
+from tuned_epyc.jobs.ranks import levels
 
 NPS4 = "pack:2 numa:4 l3:3 core:8 pu:1"
 
@@ -75,7 +76,7 @@ def test_each_thread_of_a_wide_openmp_process_has_a_place():
 def test_an_exact_count_is_spread_evenly(count, smt):
     made = layout.make(EPYC_7702, EPYC_7702.online, Request(smt=smt, ranks=count))
     assert len(made.ranks) == count
-    for parts in (EPYC_7702.cores, *spread.levels(EPYC_7702).values()):
+    for parts in (EPYC_7702.cores, *levels(EPYC_7702).values()):
         loads = [sum(rank.cpus <= part for rank in made.ranks) for part in parts]
         assert max(loads) - min(loads) <= 1
 
@@ -106,7 +107,7 @@ def test_wide_ranks_are_equal_and_share_no_ccx():
         numbering = rng.choice(["apart", "adjacent", "alternate"])
         topology = machine(rng.randint(1, 2), rng.randint(1, 2), cores=sizes, numbering=numbering)
         pool = topology.online - rng.choice([frozenset(), topology.cores[0], topology.cores[-1]])
-        size, level = rng.choice([(8, None), (16, None), (None, rng.choice(list(spread.levels(EPYC_7702))))])
+        size, level = rng.choice([(8, None), (16, None), (None, rng.choice(list(levels(EPYC_7702))))])
         request = Request(rng.choice([None, 2]), size, rng.random() < 0.5, level, rng.choice([None, None, 1, 2]))
         try:
             result = layout.make(topology, pool, request)

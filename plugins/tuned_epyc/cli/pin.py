@@ -13,14 +13,14 @@ from tuned_epyc.cli import options, ownership
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import launchers, layout_report, openmp, slurm_conf
+from tuned_epyc.jobs import launchers, report, slurm_conf
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launch, Launcher
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
+from tuned_epyc.jobs.ranks import Level
 from tuned_epyc.jobs.slurm_conf import SocketKind
-from tuned_epyc.jobs.spread import Level
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     layout = layouts.make(plan.topology, pool.cpus, _request(args))
     layout = layout._replace(warnings=Warnings(layout.warnings, _warnings(args, plan, pool, layout)))
     if args.format == "json":
-        options.print_json(layout_report.to_json(layout))
+        options.print_json(report.layout_json(layout))
     else:
         print(_output(args, plan, pool, layout))
     options.warn(layout.warnings)
@@ -188,7 +188,7 @@ def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
             return f"# {start.caption}: {launchers.quote(start.words)} PROGRAM\n{launchers.exports(start.variables)}"
         return launchers.command_line(start, command)
     writers = {
-        "text": lambda: layout_report.to_text(layout, terminal.wants_colour(sys.stdout)),
+        "text": lambda: report.layout_text(layout, terminal.wants_colour(sys.stdout)),
         "cpulist": lambda: cpulist.to_text(layout.threads),
         "omp": lambda: launchers.exports(_openmp(args, pool, layout)),
         "rankfile": lambda: launchers.rankfile(layout, _visible(pool, layout)),
@@ -197,7 +197,7 @@ def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
     return writers[args.format]()
 
 
-def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> openmp.Variables:
+def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> launchers.Variables:
     if args.cores_per_l3 or args.threads_per_rank or args.ranks_per or args.ranks or layout.cpus & pool.unbalanced:
-        return openmp.place_per_rank(layout)
-    return openmp.place_per_l3(layout)
+        return launchers.place_per_rank(layout)
+    return launchers.place_per_l3(layout)

@@ -14,10 +14,10 @@ from tuned_epyc.cli import options
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import EXIT_OK, FAULTS, NO_WARNINGS, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import as_workload, choice, memory, openmp, slots, start
+from tuned_epyc.jobs import as_workload, choice, launchers, memory, slots, start
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.choice import Choice
-from tuned_epyc.jobs.openmp import Variables
+from tuned_epyc.jobs.launchers import Variables
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles
@@ -117,7 +117,7 @@ def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[st
     if not args.dry_run:
         options.warn(_set_memory(args.memory or "local", plan.topology, chosen))
         host.set_affinity(0, chosen.cpus)
-    return _description(plan.topology, chosen), openmp.on_places(chosen.cores, len(chosen.cores))
+    return _description(plan.topology, chosen), launchers.openmp_on(chosen.cores, len(chosen.cores))
 
 
 def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Optional[int], Warnings]:

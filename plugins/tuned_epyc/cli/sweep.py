@@ -12,15 +12,15 @@ from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import launchers, openmp, sweep_report, trial
+from tuned_epyc.jobs import launchers, report, trial
 from tuned_epyc.jobs import layout as layouts
 from tuned_epyc.jobs import pool as pools
 from tuned_epyc.jobs.launchers import Launcher
 from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
-from tuned_epyc.jobs.spread import Level
+from tuned_epyc.jobs.ranks import Level
+from tuned_epyc.jobs.report import Sweep
 from tuned_epyc.jobs.start import restore_locale
-from tuned_epyc.jobs.sweep_report import Sweep
 from tuned_epyc.jobs.trial import Reading, Setup
 from tuned_epyc.jobs.verdict import Series
 from tuned_epyc.planning import profiles
@@ -66,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
     interrupted = _measure(args, results, setups, reading)
     sweep = Sweep(command, args.pattern, args.better == "higher" if args.better else bool(args.pattern), results)
     if args.format == "json":
-        options.print_json(sweep_report.to_json(sweep))
+        options.print_json(report.sweep_json(sweep))
     else:
-        print(sweep_report.to_text(sweep, terminal.wants_colour(sys.stdout)))
+        print(report.sweep_text(sweep, terminal.wants_colour(sys.stdout)))
     if not args.reject and any(outcome.is_wrong for series in results for outcome in series.outcomes):
         options.warn(["Runs were rejected for words such as FAILED. If their results are sound, give --reject ''."])
     return interrupted or (EXIT_FAILED if any(series.failures for series in results) else EXIT_OK)
@@ -90,7 +90,7 @@ def _check_options(args: argparse.Namespace) -> None:
 def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Series]) -> Iterator[str]:
     yield from pools.about_owners(pool)
     yield from pools.warnings(pool, plan, pool.cpus, several_threads=True)
-    yield from (f"{sweep_report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings)
+    yield from (f"{report.label(layout.request)}: {text}" for layout, _ in results for text in layout.warnings)
     program = os.path.basename(options.command(args)[0])
     if program.partition(".")[0] in _MPI_LAUNCHERS:
         yield f"{program} places ranks itself and ignores the layout. Use --launcher, and name only the program."
@@ -152,7 +152,7 @@ def _setup(launcher: Optional[str], plan: Plan, pool: Pool, layout: Layout, comm
     }
     if launcher is None:
         places = [frozenset([cpu]) for cpu in layout.threads]
-        return Setup(command, {**about_layout, **openmp.on_places(places, len(places))}, frozenset(layout.threads))
+        return Setup(command, {**about_layout, **launchers.openmp_on(places, len(places))}, frozenset(layout.threads))
     start = launchers.line(Launcher(launcher), layout, pool.cpuset.cpus, plan)
     return Setup([*options.runnable(start.words), *command], {**about_layout, **start.variables}, pool.cpus)
 
@@ -166,10 +166,10 @@ def _measure(args: argparse.Namespace, results: List[Series], setups: List[Setup
     try:
         for done in range(total):
             series = results[done % len(results)]
-            _progress(f"[{done + 1}/{total}] {sweep_report.label(series.layout.request)}: ")
+            _progress(f"[{done + 1}/{total}] {report.label(series.layout.request)}: ")
             outcome = trial.measure(setups[done % len(results)], reading, args.timeout)
             series.outcomes.append(outcome)
-            shown = f"failed: {outcome.failure}" if outcome.figure is None else sweep_report.number(outcome.figure)
+            shown = f"failed: {outcome.failure}" if outcome.figure is None else report.number(outcome.figure)
             _progress(terminal.printable(shown) + "\n")
     except SystemExit as stop:
         _progress("interrupted\n")

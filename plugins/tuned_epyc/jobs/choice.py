@@ -6,7 +6,7 @@ from typing import Dict, FrozenSet, NamedTuple, Optional, Sequence
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
-from tuned_epyc.jobs import spread
+from tuned_epyc.jobs.ranks import levels
 from tuned_epyc.machine import allocation
 from tuned_epyc.machine.allocation import Offer, Scores
 from tuned_epyc.machine.model import CpuSets, Topology, in_order, within
@@ -84,7 +84,7 @@ def _narrowest(topology: Topology, pool: CpuSet, count: int, use: Use) -> CpuSet
 def _crowding_around(topology: Topology, pool: CpuSet, count: int, use: Use) -> Dict[CpuSet, Scores]:
     """For each core, the crowding of the narrowest part of the machine that can hold the job, and of those inside."""
     found: Dict[CpuSet, Scores] = dict.fromkeys(use.taken, ())
-    for parts in sorted(spread.levels(topology).values(), key=len, reverse=True):
+    for parts in sorted(levels(topology).values(), key=len, reverse=True):
         groups = [topology.cores_in(part) for part in within(parts, pool)]
         for cores in groups:
             scores = _crowding(cores, use)

@@ -1,17 +1,18 @@
-"""The command lines and files that start a layout under each MPI launcher. Pin prints them, and sweep runs them."""
+"""The variables, command lines and files that start a layout under OpenMP and under each MPI launcher."""
 
 import re
 import shlex
-from typing import Iterator, List, Mapping, NamedTuple, Optional, Sequence
+from collections import Counter
+from typing import Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.jobs import openmp
 from tuned_epyc.jobs.layout import Layout, logical
-from tuned_epyc.jobs.openmp import Variables
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.words import Word
+
+Variables = Dict[str, str]
 
 _OPEN_MPI_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
@@ -29,12 +30,45 @@ class Launch(NamedTuple):
     words: List[str]  # The launcher and its options. The caller appends the program.
 
 
+def openmp_on(places: Sequence[CpuSet], threads: int) -> Variables:
+    """OpenMP's variables for one process, in kernel CPU numbers. Each place gets an equal share of the threads."""
+    return {"OMP_NUM_THREADS": str(threads), "OMP_PLACES": ",".join(map(_place, places)), "OMP_PROC_BIND": "spread"}
+
+
+def _place(cpus: CpuSet) -> str:
+    runs = (str(first) if first == last else f"{first}:{last - first + 1}" for first, last in cpulist.ranges(cpus))
+    return "{" + ",".join(runs) + "}"
+
+
+def place_per_rank(layout: Layout) -> Variables:
+    """In ranks that are wider than an L3 each thread gets a place, so that it cannot move to another cache."""
+    is_wide = any(len(rank.ccxs) > 1 for rank in layout.ranks)
+    return openmp_on(layout.places if is_wide else [rank.cpus for rank in layout.ranks], len(layout.threads))
+
+
+def place_per_l3(layout: Layout) -> Variables:
+    """OpenMP puts equally many threads on each place, so uneven CCXs fall back to one place per rank."""
+    counts = Counter(rank.ccxs[0] for rank in layout.ranks)
+    if len(set(counts.values())) > 1:
+        return place_per_rank(layout)
+    return openmp_on([layout.topology.ccxs[number] & layout.cpus for number in counts], len(layout.threads))
+
+
+def _inside_rank(layout: Layout) -> Variables:
+    """All ranks share these variables: the OpenMP runtime finds its places in the mask that the launcher set."""
+    return {
+        "OMP_NUM_THREADS": str(layout.threads_per_rank),
+        "OMP_PLACES": "threads" if layout.request.smt else "cores",
+        "OMP_PROC_BIND": "close",
+    }
+
+
 def line(launcher: Launcher, layout: Layout, visible: CpuSet, plan: Plan, total: Optional[int] = None) -> Launch:
     """`visible` is the launcher's cpuset, and `total` the count of ranks on all hosts together.
 
     Without a total, srun gives all the layout's ranks to every node of the job, and the others use one host.
     """
-    each, variables = len(layout.ranks), openmp.inside_rank(layout)
+    each, variables = len(layout.ranks), _inside_rank(layout)
     # MPICH and Intel MPI both call their launcher mpiexec.hydra, but they bind in different ways.
     words, local_rank = ["mpiexec.hydra", "-np", str(total or each), "-ppn", str(each)], "MPI_LOCALRANKID"
     if launcher == Launcher.MPICH:
@@ -126,7 +160,7 @@ def _mpirun(layout: Layout, visible: CpuSet, plan: Plan, total: int) -> List[str
     # Without -np, Open MPI 4 asks the l3cache mapper for a rank on every core, and fails.
     words = ["mpirun", "-np", str(total)]
     words += ["--use-hwthread-cpus"] if layout.request.smt else []
-    words += [word for pair in openmp.inside_rank(layout).items() for word in ("-x", "=".join(pair))]
+    words += [word for pair in _inside_rank(layout).items() for word in ("-x", "=".join(pair))]
     mappers = {"l3cache": layout.topology.ccxs, "socket": layout.topology.sockets}
     if plan.settings.ccx_map or not layout.topology.l3_bytes:
         del mappers["l3cache"]  # Open MPI does not see the CCXs as we do.
@@ -149,7 +183,7 @@ def rankfile(layout: Layout, visible: CpuSet) -> str:
     """Open MPI uses hwloc's logical numbers, counted over the CPUs of its cpuset. It ignores its affinity mask."""
     threads = layout.request.smt or not set(layout.topology.cores_in(visible)).issuperset(layout.places)
     number = {cpu: index for index, unit in enumerate(layout.units(visible, threads)) for cpu in unit}
-    variables = " ".join("-x " + assignment for assignment in assignments(openmp.inside_rank(layout)))
+    variables = " ".join("-x " + assignment for assignment in assignments(_inside_rank(layout)))
     lines = [
         f"# Slots are logical {'hardware threads' if threads else 'cores'}, not kernel CPU numbers.",
         f"# Open MPI 4: mpirun {'--use-hwthread-cpus ' if threads else ''}--rankfile FILE {variables} PROGRAM",
@@ -170,7 +204,7 @@ def appfile(layout: Layout, program: Sequence[str]) -> str:
         raise UserError(f"{quoted(program[0])} looks like a variable, not a program", "Put `env` before it.")
     lines = []
     for rank in layout.ranks:
-        variables = assignments({**openmp.inside_rank(layout), **(rank.gpu.variables if rank.gpu else {})})
+        variables = assignments({**_inside_rank(layout), **(rank.gpu.variables if rank.gpu else {})})
         lines.append(" ".join(["-np 1 taskset -c", cpulist.to_text(rank.cpus), "env", *variables, *program]))
     return "\n".join(lines)
 

@@ -5,9 +5,8 @@ from typing import Iterable, List, Mapping, NamedTuple, Optional, Tuple
 from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings
-from tuned_epyc.jobs import ranks, spread
-from tuned_epyc.jobs.ranks import Grouping, Places, Usable
-from tuned_epyc.jobs.spread import Level
+from tuned_epyc.jobs import ranks
+from tuned_epyc.jobs.ranks import Grouping, Level, Places, Usable
 from tuned_epyc.machine import dies, gpus
 from tuned_epyc.machine.gpus import Gpu
 from tuned_epyc.machine.model import Topology, index_of, within
@@ -33,11 +32,6 @@ class Rank(NamedTuple):
     def cpus(self) -> CpuSet:
         return union(self.places)
 
-    @property
-    def threads(self) -> List[int]:
-        """One CPU for each thread."""
-        return [min(place) for place in self.places]
-
 
 class Layout(NamedTuple):
     topology: Topology
@@ -55,6 +49,7 @@ class Layout(NamedTuple):
 
     @property
     def threads(self) -> List[int]:
+        """One CPU for each thread."""
         return [min(place) for place in self.places]
 
     @property
@@ -115,7 +110,7 @@ def check_cores(request: Request, limit: int) -> None:
 
 
 def _places(cores: List[CpuSet], request: Request) -> Places:
-    chosen = spread.strided(cores, min(request.cores_per_l3 or len(cores), len(cores)))
+    chosen = ranks.strided(cores, min(request.cores_per_l3 or len(cores), len(cores)))
     return [frozenset([cpu]) for core in chosen for cpu in sorted(core)] if request.smt else chosen
 
 

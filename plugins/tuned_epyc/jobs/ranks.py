@@ -1,18 +1,33 @@
-"""Groups places into ranks. As in OpenMP, a place is the CPUs of one thread: a core, or one CPU with --smt."""
+"""Groups places into ranks, so that the parts of the machine are loaded alike.
+
+As in OpenMP, a place is the CPUs of one thread: a core, or one CPU with --smt.
+"""
 
 import math
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, TypeVar
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings
-from tuned_epyc.jobs import spread
-from tuned_epyc.jobs.spread import Level
+from tuned_epyc.machine import dies
 from tuned_epyc.machine.gpus import Gpu
-from tuned_epyc.machine.model import Topology
+from tuned_epyc.machine.model import CpuSets, Topology, in_order, index_of
+from tuned_epyc.words import Word
 
+T = TypeVar("T")
 Places = List[CpuSet]
 _GpuCcxs = Dict[Gpu, List[int]]  # For each GPU, indexes into Usable.ccxs.
+
+
+class Level(Word):
+    """What --ranks-per takes."""
+
+    L3 = "l3"
+    DIE = "die"
+    NODE = "node"
+    SOCKET = "socket"
+    GPU = "gpu"
+
 
 _NAMES = {Level.L3: "L3", Level.DIE: "die", Level.NODE: "NUMA node", Level.SOCKET: "socket", Level.GPU: "GPU"}
 
@@ -36,8 +51,41 @@ class Usable(NamedTuple):
     def parts(self, level: Level) -> List[Places]:
         """The places of each part of the machine that has any, in hwloc's order."""
         places = [place for ccx in self.ccxs for place in ccx]
-        found = ([place for place in places if place <= part] for part in spread.levels(self.topology)[level])
+        found = ([place for place in places if place <= part] for part in levels(self.topology)[level])
         return sorted(filter(None, found), key=lambda part: places.index(part[0]))
+
+
+def levels(topology: Topology) -> Dict[Level, CpuSets]:
+    """The parts of the machine, narrowest first."""
+    nodes = in_order(node.cpus for node in topology.nodes)
+    return {Level.L3: topology.ccxs, Level.DIE: dies.of(topology), Level.NODE: nodes, Level.SOCKET: topology.sockets}
+
+
+def strided(items: Sequence[T], count: int) -> List[T]:
+    """Picks at an even stride, as AMD's tables do: 3 cores of 8 are cores 0, 2 and 4."""
+    return list(items[:: len(items) // count][:count])
+
+
+def evenly(topology: Topology, items: Sequence[T], count: int, cpus: Callable[[T], CpuSet]) -> List[T]:
+    """Balances the sockets first, then the nodes, dies, CCXs and cores. The items keep their order."""
+    places = dict(enumerate(map(cpus, items)))
+    return [items[index] for index in sorted(_evenly(places, count, [topology.cores, *levels(topology).values()]))]
+
+
+def _evenly(places: Dict[int, CpuSet], count: int, narrowest_first: List[CpuSets]) -> List[int]:
+    if not narrowest_first or count in (0, len(places)):
+        return list(places)[:count]
+    *narrower, parts = narrowest_first
+    groups: Dict[int, Dict[int, CpuSet]] = {}
+    for index, cpus in places.items():
+        groups.setdefault(index_of(parts, cpus), {})[index] = cpus
+    shares = dict.fromkeys(groups, 0)
+    while count:
+        with_room = [part for part, members in groups.items() if shares[part] < len(members)]
+        for part in strided(with_room, min(count, len(with_room))):
+            shares[part] += 1
+            count -= 1
+    return [index for part, members in groups.items() for index in _evenly(members, shares[part], narrower)]
 
 
 def inside_ccxs(usable: Usable, size: int, wanted: Optional[int]) -> Grouping:
@@ -54,10 +102,10 @@ def of_whole_ccxs(usable: Usable, size: int, wanted: Optional[int]) -> Grouping:
     _check_width(usable, size, len(places))
     ranks: List[Places] = []
     used = []  # The levels at which ranks were formed, narrowest first. None stands for the whole machine.
-    levels = spread.levels(usable.topology)
-    if len(levels[Level.NODE]) < len(levels[Level.SOCKET]):
-        del levels[Level.NODE]  # With NPS0, one node spans the sockets.
-    for name, parts in [*levels.items(), (None, (usable.topology.online,))]:
+    spans = levels(usable.topology)
+    if len(spans[Level.NODE]) < len(spans[Level.SOCKET]):
+        del spans[Level.NODE]  # With NPS0, one node spans the sockets.
+    for name, parts in [*spans.items(), (None, (usable.topology.online,))]:
         taken = union(map(union, ranks))
         more = [rank for part in parts for rank in _chunks([place for place in places if place <= part - taken], size)]
         if more and len(ranks) < (wanted or 1):
@@ -78,7 +126,7 @@ def one_in_each(usable: Usable, parts: Sequence[Places], level: Level, size: Opt
     if (size or 0) > least:
         problem = f"{size} threads do not fit in the rank of each {_NAMES[level]}: the limit here is {least}"
         raise UserError(problem, f"Use --threads-per-rank {least} or less, or leave it out.")
-    ranks = [spread.evenly(usable.topology, part, size or least, frozenset) for part in parts]
+    ranks = [evenly(usable.topology, part, size or least, frozenset) for part in parts]
     idle = sum(len(part) - least for part in parts)
     warning = f"Every rank gets {units.count(least, 'thread')}, like the smallest, which leaves "
     return Grouping(ranks, Warnings(f"{warning}{units.count(idle, usable.unit)} idle." if idle and not size else None))
@@ -86,7 +134,7 @@ def one_in_each(usable: Usable, parts: Sequence[Places], level: Level, size: Opt
 
 def only(usable: Usable, ranks: List[Places], count: int) -> List[Places]:
     _check_count(count, len(ranks))
-    return spread.evenly(usable.topology, ranks, count, union)
+    return evenly(usable.topology, ranks, count, union)
 
 
 def _check_count(count: int, limit: int) -> None:
@@ -124,9 +172,7 @@ def choose_gpus(usable: Usable, gpus: Sequence[Gpu], count: int) -> List[Gpu]:
     chosen: List[Gpu] = []
     for is_near in (True, False):
         group = [gpu for gpu in gpus if bool(gpu.device.cpus & pool) == is_near]
-        chosen += spread.evenly(
-            usable.topology, group, min(count - len(chosen), len(group)), lambda gpu: gpu.device.cpus
-        )
+        chosen += evenly(usable.topology, group, min(count - len(chosen), len(group)), lambda gpu: gpu.device.cpus)
     return sorted(chosen, key=gpus.index)
 
 

@@ -10,7 +10,7 @@ from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import choice, claiming
 from tuned_epyc.jobs.choice import Choice
-from tuned_epyc.jobs.openmp import Variables
+from tuned_epyc.jobs.launchers import Variables
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
 

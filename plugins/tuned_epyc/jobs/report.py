@@ -1,15 +1,17 @@
-"""The result of a sweep as a table with a chart, and as JSON."""
+"""Prints a layout, or the layouts that a sweep compared, as text and as JSON."""
 
 import statistics
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.jobs import layout_report, verdict
-from tuned_epyc.jobs.layout import Request
+from tuned_epyc.jobs import verdict
+from tuned_epyc.jobs.layout import Layout, Rank, Request
 from tuned_epyc.jobs.verdict import Series
-from tuned_epyc.render import terminal
+from tuned_epyc.render import terminal, text
+from tuned_epyc.render.layout import Group
 
-SCHEMA_VERSION = 1
+LAYOUT_SCHEMA_VERSION = 1
+SWEEP_SCHEMA_VERSION = 1
 
 _BAR = 36
 
@@ -21,6 +23,51 @@ class Sweep(NamedTuple):
     results: List[Series]
 
 
+def layout_text(layout: Layout, colour: bool) -> str:
+    lines = text.cpu_map(layout.topology, [Group("ranks", "R", layout.cpus)], colour)
+    ccxs = units.count(len(layout.topology.ccxs_in(layout.cpus)), "CCX")
+    lines += ["", terminal.paint(f"{layout.summary}, in {ccxs}", terminal.BOLD, colour), *_table(layout)]
+    return "\n".join([*lines, "", "R is a core in use and . an unused one. For a launcher, choose a --format."])
+
+
+def _table(layout: Layout) -> List[str]:
+    rows = [["Rank", "CCX", *(["GPU", "Adapter"] if layout.ranks[0].gpu else []), "CPUs"]]
+    for index, rank in enumerate(layout.ranks):
+        gpu = [str(rank.gpu.number), rank.gpu.nic or "none"] if rank.gpu else []
+        rows.append([str(index), cpulist.to_text(rank.ccxs), *gpu, cpulist.to_text(rank.cpus)])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(["", *map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
+
+
+def _request_json(layout: Layout) -> Dict[str, Any]:
+    request = layout.request
+    return {"cores_per_l3": request.cores_per_l3, "threads_per_rank": layout.threads_per_rank, "smt": request.smt}
+
+
+def layout_json(layout: Layout) -> Dict[str, Any]:
+    return {
+        "schema_version": LAYOUT_SCHEMA_VERSION,
+        **_request_json(layout),
+        "ranks_per": layout.request.ranks_per,
+        "cpus": cpulist.to_text(layout.threads),
+        "ranks": [_rank_json(index, rank) for index, rank in enumerate(layout.ranks)],
+        "warnings": list(layout.warnings),
+    }
+
+
+def _rank_json(index: int, rank: Rank) -> Dict[str, Any]:
+    return {
+        "rank": index,
+        "ccx": rank.ccxs[0],
+        "ccxs": list(rank.ccxs),
+        "cpus": cpulist.to_text(rank.cpus),
+        "threads": [min(place) for place in rank.places],
+        "gpu": rank.gpu and rank.gpu.number,
+        "gpu_address": rank.gpu and rank.gpu.device.address,
+        "nic": rank.gpu and rank.gpu.nic,
+    }
+
+
 def label(request: Request) -> str:
     return f"{units.count(request.cores_per_l3 or 0, 'core')} per L3{' with SMT' if request.smt else ''}"
 
@@ -29,7 +76,7 @@ def number(figure: float) -> str:
     return f"{figure:.0f}" if 1e4 <= abs(figure) < 1e10 else f"{figure:.4g}"
 
 
-def to_text(sweep: Sweep, colour: bool) -> str:
+def sweep_text(sweep: Sweep, colour: bool) -> str:
     best = verdict.leaders(sweep.results, sweep.higher)
     longest = max((abs(figure) for series in sweep.results for figure in series.figures), default=0) or 1
     what = "Figure from the output" if sweep.pattern else "Wall time in seconds"
@@ -68,35 +115,35 @@ def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:
     request = best[0].layout.request
     if len(best) > 1:
         tied = "all layouts" if len(best) == len(sweep.results) else "the layouts marked *"
-        text = f"Tie: the difference between {tied} is within the noise. The smallest is {label(request)}."
+        summary = f"Tie: the difference between {tied} is within the noise. The smallest is {label(request)}."
     else:
         second = verdict.by_mean(sweep.results, sweep.higher)[1]
         gain = f" by {abs(best[0].mean / second.mean - 1):.1%}" if second.mean else ""
-        text = f"Best: {label(request)}, ahead of {label(second.layout.request)}{gain}."
+        summary = f"Best: {label(request)}, ahead of {label(second.layout.request)}{gain}."
     threads = f" --threads-per-rank {request.threads_per_rank}" if (request.threads_per_rank or 1) > 1 else ""
     ranks = f" --ranks-per {request.ranks_per}" if request.ranks_per else ""
     options = f"--cores-per-l3 {request.cores_per_l3}{ranks}{threads}{' --smt' if request.smt else ''}"
-    return [*terminal.wrap(text), f"  epyc-tune pin {options}"]
+    return [*terminal.wrap(summary), f"  epyc-tune pin {options}"]
 
 
-def to_json(sweep: Sweep) -> Dict[str, Any]:
+def sweep_json(sweep: Sweep) -> Dict[str, Any]:
     best = verdict.leaders(sweep.results, sweep.higher)
     return {
-        "schema_version": SCHEMA_VERSION,
+        "schema_version": SWEEP_SCHEMA_VERSION,
         "command": sweep.command,
         "pattern": sweep.pattern,
         "ranks_per": sweep.results[0].layout.request.ranks_per,
         "better": "higher" if sweep.higher else "lower",
         "verdict": "tie" if len(best) > 1 else "best" if best else "none",
-        "best": [layout_report.request_json(series.layout) for series in best],
-        "layouts": [_layout_json(series) for series in sweep.results],
+        "best": [_request_json(series.layout) for series in best],
+        "layouts": [_series_json(series) for series in sweep.results],
     }
 
 
-def _layout_json(series: Series) -> Dict[str, Any]:
+def _series_json(series: Series) -> Dict[str, Any]:
     figures = series.figures
     return {
-        **layout_report.request_json(series.layout),
+        **_request_json(series.layout),
         "cpus": cpulist.to_text(series.layout.threads),
         "figures": figures,
         "mean": series.mean if figures else None,
