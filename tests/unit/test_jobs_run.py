@@ -17,6 +17,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import choice, claiming, memory, start
+from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.owners import claims
 
 NPS2 = machine(sockets=2, nodes=2, ccxs=2, cores=4, threads=1)
@@ -105,10 +106,11 @@ import os, sys
 from machines import M32
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import claiming, start
+from tuned_epyc.jobs.pool import Pool
 claiming.LOCK_SECONDS = 600
 print(flush=True)
 input()
-print(min(start.claim(Host(sys.argv[1]), M32, M32.online, 1)[0].cpus), flush=True)
+print(min(start.claim(Host(sys.argv[1]), M32, Pool(M32.online, None, frozenset()), 1, False)[0].cpus), flush=True)
 os.execvp("cat", ["cat"])
 """
 
@@ -172,7 +174,10 @@ def test_a_reused_pid_and_stray_files_claim_nothing(host, jobs):
 
 def test_a_second_claim_of_one_process_replaces_the_first(host):
     for _ in range(2):
-        assert start.claim(host, M32, M32.online, 1) == (((frozenset([0, 1]),), frozenset()), ())
+        assert start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False) == (
+            ((frozenset([0, 1]),), frozenset()),
+            (),
+        )
     assert len(host.names(claims.FOLDER)) == 1
 
 
@@ -187,7 +192,7 @@ def test_a_full_folder_only_warns(host, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "symlink", symlink)
-    chosen, (warning,) = start.claim(host, M32, M32.online, 1)
+    chosen, (warning,) = start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)
     assert chosen.cpus == {0, 1} and f"{claims.FOLDER} (No space left on device)" in warning
 
 
@@ -195,11 +200,11 @@ def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
     monkeypatch.setattr(claiming, "LOCK_SECONDS", 0.05)
     holder = os.open(host.path(claims.FOLDER), os.O_RDONLY)
     fcntl.flock(holder, fcntl.LOCK_EX)
-    assert "locked" in start.claim(host, M32, M32.online, 1)[1][0]
+    assert "locked" in start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)[1][0]
     os.close(holder)
     monkeypatch.setattr(claims, "FOLDER", "/absent")
     monkeypatch.setattr(claims, "WITHOUT_PACKAGE", "/absent-too")
-    assert "Cannot record" in start.claim(host, M32, M32.online, 1)[1][0]
+    assert "Cannot record" in start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)[1][0]
 
 
 LAUNCHER = """

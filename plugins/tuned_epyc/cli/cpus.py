@@ -2,7 +2,6 @@
 With a reboot pending, they are the CPUs after that reboot."""
 
 import argparse
-from typing import List
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options, ownership
@@ -11,7 +10,6 @@ from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.telecom import dpdk
 from tuned_epyc.workloads import file
-from tuned_epyc.workloads.model import Placed
 
 EXAMPLE = """epyc-tune cpus feed
 epyc-tune cpus housekeeping --format mask
@@ -41,17 +39,13 @@ def run(args: argparse.Namespace) -> int:
         options.warn(warnings)
         raise UserError(f"there is no workload {quoted(args.name)}", suggest(args.name, [*known, "free"]))
     if args.format in _FOR_PROGRAMS:
-        text, about_text = _FOR_PROGRAMS[args.format](plan, _workload(args, workloads))
+        placed = next((each for each in workloads if each.name == args.name), None)
+        if placed is None:
+            raise UserError(f"--format {args.format} is for a workload", f"Give the program a section in {file.PATH}.")
+        text, about_text = _FOR_PROGRAMS[args.format](plan, placed)
         warnings = Warnings(warnings, about_text)
     else:
         text = cpulist.to_mask(cpus) if args.format == "mask" else cpulist.to_text(cpus)
     print(text)
     options.warn(warnings)
     return EXIT_OK
-
-
-def _workload(args: argparse.Namespace, workloads: List[Placed]) -> Placed:
-    for placed in workloads:
-        if placed.name == args.name:
-            return placed
-    raise UserError(f"--format {args.format} is for a workload", f"Give the program a section in {file.PATH}.")

@@ -130,9 +130,8 @@ def _hosts(args: argparse.Namespace) -> int:
 def _request(args: argparse.Namespace) -> Request:
     here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
     adapters = os.environ.get("UCX_NET_DEVICES", "")
-    return Request(
-        args.cores_per_l3, args.threads_per_rank, args.smt, args.ranks_per and Level(args.ranks_per), here, adapters
-    )
+    level = args.ranks_per and Level(args.ranks_per)
+    return Request(args.cores_per_l3, args.threads_per_rank, args.smt, level, here, adapters)
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
@@ -187,17 +186,14 @@ def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
             # Many programs that are built on Intel MPI start their own launcher, and need only the variables.
             return f"# {start.caption}: {launchers.quote(start.words)} PROGRAM\n{launchers.exports(start.variables)}"
         return launchers.command_line(start, command)
-    writers = {
-        "text": lambda: report.layout_text(layout, terminal.wants_colour(sys.stdout)),
-        "cpulist": lambda: cpulist.to_text(layout.threads),
-        "omp": lambda: launchers.exports(_openmp(args, pool, layout)),
-        "rankfile": lambda: launchers.rankfile(layout, _visible(pool, layout)),
-        "appfile": lambda: launchers.appfile(layout, command or ["./a.out"]),
-    }
-    return writers[args.format]()
-
-
-def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> launchers.Variables:
-    if args.cores_per_l3 or args.threads_per_rank or args.ranks_per or args.ranks or layout.cpus & pool.unbalanced:
-        return launchers.place_per_rank(layout)
-    return launchers.place_per_l3(layout)
+    if args.format == "omp":
+        is_shaped = args.cores_per_l3 or args.threads_per_rank or args.ranks_per or args.ranks
+        per_rank = is_shaped or layout.cpus & pool.unbalanced
+        return launchers.exports(launchers.place_per_rank(layout) if per_rank else launchers.place_per_l3(layout))
+    if args.format == "rankfile":
+        return launchers.rankfile(layout, _visible(pool, layout))
+    if args.format == "appfile":
+        return launchers.appfile(layout, command or ["./a.out"])
+    if args.format == "cpulist":
+        return cpulist.to_text(layout.threads)
+    return report.layout_text(layout, terminal.wants_colour(sys.stdout))

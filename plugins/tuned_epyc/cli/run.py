@@ -5,9 +5,10 @@ container, and leaves the cores of workloads, guests and pinned tasks alone."""
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
-from typing import FrozenSet, List, NoReturn, Optional, Tuple, Union
+from typing import FrozenSet, Optional, Tuple, Union
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cli import options
@@ -67,15 +68,14 @@ def run(args: argparse.Namespace) -> int:
     command = options.command(args)
     if command or not args.dry_run:
         options.runnable(command)
-    _check_options(args)
+    given = [f"--{name}" for name in ("cores", "near", "node", "memory", "starter") if getattr(args, name)]
+    if args.workload is not None and given:
+        fix = "The workloads file says where a workload runs. Leave out one or the other."
+        raise UserError(f"--workload does not go with {' or '.join(given)}", fix)
     host = Host()
     if args.dry_run:
         print(_place(args, host)[0])
         return EXIT_OK
-    return _start(args, host, command)
-
-
-def _start(args: argparse.Namespace, host: Host, command: List[str]) -> NoReturn:
     start.restore_locale(host)
     try:
         where, variables = _place(args, host)
@@ -89,13 +89,6 @@ def _start(args: argparse.Namespace, host: Host, command: List[str]) -> NoReturn
     start.exec_job(command, {} if args.starter else variables)
 
 
-def _check_options(args: argparse.Namespace) -> None:
-    given = [f"--{name}" for name in ("cores", "near", "node", "memory", "starter") if getattr(args, name)]
-    if args.workload is not None and given:
-        fix = "The workloads file says where a workload runs. Leave out one or the other."
-        raise UserError(f"--workload does not go with {' or '.join(given)}", fix)
-
-
 def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:
     """Moves this process, unless this is a dry run. Returns where to, and the job's variables."""
     plan = options.plan_in_force(args, profiles.HPC)
@@ -107,15 +100,19 @@ def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:
 
 
 def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[str, Variables]:
-    pool = pools.enter(
-        host, plan, lambda found: _request(args, plan, found), shares_with_jobs=True, dry_run=args.dry_run
-    )
+    check = functools.partial(_request, args, plan)
+    pool = pools.enter(host, plan, check, shares_with_jobs=True, dry_run=args.dry_run)
     pool, count, about_count = _request(args, plan, pool)
-    chosen, about_claim = start.claim(host, plan.topology, pool.cpus, count, pool.unclaimed, args.dry_run)
+    chosen, about_claim = start.claim(host, plan.topology, pool, count, args.dry_run)
     about_pool = pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1)
     options.warn(Warnings(about_count, about_claim, about_pool))
     if not args.dry_run:
-        options.warn(_set_memory(args.memory or "local", plan.topology, chosen))
+        try:
+            memory.apply(_POLICIES[args.memory or "local"](plan.topology, chosen.cpus))
+        except OSError as error:
+            # A container may forbid set_mempolicy. That matters only for interleaving: the default is local memory.
+            if args.memory == "interleave":
+                options.warn([f"Cannot interleave the job's memory: {error.strerror}."])
         host.set_affinity(0, chosen.cpus)
     return _description(plan.topology, chosen), launchers.openmp_on(chosen.cores, len(chosen.cores))
 
@@ -132,15 +129,6 @@ def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Op
     except UserError as error:
         raise UserError(error.problem, " ".join([error.fix, *pools.about_owners(pool)])) from None
     return pool, count, warnings
-
-
-def _set_memory(name: str, topology: Topology, chosen: Choice) -> Warnings:
-    try:
-        memory.apply(_POLICIES[name](topology, chosen.cpus))
-    except OSError as error:
-        # A container may forbid set_mempolicy. That matters only for interleaving: the default is local memory.
-        return Warnings(f"Cannot interleave the job's memory: {error.strerror}." if name == "interleave" else None)
-    return NO_WARNINGS
 
 
 def _description(topology: Topology, chosen: Choice) -> str:

@@ -123,7 +123,7 @@ def _counts(text: str) -> List[int]:
 def _layouts(args: argparse.Namespace, plan: Plan, pool: Pool) -> List[Layout]:
     """Skips layouts that do not divide into whole ranks. If all are skipped, layouts.make gets the last, to say why."""
     topology = plan.topology
-    siblings = layouts.has_siblings(topology, pool.cpus)
+    siblings = len(topology.cores_in(pool.cpus)) < len(pool.cpus)
     if args.smt == "on" and not siblings:
         raise UserError("these cores have no SMT siblings", "Leave out --smt on, or turn SMT on in the firmware.")
     ways = {"both": [False, True] if siblings else [False], "off": [False], "on": [True]}[args.smt]

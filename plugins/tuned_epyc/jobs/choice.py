@@ -48,18 +48,14 @@ def check_fits(topology: Topology, pool: CpuSet, count: Optional[int]) -> None:
 def choose(topology: Topology, pool: CpuSet, count: Optional[int], claims: Sequence[CpuSet], busy: CpuSet) -> Choice:
     """Picks `count` cores or, if `count` is None, the least busy whole CCX."""
     check_fits(topology, pool, count)
-    use = _use(topology.cores_in(pool), claims, busy)
+    jobs = Counter(cpu for claim in claims for cpu in claim)
+    claimed = {core: max(jobs[cpu] for cpu in core) for core in topology.cores_in(pool)}
+    use = Use(claimed, {core: max(claimed[core], int(bool(core & busy))) for core in claimed})
     if count is None:
         cores = min(map(topology.cores_in, topology.ccxs_in(pool)), key=lambda ccx: _crowding(ccx, use))
     else:
         cores = _narrowest(topology, pool, count, use)
     return Choice(cores, union(core for core in cores if use.taken[core]))
-
-
-def _use(cores: CpuSets, claims: Sequence[CpuSet], busy: CpuSet) -> Use:
-    jobs = Counter(cpu for claim in claims for cpu in claim)
-    claimed = {core: max(jobs[cpu] for cpu in core) for core in cores}
-    return Use(claimed, {core: max(claimed[core], int(bool(core & busy))) for core in cores})
 
 
 def _crowding(cores: CpuSets, use: Use) -> Scores:

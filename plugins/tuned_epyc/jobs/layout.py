@@ -78,8 +78,7 @@ def make(topology: Topology, pool: CpuSet, request: Request) -> Layout:
     check_cores(request, most_cores(topology, pool))
     usable = Usable(topology, [_places(cores, request) for cores in ccxs], "CPU" if request.smt else "core")
     if request.ranks_per == Level.GPU:
-        found = gpus.of(topology)
-        chosen = ranks.choose_gpus(usable, found, request.ranks or len(found))
+        chosen = ranks.choose_gpus(usable, gpus.of(topology), request.ranks)
         used = gpus.with_adapters(topology, chosen, request.adapters)
         groups, warnings = ranks.beside_gpus(usable, used, request.threads_per_rank)
         made = [_rank(topology, places, gpu) for places, gpu in zip(groups, used)]
@@ -97,10 +96,6 @@ def logical(topology: Topology, sets: Iterable[CpuSet], cpus: CpuSet) -> List[Cp
 
 def most_cores(topology: Topology, pool: CpuSet) -> int:
     return max(len(topology.cores_in(ccx)) for ccx in topology.ccxs_in(pool))
-
-
-def has_siblings(topology: Topology, pool: CpuSet) -> bool:
-    return len(topology.cores_in(pool)) < len(pool)
 
 
 def check_cores(request: Request, limit: int) -> None:

@@ -77,18 +77,12 @@ def near(pool: Pool, plan: Plan, names: Sequence[str]) -> Pool:
 
 
 def warnings(pool: Pool, plan: Plan, used: CpuSet, several_threads: bool) -> Warnings:
-    found = list(pool.warnings)
-    housekeeping = used & plan.reserved
-    if housekeeping:
-        found.append(f"CPUs {cpulist.to_text(housekeeping)} are housekeeping CPUs, which the system uses too.")
-    if several_threads and used & pool.unbalanced:
-        cause = "a partition" if plan.is_dynamic else "isolcpus=domain"
-        found.append(
-            f"The kernel does not spread threads over CPUs {cpulist.to_text(used & pool.unbalanced)} "
-            f"({cause}): threads that share a mask pile up on one CPU. "
-            "Bind each thread, or set load_balance = true."
-        )
-    return Warnings(found)
+    reserved = cpulist.to_text(used & plan.reserved)
+    sharing = reserved and f"CPUs {reserved} are housekeeping CPUs, which the system uses too."
+    cause = "a partition" if plan.is_dynamic else "isolcpus=domain"
+    problem = f"The kernel does not spread threads over CPUs {cpulist.to_text(used & pool.unbalanced)} ({cause})"
+    piling = f"{problem}: threads that share a mask pile up on one CPU. Bind each thread, or set load_balance = true."
+    return Warnings(pool.warnings, sharing, piling if several_threads and used & pool.unbalanced else None)
 
 
 def enter(

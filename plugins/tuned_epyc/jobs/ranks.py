@@ -165,10 +165,10 @@ def _idle(usable: Usable, ranks: List[Places], reason: str) -> Warnings:
     return Warnings(text if idle else None)
 
 
-def choose_gpus(usable: Usable, gpus: Sequence[Gpu], count: int) -> List[Gpu]:
-    """That many GPUs, spread evenly. Those beside the job's cores come first."""
+def choose_gpus(usable: Usable, gpus: Sequence[Gpu], wanted: Optional[int]) -> List[Gpu]:
+    """That many GPUs or else all, spread evenly. Those beside the job's cores come first."""
+    count, pool = wanted or len(gpus), union(map(union, usable.ccxs))
     _check_count(count, len(gpus))
-    pool = union(map(union, usable.ccxs))
     chosen: List[Gpu] = []
     for is_near in (True, False):
         group = [gpu for gpu in gpus if bool(gpu.device.cpus & pool) == is_near]

@@ -1,6 +1,7 @@
 """Prints a layout, or the layouts that a sweep compared, as text and as JSON."""
 
 import statistics
+from collections import Counter
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
@@ -102,11 +103,8 @@ def _row(series: Series, longest: float) -> str:
 
 
 def _failures(series: Series) -> List[str]:
-    name, failures = label(series.layout.request), series.failures
-    return [
-        terminal.printable(f"{name}: {units.count(failures.count(why), 'run')} failed: {why}")
-        for why in dict.fromkeys(failures)
-    ]
+    name, counts = label(series.layout.request), Counter(series.failures)
+    return [terminal.printable(f"{name}: {units.count(runs, 'run')} failed: {why}") for why, runs in counts.items()]
 
 
 def _conclusion(sweep: Sweep, best: List[Series]) -> List[str]:

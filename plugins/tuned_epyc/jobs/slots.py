@@ -17,24 +17,20 @@ _FIX = "Give the count yourself, as in --cores 4."
 def cores(environment: Environment, topology: Topology, pool: CpuSet) -> Tuple[int, Warnings]:
     """Too many slots are no error, since a host may have one for each thread."""
     limit = len(topology.cores_in(pool))
-    system, wanted = _wanted(environment, topology, limit)
+    if "SLURM_JOB_ID" in environment:  # Slurm comes first, because it can set PBS_JOBID too.
+        system, wanted = "Slurm", _slurm(environment, topology, limit)
+    elif "LSB_JOBID" in environment:
+        system, wanted = "LSF", _lsf(environment)
+    elif "PBS_JOBID" in environment:
+        system, wanted = "PBS", _pbs(environment)
+    elif "NSLOTS" in environment:
+        system, wanted = "Grid Engine", _grid_engine(environment)
+    else:
+        raise UserError("--cores auto works only inside a job of Slurm, LSF, Grid Engine or PBS", _FIX)
     if wanted <= limit:
         return wanted, NO_WARNINGS
     allowed = f"{units.count(limit, 'core')} (CPUs {cpulist.to_text(pool)})"
     return limit, Warnings(f"{system} gave the job {wanted} cores on this host, but the limit here is {allowed}.")
-
-
-def _wanted(environment: Environment, topology: Topology, limit: int) -> Tuple[str, int]:
-    # Slurm comes first, because it can set PBS_JOBID too.
-    if "SLURM_JOB_ID" in environment:
-        return "Slurm", _slurm(environment, topology, limit)
-    if "LSB_JOBID" in environment:
-        return "LSF", _lsf(environment)
-    if "PBS_JOBID" in environment:
-        return "PBS", _pbs(environment)
-    if "NSLOTS" in environment:
-        return "Grid Engine", _grid_engine(environment)
-    raise UserError("--cores auto works only inside a job of Slurm, LSF, Grid Engine or PBS", _FIX)
 
 
 def _slurm(environment: Environment, topology: Topology, limit: int) -> int:

@@ -8,7 +8,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine.model import CpuSets, Topology, in_order
+from tuned_epyc.machine.model import Topology, in_order
 from tuned_epyc.units import MIB
 from tuned_epyc.words import Word
 
@@ -74,10 +74,15 @@ def _in_ranges(ranges: str, digits: str) -> bool:
     )
 
 
-def node_line(topology: Topology, name: str, socket_kind: SocketKind, reserved: CpuSet, parameters: str = "") -> str:
+def node_line(topology: Topology, name: str, kind: SocketKind, reserved: CpuSet, parameters: str = "") -> str:
     nodes = in_order(node.cpus for node in topology.nodes)
-    sockets = {SocketKind.L3: topology.ccxs, SocketKind.NODE: nodes}.get(socket_kind, topology.sockets)
-    _check_even(topology, sockets, socket_kind)
+    sockets = {SocketKind.L3: topology.ccxs, SocketKind.NODE: nodes}.get(kind, topology.sockets)
+    if len(set(map(len, topology.cores))) > 1:
+        problem = "the cores differ in their count of threads, which a Slurm node line cannot describe"
+        raise UserError(problem, "Bring every CPU online, or turn SMT off.")
+    if len(set(map(len, sockets))) > 1:
+        problem = f"with a socket for each {kind} the sockets differ in size, which a Slurm node line cannot describe"
+        raise UserError(problem, "Bring every CPU online, or choose another --slurm-socket.")
     memory = sum(node.memory or 0 for node in topology.nodes) // MIB
     fields = {
         "NodeName": name,
@@ -98,12 +103,3 @@ def with_socket(parameters: str, kind: SocketKind) -> str:
     """A node's Parameters, with this kind of socket in place of any other."""
     others = [word for word in parameters.split(",") if word and not word.lower().endswith("_as_socket")]
     return ",".join(others + ([] if kind == SocketKind.PACKAGE else [f"{kind}_as_socket"]))
-
-
-def _check_even(topology: Topology, sockets: CpuSets, kind: SocketKind) -> None:
-    if len(set(map(len, topology.cores))) > 1:
-        problem = "the cores differ in their count of threads, which a Slurm node line cannot describe"
-        raise UserError(problem, "Bring every CPU online, or turn SMT off.")
-    if len(set(map(len, sockets))) > 1:
-        problem = f"with a socket for each {kind} the sockets differ in size, which a Slurm node line cannot describe"
-        raise UserError(problem, "Bring every CPU online, or choose another --slurm-socket.")

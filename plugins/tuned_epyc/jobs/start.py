@@ -11,6 +11,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import choice, claiming
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.launchers import Variables
+from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
 
@@ -18,22 +19,15 @@ from tuned_epyc.owners import claims
 _SAMPLE_SECONDS = (0.1, 0.5)
 
 
-def claim(
-    host: Host,
-    topology: Topology,
-    pool: CpuSet,
-    count: Optional[int],
-    unclaimed: Sequence[CpuSet] = (),
-    dry_run: bool = False,
-) -> Tuple[Choice, Warnings]:
-    """Chooses the job's cores. `unclaimed` has the CPUs of other work that counts as a job does.
+def claim(host: Host, machine: Topology, pool: Pool, count: Optional[int], dry_run: bool) -> Tuple[Choice, Warnings]:
+    """Chooses the job's cores.
 
     The load is measured before locking, to hold the lock only briefly. A dry run takes no lock and no claim.
     """
-    busy = busy_cpus(host, pool - union([*unclaimed, *claims.held(host)]))
+    busy = busy_cpus(host, pool.cpus - union([*pool.unclaimed, *claims.held(host)]))
 
     def choose() -> Choice:
-        return choice.choose(topology, pool, count, [*unclaimed, *claims.held(host)], busy)
+        return choice.choose(machine, pool.cpus, count, [*pool.unclaimed, *claims.held(host)], busy)
 
     if dry_run:
         chosen, problem = choose(), ""
