@@ -64,7 +64,7 @@ class _Store(argparse.Action):
     """Stores an option's value. argparse's own action would replace an earlier value in silence."""
 
     def __call__(self, parser: object, args: argparse.Namespace, value: Any, option: Optional[str] = None) -> None:
-        record_value(vars(args).setdefault("given_values", {}), str(option), value)
+        record_value(vars(args).setdefault("given_values", {}), option or self.dest, value)
         setattr(args, self.dest, value)
 
 

@@ -135,13 +135,12 @@ def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True
     given: Dict[str, object] = {}
     for entry in (entry for option in args.set for entry in settings_file.overridden([], [option])):
         record_value(given, f"--set {entry.key}", entry.text)
-    reasons: List[str] = []
-    warnings = NO_WARNINGS
     if args.profile is not None:
         profile, reasons, warnings = _named_profile(args.profile)
     else:
         active = (report or published.read_plan(Host())) if follow_active else None
         profile = active.profile if active and active.profile else default
+        reasons, warnings = [], NO_WARNINGS
     entries = settings_file.overridden(_entries(args, profile, report), args.set)
     made = plan.from_entries(topology, profile, entries)
     about_limits = limits_driver.warning(Host(), made, entries) if args.topology is None else None

@@ -64,7 +64,11 @@ def run(args: argparse.Namespace) -> int:
         # The drivers of GPUs and adapters often load after TuneD has made its plan.
         plan = plan._replace(topology=plan.topology._replace(devices=options.topology_from(args).devices))
     pool = _pool(args, plan)
-    layout = layouts.make(plan.topology, pool.cpus, _request(args))
+    here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
+    level = args.ranks_per and Level(args.ranks_per)
+    adapters = os.environ.get("UCX_NET_DEVICES", "")
+    request = Request(args.cores_per_l3, args.threads_per_rank, args.smt, level, here, adapters)
+    layout = layouts.make(plan.topology, pool.cpus, request)
     layout = layout._replace(warnings=Warnings(layout.warnings, _warnings(args, plan, pool, layout)))
     if args.format == "json":
         options.print_json(report.layout_json(layout))
@@ -125,13 +129,6 @@ def _node_line(args: argparse.Namespace, plan: Plan) -> str:
 
 def _hosts(args: argparse.Namespace) -> int:
     return launchers.slurm_nodes(os.environ) if args.format == Launcher.SRUN else args.hosts or 1
-
-
-def _request(args: argparse.Namespace) -> Request:
-    here = math.ceil(args.ranks / _hosts(args)) if args.ranks else None
-    adapters = os.environ.get("UCX_NET_DEVICES", "")
-    level = args.ranks_per and Level(args.ranks_per)
-    return Request(args.cores_per_l3, args.threads_per_rank, args.smt, level, here, adapters)
 
 
 def _pool(args: argparse.Namespace, plan: Plan) -> Pool:

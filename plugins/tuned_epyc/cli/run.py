@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         start.exec_job(command, {})
     if args.verbose:
         print(f"epyc-tune: {where}", file=sys.stderr, flush=True)
-    start.exec_job(command, {} if args.starter else variables)
+    return start.exec_job(command, {} if args.starter else variables)
 
 
 def _place(args: argparse.Namespace, host: Host) -> Tuple[str, Variables]:

@@ -31,6 +31,7 @@ EXAMPLE = r"""epyc-tune sweep --pattern 'Triad:\s+(\S+)' -- ./stream
 epyc-tune sweep --launcher openmpi --cores-per-l3 2,4,8 --smt off -- ./solver input.dat"""
 
 _LEVELS = [level for level in Level if level != Level.GPU]
+_PATTERN_HINT = r"Put the figure in parentheses, as in 'Triad:\s+(\S+)'."
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 # How HPL, STREAM, the NAS benchmarks and HPCG say that a result is wrong, while they still exit with 0.
 # A count of zero failures is no such report.
@@ -56,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    command, reading = options.runnable(options.command(args)), _reading(args)
+    command = options.runnable(options.command(args))
+    rejects = [_compile(text, "Put a backslash before ( or [.") for text in args.reject or [_REJECT] if text]
+    reading = Reading(_compile(args.pattern, _PATTERN_HINT) if args.pattern else None, rejects)
     host, plan = Host(), options.plan_in_force(args, profiles.HPC)
     restore_locale(host)
     pool = pools.enter(host, plan, lambda found: _layouts(args, plan, found), shares_with_jobs=False)
@@ -98,12 +101,6 @@ def _warnings(args: argparse.Namespace, plan: Plan, pool: Pool, results: List[Se
         for layout, _ in results:
             start = launchers.line(Launcher.SRUN, layout, pool.cpuset.cpus, plan)
             yield from launchers.srun_warnings(os.environ, layout, start)
-
-
-def _reading(args: argparse.Namespace) -> Reading:
-    hint = r"Put the figure in parentheses, as in 'Triad:\s+(\S+)'."
-    rejects = [_compile(text, "Put a backslash before ( or [.") for text in args.reject or [_REJECT] if text]
-    return Reading(_compile(args.pattern, hint) if args.pattern else None, rejects)
 
 
 def _compile(text: str, hint: str) -> Pattern[str]:

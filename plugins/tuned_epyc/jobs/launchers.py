@@ -56,11 +56,8 @@ def place_per_l3(layout: Layout) -> Variables:
 
 def _inside_rank(layout: Layout) -> Variables:
     """All ranks share these variables: the OpenMP runtime finds its places in the mask that the launcher set."""
-    return {
-        "OMP_NUM_THREADS": str(layout.threads_per_rank),
-        "OMP_PLACES": "threads" if layout.request.smt else "cores",
-        "OMP_PROC_BIND": "close",
-    }
+    places = "threads" if layout.request.smt else "cores"
+    return {"OMP_NUM_THREADS": str(layout.threads_per_rank), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
 
 
 def line(launcher: Launcher, layout: Layout, visible: CpuSet, plan: Plan, total: Optional[int] = None) -> Launch:
@@ -144,12 +141,9 @@ def _srun_binding(layout: Layout, visible: CpuSet) -> List[str]:
     """map_cpu and mask_cpu take kernel CPU numbers, unlike CpuSpecList in slurm.conf."""
     if layout.tiles(visible):
         threads, unit = (layout.topology.threads_per_core, "threads") if layout.request.smt else (1, "cores")
-        return [
-            f"--cpus-per-task={layout.threads_per_rank}",
-            f"--threads-per-core={threads}",
-            "--distribution=block:block",  # By default consecutive ranks go to different sockets.
-            f"--cpu-bind={unit}",
-        ]
+        sizes = [f"--cpus-per-task={layout.threads_per_rank}", f"--threads-per-core={threads}"]
+        # Without the distribution, consecutive ranks would go to different sockets.
+        return [*sizes, "--distribution=block:block", f"--cpu-bind={unit}"]
     if all(len(rank.cpus) == 1 for rank in layout.ranks):
         return ["--cpu-bind=map_cpu:" + ",".join(map(str, layout.threads))]
     return ["--cpu-bind=mask_cpu:" + _masks(layout)]

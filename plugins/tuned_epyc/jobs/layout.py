@@ -32,6 +32,11 @@ class Rank(NamedTuple):
     def cpus(self) -> CpuSet:
         return union(self.places)
 
+    @property
+    def threads(self) -> List[int]:
+        """One CPU for each thread."""
+        return [min(place) for place in self.places]
+
 
 class Layout(NamedTuple):
     topology: Topology
@@ -49,7 +54,6 @@ class Layout(NamedTuple):
 
     @property
     def threads(self) -> List[int]:
-        """One CPU for each thread."""
         return [min(place) for place in self.places]
 
     @property
@@ -76,16 +80,19 @@ class Layout(NamedTuple):
 def make(topology: Topology, pool: CpuSet, request: Request) -> Layout:
     ccxs = [logical(topology, topology.cores, ccx) for ccx in logical(topology, topology.ccxs, pool)]
     check_cores(request, most_cores(topology, pool))
-    usable = Usable(topology, [_places(cores, request) for cores in ccxs], "CPU" if request.smt else "core")
+    places = [ranks.strided(cores, min(request.cores_per_l3 or len(cores), len(cores))) for cores in ccxs]
+    if request.smt:
+        places = [[frozenset([cpu]) for core in cores for cpu in sorted(core)] for cores in places]
+    usable = Usable(topology, places, "CPU" if request.smt else "core")
     if request.ranks_per == Level.GPU:
         chosen = ranks.choose_gpus(usable, gpus.of(topology), request.ranks)
         used = gpus.with_adapters(topology, chosen, request.adapters)
         groups, warnings = ranks.beside_gpus(usable, used, request.threads_per_rank)
-        made = [_rank(topology, places, gpu) for places, gpu in zip(groups, used)]
+        made = [_rank(topology, group, gpu) for group, gpu in zip(groups, used)]
         warnings = Warnings(warnings, gpus.warnings(topology, used))
     else:
         groups, warnings = _group(usable, request)
-        made = [_rank(topology, places) for places in ranks.only(usable, groups, request.ranks or len(groups))]
+        made = [_rank(topology, group) for group in ranks.only(usable, groups, request.ranks or len(groups))]
     return Layout(topology, request, tuple(made), Warnings(_warnings(topology, request, ccxs), warnings))
 
 
@@ -104,15 +111,10 @@ def check_cores(request: Request, limit: int) -> None:
         raise UserError(problem, f"Use --cores-per-l3 {limit} or less.")
 
 
-def _places(cores: List[CpuSet], request: Request) -> Places:
-    chosen = ranks.strided(cores, min(request.cores_per_l3 or len(cores), len(cores)))
-    return [frozenset([cpu]) for core in chosen for cpu in sorted(core)] if request.smt else chosen
-
-
 def _group(usable: Usable, request: Request) -> Grouping:
     size = request.threads_per_rank or 1
     if request.ranks_per:
-        return ranks.one_in_each(usable, usable.parts(request.ranks_per), request.ranks_per, request.threads_per_rank)
+        return ranks.one_per(usable, request.ranks_per, request.threads_per_rank)
     if size > usable.widest:
         return ranks.of_whole_ccxs(usable, size, request.ranks)
     if request.cores_per_l3 and usable.widest % size:

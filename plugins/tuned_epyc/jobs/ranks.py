@@ -48,12 +48,6 @@ class Usable(NamedTuple):
     def widest(self) -> int:
         return max(map(len, self.ccxs))
 
-    def parts(self, level: Level) -> List[Places]:
-        """The places of each part of the machine that has any, in hwloc's order."""
-        places = [place for ccx in self.ccxs for place in ccx]
-        found = ([place for place in places if place <= part] for part in levels(self.topology)[level])
-        return sorted(filter(None, found), key=lambda part: places.index(part[0]))
-
 
 def levels(topology: Topology) -> Dict[Level, CpuSets]:
     """The parts of the machine, narrowest first."""
@@ -88,6 +82,13 @@ def _evenly(places: Dict[int, CpuSet], count: int, narrowest_first: List[CpuSets
     return [index for part, members in groups.items() for index in _evenly(members, shares[part], narrower)]
 
 
+def one_per(usable: Usable, level: Level, size: Optional[int]) -> Grouping:
+    """One rank in each part of the machine that has any places, in hwloc's order."""
+    places = [place for ccx in usable.ccxs for place in ccx]
+    parts = ([place for place in places if place <= part] for part in levels(usable.topology)[level])
+    return _one_in_each(usable, sorted(filter(None, parts), key=lambda part: places.index(part[0])), level, size)
+
+
 def inside_ccxs(usable: Usable, size: int, wanted: Optional[int]) -> Grouping:
     ranks = [rank for ccx in usable.ccxs for rank in _chunks(ccx, size)]
     return Grouping(ranks, NO_WARNINGS if wanted else _idle(usable, ranks, "no rank crosses an L3"))
@@ -120,7 +121,7 @@ def of_whole_ccxs(usable: Usable, size: int, wanted: Optional[int]) -> Grouping:
     return Grouping(ranks, Warnings(crossing, None if wanted else _idle(usable, ranks, reason)))
 
 
-def one_in_each(usable: Usable, parts: Sequence[Places], level: Level, size: Optional[int]) -> Grouping:
+def _one_in_each(usable: Usable, parts: Sequence[Places], level: Level, size: Optional[int]) -> Grouping:
     """All ranks get equally many threads, because they share one OMP_NUM_THREADS and wait for the slowest."""
     least = min(map(len, parts))
     if (size or 0) > least:
@@ -188,7 +189,7 @@ def beside_gpus(usable: Usable, gpus: Sequence[Gpu], size: Optional[int]) -> Gro
     shares = next(filter(None, attempts), None) or _shared(usable, homes)
     users = {ccx: [gpu for gpu in gpus if ccx in shares[gpu]] for ccx in range(len(usable.ccxs))}
     parts = [[s for ccx in sorted(shares[gpu]) for s in _part(usable, ccx, users[ccx], gpu)] for gpu in gpus]
-    ranks, warnings = one_in_each(usable, parts, Level.GPU, size)
+    ranks, warnings = _one_in_each(usable, parts, Level.GPU, size)
     taken = union(place for rank in ranks for place in rank)
     dividing = [gpu for gpu, rank in zip(gpus, map(union, ranks)) if usable.topology.whole_ccxs(rank) & taken != rank]
     far = [gpu for gpu, rank in zip(gpus, ranks) if not union(rank) & gpu.device.cpus]

@@ -62,7 +62,7 @@ def _rank_json(index: int, rank: Rank) -> Dict[str, Any]:
         "ccx": rank.ccxs[0],
         "ccxs": list(rank.ccxs),
         "cpus": cpulist.to_text(rank.cpus),
-        "threads": [min(place) for place in rank.places],
+        "threads": rank.threads,
         "gpu": rank.gpu and rank.gpu.number,
         "gpu_address": rank.gpu and rank.gpu.device.address,
         "nic": rank.gpu and rank.gpu.nic,

@@ -118,12 +118,9 @@ def _matched(pattern: Pattern[str], output: Iterable[str]) -> Outcome:
             text = match.group(min(pattern.groups, 1))
     if text is None:
         return Outcome(None, "no line of the output matches the pattern")
-    try:
-        # Fortran writes 1.5D+03.
-        figure = float(text.upper().replace("D", "E"))
-    except ValueError:
-        figure = math.nan
-    if math.isfinite(figure):
-        return Outcome(figure)
+    with contextlib.suppress(ValueError):
+        figure = float(text.upper().replace("D", "E"))  # Fortran writes 1.5D+03.
+        if math.isfinite(figure):
+            return Outcome(figure)
     hint = "" if pattern.groups else "; put the figure in parentheses"
     return Outcome(None, f"the match {quoted(text)} is not a number{hint}")
