@@ -11,8 +11,7 @@ from test_jitter_host import Machine
 from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, page, session, text
 from tuned_epyc.jitter.blame.attribution import MeasuredTasks
-from tuned_epyc.jitter.blame.culprits import MOST_CULPRITS
-from tuned_epyc.jitter.blame.tracer import Tracer
+from tuned_epyc.jitter.blame.tracer import MOST_CULPRITS, Tracer
 from tuned_epyc.jitter.result import Watch
 
 TRADER, SHELL, WORKER = 5000000, 300, 60

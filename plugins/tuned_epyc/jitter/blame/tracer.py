@@ -1,26 +1,27 @@
-"""One run of --blame: turns tracing on, has its records attributed, and turns it off."""
+"""One run of --blame: turns tracing on, sums the attributed interruptions by culprit, and turns it off."""
 
 import contextlib
 import math
-from typing import Dict, Iterator, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import clock, counters, facts
-from tuned_epyc.jitter.blame import instance
-from tuned_epyc.jitter.blame.actors import Actors
-from tuned_epyc.jitter.blame.attribution import Attributor, Interruption, Listener, MeasuredTasks
-from tuned_epyc.jitter.blame.culprits import Culprits
+from tuned_epyc.jitter.blame import instance, reasons
+from tuned_epyc.jitter.blame.actors import Actor, Actors
+from tuned_epyc.jitter.blame.attribution import Attributor, Interruption, Listener, MeasuredTasks, Origin
 from tuned_epyc.jitter.blame.records import Reader
 from tuned_epyc.jitter.blame.siblings import Siblings
-from tuned_epyc.jitter.result import Blame
+from tuned_epyc.jitter.result import Blame, Culprit
 
 # A record is attributed this long after its time. By then a new task or module has shown its name in the trace.
 _DELAY_NS = clock.SECOND
 _MOST_BYTES = 1 << 19
 # How often to call update(). The sooner we look, the more culprits are still alive.
 STEP_S = 0.1
+# These limits bound the memory of a long run.
+MOST_CULPRITS, MOST_PIDS = 1000, 5
 
 _CANNOT_TELL = {
     "ipi_send_cpu": "who sent a function call or a TLB shootdown, or who queued delayed work (Linux 6.4 can)",
@@ -29,12 +30,50 @@ _CANNOT_TELL = {
 }
 
 
+class _Sum:
+    """The interruptions of one culprit. A program that runs again and again is one culprit, with several pids."""
+
+    def __init__(self, origin: Origin, first: str) -> None:
+        self.origin, self.first, self.last_ns = origin, first, 0
+        self.pids: List[int] = []
+        self.cpus: Set[int] = set()
+        self.interrupts = self.preemptions = 0
+
+    def add(self, seen: Interruption, pid: int) -> None:
+        self.last_ns = max(self.last_ns, seen.at_ns)
+        self.cpus.add(seen.cpu)
+        if seen.is_preemption:
+            self.preemptions += 1
+        else:
+            self.interrupts += 1
+        if pid and pid not in self.pids and len(self.pids) < MOST_PIDS:
+            self.pids.append(pid)
+
+    def culprit(self, calendar: clock.Calendar) -> Culprit:
+        actor, reason = self.origin
+        return Culprit(
+            process=actor.process,
+            thread=actor.thread,
+            pids=self.pids,
+            unit=actor.unit,
+            id=reason.id,
+            reason=reason.text,
+            function=reason.function,
+            interrupts=self.interrupts,
+            preemptions=self.preemptions,
+            cpus=sorted(self.cpus),
+            first=self.first,
+            last=calendar.text(self.last_ns),
+            remedy=reason.remedy,
+        )
+
+
 class Tracer:
     def __init__(self, host: Host, cpus: CpuSet, trace: instance.Instance) -> None:
         self._host, self._trace = host, trace
         self._facts = facts.read(host, cpus)
         self._calendar, self._reader, self._actors = clock.Calendar(), Reader(), Actors(host)
-        self._culprits = Culprits(self._calendar)
+        self._sums: Dict[Tuple[str, ...], _Sum] = {}
         self.cost = 0
 
     def begin(self, measured: MeasuredTasks, pairs: Sequence[Tuple[int, int]], listener: Listener) -> None:
@@ -72,7 +111,9 @@ class Tracer:
         self._attributor.finish()
 
     def result(self) -> Blame:
-        return Blame(self._culprits.result(), self._siblings.result(), self.cost, self._reader.lost)
+        culprits = [total.culprit(self._calendar) for total in self._sums.values()]
+        culprits.sort(key=lambda culprit: (-culprit.interrupts - culprit.preemptions, culprit.first))
+        return Blame(culprits, self._siblings.result(), self.cost, self._reader.lost)
 
     def warnings(self) -> Warnings:
         missing = [what for event, what in _CANNOT_TELL.items() if event not in self._trace.enabled]
@@ -83,8 +124,17 @@ class Tracer:
         return Warnings((f"This kernel cannot tell {what}." for what in missing), lost if self._reader.lost else None)
 
     def _report(self, seen: Interruption) -> None:
-        self._culprits.add(seen)
+        origin, key = seen.origin, _key(seen.origin)
+        if len(self._sums) >= MOST_CULPRITS and key not in self._sums:
+            origin, key = Origin(Actor(), reasons.MANY), ()
+        if key not in self._sums:
+            self._sums[key] = _Sum(origin, self._calendar.text(seen.at_ns))
+        self._sums[key].add(seen, origin.actor.pid)
         self._listener(seen)
+
+
+def _key(origin: Origin) -> Tuple[str, ...]:
+    return origin.actor.process, origin.actor.thread, origin.actor.unit, origin.reason.text
 
 
 @contextlib.contextmanager
