@@ -15,6 +15,8 @@ _IN_CHECKOUT = os.path.normpath(os.path.join(os.path.realpath(__file__), "../../
 # Below ksoftirqd, which the profile runs at 2.
 FIFO_PRIORITY = 1
 
+Tally = Dict[str, Any]  # The sampler's result for one CPU, as it prints it.
+
 
 class Request(NamedTuple):
     cpus: CpuSet
@@ -28,10 +30,8 @@ def locate() -> str:
     for path in (_IN_CHECKOUT, INSTALLED):
         if os.access(path, os.X_OK):
             return path
-    raise UserError(
-        f"the sampler {INSTALLED} is not installed",
-        "Install the package tuned-profiles-epyc-jitter; in a checkout, run `make`.",
-    )
+    fix = "Install the package tuned-profiles-epyc-jitter; in a checkout, run `make`."
+    raise UserError(f"the sampler {INSTALLED} is not installed", fix)
 
 
 class Sampler:
@@ -72,7 +72,7 @@ class Sampler:
         self._read_until(b"done\n")
         return True
 
-    def tallies(self) -> List[Dict[str, Any]]:
+    def tallies(self) -> List[Tally]:
         """Ends the sampler's threads, and returns the result of each CPU."""
         self._input.close()
         lines = self._output.readlines()
@@ -100,29 +100,3 @@ class Sampler:
         status = self._process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         return UserError(f"the sampler {how} before it had a result", "See `dmesg` for the reason, and run it again.")
-
-
-class SamplerGroup:
-    """Drives running samplers as one. All threads of a process share a cpuset, so each partition needs its own."""
-
-    def __init__(self, samplers: List[Sampler]) -> None:
-        self._samplers, self._running = samplers, list(samplers)
-        self.tids = {cpu: tid for sampler in samplers for cpu, tid in sampler.tids.items()}
-        self.pids = {cpu: sampler.pid for sampler in samplers for cpu in sampler.tids}
-        self.errors = {cpu: error for sampler in samplers for cpu, error in sampler.errors.items()}
-
-    def start(self) -> None:
-        for sampler in self._samplers:
-            sampler.start()
-
-    def stop(self) -> None:
-        for sampler in self._running:
-            sampler.stop()
-
-    def is_done(self, timeout: Optional[float]) -> bool:
-        while self._running and self._running[0].is_done(timeout):
-            del self._running[0]
-        return not self._running
-
-    def tallies(self) -> List[Dict[str, Any]]:
-        return sorted((tally for sampler in self._samplers for tally in sampler.tallies()), key=lambda t: t["cpu"])

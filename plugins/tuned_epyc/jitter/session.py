@@ -5,7 +5,7 @@ import os
 import time
 from array import array
 from contextlib import ExitStack
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -15,16 +15,16 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import causes, clock, counters, facts, result
 from tuned_epyc.jitter.blame.attribution import Interruption, MeasuredTasks
 from tuned_epyc.jitter.blame.tracer import STEP_S, Tracer, tracing
-from tuned_epyc.jitter.clock import Calendar
 from tuned_epyc.jitter.preflight import Places
 from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.residents import Residents
 from tuned_epyc.jitter.result import CpuResult, Event, Failure, Run, Slot
-from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, SamplerGroup
+from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, Tally
 from tuned_epyc.jitter.switches import Tracker
 
 UNTRACED = "nothing that the kernel traced"
 MOST_LOGGED = 1000000
+_MOVED = "the thread was moved away, perhaps by a restart of stock TuneD, a cpuset, or the CPU going offline"
 # The trace prints whole microseconds, and the sampler's clock can differ from the trace's by about one more.
 _SLACK_NS = 2000
 # On a nohz_full CPU the tick goes on for a few periods after a task starts. Those ticks must not count as jitter.
@@ -35,6 +35,10 @@ class Snapshot(NamedTuple):
     irqs: counters.Counters
     softirqs: counters.Counters
     threads: Dict[int, Dict[str, str]]  # For each CPU, the fields of /proc/PID/task/TID/status of our thread there.
+
+    def is_pinned(self, cpu: int) -> bool:
+        """A thread that lost its affinity may have measured another CPU."""
+        return cpulist.parse(self.threads[cpu].get("Cpus_allowed_list", "")) == {cpu}
 
 
 class BlameLog:
@@ -66,22 +70,25 @@ def measure(host: Host, program: str, request: Request, places: Places, blame: b
     samplers = _samplers(host, program, request, places)
     pinned = Residents(host, request.cpus, places.isolated) if blame else None
     with Progress(request.duration_ns) as progress, tracing(host, request.cpus, blame) as tracer, ExitStack() as stack:
-        group = SamplerGroup([stack.enter_context(sampler) for sampler in samplers])
+        for sampler in samplers:
+            stack.enter_context(sampler)
+        tids = {cpu: tid for sampler in samplers for cpu, tid in sampler.tids.items()}
         host.sleep(_WAIT_FOR_TICK_STOP_S)
-        started, calendar = clock.started(), Calendar()
-        tracker.begin(group.tids)
-        before = _snapshot(host, group)
+        started, calendar = clock.started(), clock.Calendar()
+        tracker.begin(tids)
+        before = _snapshot(host, samplers)
         if tracer and pinned:
-            tracer.begin(MeasuredTasks(set(group.tids.values()), pinned.includes), places.siblings, log.add)
-        stopped_early = _sample(group, tracker, tracer, progress)
+            tracer.begin(MeasuredTasks(set(tids.values()), pinned.includes), places.siblings, log.add)
+        stopped_early = _sample(samplers, tracker, tracer, progress)
         if tracer:
             tracer.stop()
-        after = _snapshot(host, group)
+        after = _snapshot(host, samplers)
         calendar.update()
         tracker.end()
-        tallies = group.tallies()
-    moved = {**_unpinned(before), **_unpinned(after)}
-    errors = {**dict.fromkeys(places.offline, "it is offline"), **group.errors, **moved}
+        tallies = [tally for sampler in samplers for tally in sampler.tallies()]
+    errors = dict.fromkeys(places.offline, "it is offline")
+    errors.update(error for sampler in samplers for error in sampler.errors.items())
+    errors.update((cpu, _MOVED) for cpu in tids if not (before.is_pinned(cpu) and after.is_pinned(cpu)))
     known = facts.read(host, request.cpus)
     cpus = []
     for tally in tallies:
@@ -95,7 +102,7 @@ def measure(host: Host, program: str, request: Request, places: Places, blame: b
         profile=places.profile,
         fifo=request.fifo,
         stopped_early=stopped_early,
-        cpus=cpus,
+        cpus=sorted(cpus),
         unmeasured=[Failure(*item) for item in sorted(errors.items())],
         warnings=Warnings(tracker.warnings(), tracer.warnings() if tracer else None),
         blame=tracer.result() if tracer else None,
@@ -103,6 +110,7 @@ def measure(host: Host, program: str, request: Request, places: Places, blame: b
 
 
 def _samplers(host: Host, program: str, request: Request, places: Places) -> List[Sampler]:
+    """All threads of a process share a cpuset, so each partition needs a sampler of its own."""
     found = [Sampler(program, request._replace(cpus=places.outside))] if places.outside else []
     # A sampler's main thread may share a CPU with a spinning thread here, and must outrank it to end the run.
     priority = ["chrt", "--fifo", str(FIFO_PRIORITY + 1)] if request.fifo else []
@@ -112,24 +120,30 @@ def _samplers(host: Host, program: str, request: Request, places: Places) -> Lis
     return found
 
 
-def _sample(group: SamplerGroup, tracker: Tracker, tracer: Optional[Tracer], progress: Progress) -> bool:
+def _sample(samplers: List[Sampler], tracker: Tracker, tracer: Optional[Tracer], progress: Progress) -> bool:
     """Runs the measurement, and returns whether a signal stopped it early."""
-    group.start()
-    began, is_behind = time.monotonic(), False
-    while group.tids and not progress.is_stopped:
+    for sampler in samplers:
+        sampler.start()
+    running, began, is_behind = list(samplers), time.monotonic(), False
+    while any(sampler.tids for sampler in samplers) and not progress.is_stopped:
         progress.show(time.monotonic() - began)
-        if group.is_done(0 if is_behind else STEP_S):
+        while running and running[0].is_done(0 if is_behind else STEP_S):
+            del running[0]
+        if not running:
             return False
         tracker.update()
         is_behind = bool(tracer and tracer.update())
-    group.stop()
-    group.is_done(None)
+    for sampler in running:
+        sampler.stop()
+    for sampler in running:
+        sampler.is_done(None)
     return progress.is_stopped
 
 
-def _snapshot(host: Host, group: SamplerGroup) -> Snapshot:
+def _snapshot(host: Host, samplers: List[Sampler]) -> Snapshot:
     """Reads every file before parsing any, so that the counters cover little more than the run itself."""
-    texts = {cpu: host.get(f"/proc/{group.pids[cpu]}/task/{tid}/status") or "" for cpu, tid in group.tids.items()}
+    paths = {cpu: f"/proc/{each.pid}/task/{tid}/status" for each in samplers for cpu, tid in each.tids.items()}
+    texts = {cpu: host.get(path) or "" for cpu, path in paths.items()}
     return Snapshot(*counters.read(host), {cpu: _fields(text) for cpu, text in texts.items()})
 
 
@@ -137,16 +151,7 @@ def _fields(status: str) -> Dict[str, str]:
     return {name: value.strip() for name, _, value in (line.partition(":") for line in status.splitlines())}
 
 
-def _unpinned(snapshot: Snapshot) -> Dict[int, str]:
-    """An error for each CPU whose thread lost its affinity, and so may have measured another CPU."""
-    return {
-        cpu: "the thread was moved away, perhaps by a restart of stock TuneD, a cpuset, or the CPU going offline"
-        for cpu, status in snapshot.threads.items()
-        if cpulist.parse(status.get("Cpus_allowed_list", "")) != {cpu}
-    }
-
-
-def _cpu_result(tally: Dict[str, Any], seen: causes.Evidence, timeline: List[Slot], events: List[Event]) -> CpuResult:
+def _cpu_result(tally: Tally, seen: causes.Evidence, timeline: List[Slot], events: List[Event]) -> CpuResult:
     median, p99, p999 = (result.percentile(tally["histogram"], per_mille) for per_mille in (500, 990, 999))
     counted = ("cpu", "duration_ns", "samples", "threshold_ns", "interruptions", "max_ns", "total_ns")
     return CpuResult(
@@ -162,9 +167,7 @@ def _cpu_result(tally: Dict[str, Any], seen: causes.Evidence, timeline: List[Slo
     )
 
 
-def _evidence(
-    tally: Dict[str, Any], before: Snapshot, after: Snapshot, tracker: Tracker, known: facts.Facts
-) -> causes.Evidence:
+def _evidence(tally: Tally, before: Snapshot, after: Snapshot, tracker: Tracker, known: facts.Facts) -> causes.Evidence:
     cpu = tally["cpu"]
     first, last = (int(when.threads[cpu]["nonvoluntary_ctxt_switches"]) for when in (before, after))
     return causes.Evidence(
@@ -179,7 +182,7 @@ def _evidence(
     )
 
 
-def dated_gaps(tally: Dict[str, Any], calendar: Calendar, log: Optional[BlameLog]) -> Tuple[List[Slot], List[Event]]:
+def dated_gaps(tally: Tally, calendar: clock.Calendar, log: Optional[BlameLog]) -> Tuple[List[Slot], List[Event]]:
     """Gives each gap that the sampler saw its time of day and, with --blame, its cause."""
     start, end = tally["clock"]
 
