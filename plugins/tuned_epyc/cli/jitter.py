@@ -40,23 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     blame = "trace who interrupts, and why; needs root, and itself interrupts every CPU before and after the run"
     add("--blame", action="store_true", help=blame)
     add("--duration", metavar="S", type=_between(0.001, _YEAR_S), help=f"in seconds (default: {_DURATION_S})")
-    add(
-        "--threshold",
-        metavar="NS",
-        type=_between(1, 10**9),
-        help=f"the shortest gap that counts (default: {_THRESHOLD_NS}); never below the loop's own floor",
-    )
+    threshold = f"the shortest gap that counts (default: {_THRESHOLD_NS}); never below the loop's own floor"
+    add("--threshold", metavar="NS", type=_between(1, 10**9), help=threshold)
     add("--max-us", metavar="N", type=_between(0, 10**9), help="exit 1 if a gap is longer than N microseconds")
     add("--fifo", action="store_true", help="spin at real-time priority 1, which starves kernel work")
     add("--force", action="store_true", help="measure even where that disturbs a workload")
-    add(
-        "--events",
-        metavar="N",
-        nargs="?",
-        const=_EVENTS,
-        type=_between(1, _MOST_EVENTS),
-        help=f"also list the first N interruptions of each CPU, with their times (N defaults to {_EVENTS})",
-    )
+    events = f"also list the first N interruptions of each CPU, with their times (N defaults to {_EVENTS})"
+    add("--events", metavar="N", nargs="?", const=_EVENTS, type=_between(1, _MOST_EVENTS), help=events)
     add("--compare", metavar="FILE", nargs="+", help="compare a saved run's JSON with this run, or with a second file")
     add("--load", metavar="FILE", help="report on a run's JSON, and measure nothing")
     options.add_format(parser, "text", "json", "html", "prometheus")
@@ -80,19 +70,16 @@ def run(args: argparse.Namespace) -> int:
     options.check_output(args.output)
     before, saved = _saved_runs(args)
     _check_mode(args, before, isinstance(saved, Watch) if saved else args.watch)
-    host = Host()
-    found = saved or (_watch(host, args) if args.watch else _spin(host, args))
+    found = saved or (_watch(Host(), args) if args.watch else _spin(Host(), args))
     limit_ns = None if args.max_us is None else round(args.max_us * 1000)
-    options.deliver(args.output, _rendered(host, args, found, before, limit_ns))
+    options.deliver(args.output, _rendered(args, found, before, limit_ns))
     options.warn(Warnings(saved.warnings if saved else None, summary.comparison_warnings(before, found)))
     return EXIT_FAILED if summary.failures(found, limit_ns) else EXIT_OK
 
 
-def _rendered(
-    host: Host, args: argparse.Namespace, found: Result, before: Optional[Result], limit_ns: Optional[int]
-) -> str:
+def _rendered(args: argparse.Namespace, found: Result, before: Optional[Result], limit_ns: Optional[int]) -> str:
     if args.format == "prometheus" and isinstance(found, Watch):
-        return metrics.report(host, found)
+        return metrics.report(Host(), found)
     if args.format == "json":
         earlier = {"before": result.to_json(before, limit_ns)} if before else {}
         return json.dumps({**result.to_json(found, limit_ns), **earlier}, indent=2)

@@ -48,11 +48,13 @@ def without_double_count(irqs: Dict[str, int]) -> Dict[str, int]:
 
 def explain(seen: Evidence) -> List[Cause]:
     causes = [_irq(row, count, seen) for row, count in without_double_count(seen.irqs).items()]
-    causes += _tasks(seen)
-    causes += [
-        Cause(CauseKind.SOFTIRQ, row, f"softirq {row}", count, None, remedies.softirq(row, seen.facts))
-        for row, count in seen.softirqs.items()
-    ]
+    for name, (times, total_ns, kind) in seen.tasks.items():
+        remedy = remedies.task(name, kind, seen.facts)
+        causes.append(Cause(CauseKind.TASK, name, f"task {name}", times, total_ns, remedy))
+    if seen.preemptions and not seen.tasks:
+        causes.append(Cause(CauseKind.TASK, "", "tasks, not named", seen.preemptions, None, "`--blame` names them."))
+    for row, count in seen.softirqs.items():
+        causes.append(Cause(CauseKind.SOFTIRQ, row, f"softirq {row}", count, None, remedies.softirq(row, seen.facts)))
     # A softirq or task gets the CPU only after an interrupt, so only interrupts count as explaining a gap.
     left = (seen.interruptions or 0) - counters.total(seen.irqs)
     if left > 0:
@@ -88,12 +90,3 @@ def _tickless_timer(rate: float, seen: Evidence) -> Tuple[str, str]:
     if rate >= _TICK_RATE:
         return "local timer: the tick was restarted", remedies.RESTARTED_TICK
     return "local timer", remedies.WHOSE_TIMER
-
-
-def _tasks(seen: Evidence) -> List[Cause]:
-    if seen.preemptions and not seen.tasks:
-        return [Cause(CauseKind.TASK, "", "tasks, not named", seen.preemptions, None, "`--blame` names them.")]
-    return [
-        Cause(CauseKind.TASK, name, f"task {name}", times, total_ns, remedies.task(name, kind, seen.facts))
-        for name, (times, total_ns, kind) in seen.tasks.items()
-    ]

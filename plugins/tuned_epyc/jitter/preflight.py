@@ -74,7 +74,18 @@ def _planned(host: Host) -> CpuSet:
 
 def _wanted(host: Host, asked: Optional[CpuSet]) -> CpuSet:
     online = host.cpus("online")
-    return _default(_planned(host) or isolation.now(host), online) if asked is None else _checked(asked, online)
+    if asked is None:
+        reserved = _planned(host) or isolation.now(host)
+        if not reserved & online:
+            fix = f"Name the CPUs to measure, as in --cpus {max(online)}, or activate epyc-lowlatency."
+            raise UserError("no CPU of this machine is isolated", fix)
+        return reserved
+    fix = f"Choose from the online CPUs, {cpulist.to_text(online)}."
+    if not asked:
+        raise UserError("--cpus names no CPU", fix)
+    if asked - online:
+        raise UserError(f"--cpus names {cpu_names(asked - online)}: offline, or not in this machine", fix)
+    return asked
 
 
 def _around(host: Host, wanted: CpuSet, allowed: CpuSet) -> Places:
@@ -100,22 +111,6 @@ def _visits(host: Host, wanted: CpuSet, keeps_home_free: bool) -> List[Visit]:
     return found
 
 
-def _default(reserved: CpuSet, online: CpuSet) -> CpuSet:
-    if not reserved & online:
-        fix = f"Name the CPUs to measure, as in --cpus {max(online)}, or activate epyc-lowlatency."
-        raise UserError("no CPU of this machine is isolated", fix)
-    return reserved
-
-
-def _checked(asked: CpuSet, online: CpuSet) -> CpuSet:
-    fix = f"Choose from the online CPUs, {cpulist.to_text(online)}."
-    if not asked:
-        raise UserError("--cpus names no CPU", fix)
-    if asked - online:
-        raise UserError(f"--cpus names {cpu_names(asked - online)}: offline, or not in this machine", fix)
-    return asked
-
-
 def _controller(allowed: CpuSet, reserved: CpuSet, measured: CpuSet, cores: CpuSet) -> CpuSet:
     """Picks CPUs for epyc-tune itself, avoiding the measured cores and any isolated CPU that a workload may use."""
     system = allowed - reserved
@@ -128,15 +123,12 @@ def check(host: Host, places: Places, force: bool) -> Warnings:
     workloads = record.read(host) if plan else []
     seen = snapshot.take(host, workloads, places.isolated | places.cores)
     owners = table.live(host, plan, workloads, seen) if plan else []
-    workload = _occupants(places, owners, seen.on(places.cores), host.cpus("online") - places.isolated)
-    stopped = [
-        owner for owner in owners if owner.kind == Kind.WORKLOAD and owner.held & places.cores and not owner.threads
-    ]
+    holders = [owner for owner in owners if owner.kind in (Kind.WORKLOAD, Kind.GUEST) and owner.held & places.cores]
+    stopped = [owner for owner in holders if owner.kind == Kind.WORKLOAD and not owner.threads]
+    workload = _occupants(places, holders, seen.on(places.cores), host.cpus("online") - places.isolated)
     if workload and not force:
-        raise UserError(
-            f"the measurement would disturb {workload}",
-            "Add --watch to measure beside it, stop it, choose other cores with --cpus, or add --force.",
-        )
+        fix = "Add --watch to measure beside it, stop it, choose other cores with --cpus, or add --force."
+        raise UserError(f"the measurement would disturb {workload}", fix)
     ticking = places.measured - host.cpus("nohz_full")
     load = float((host.get("/proc/loadavg") or "0").split()[0])
     shared = frozenset(visit.home for visit in places.partitions) & places.measured
@@ -162,12 +154,9 @@ def check_watch(places: Places) -> Warnings:
     return Warnings(warning if shared else None)
 
 
-def _occupants(places: Places, owners: List[Owner], threads: List[Thread], system: CpuSet) -> str:
+def _occupants(places: Places, holders: List[Owner], threads: List[Thread], system: CpuSet) -> str:
     """Names the user processes that occupy the measured cores. Returns an empty string if there are none."""
-    found = {}
-    for owner in owners:
-        if owner.kind in (Kind.WORKLOAD, Kind.GUEST) and owner.held & places.cores:
-            found.update({thread.task.pid: f"{owner} (pid {thread.task.pid})" for thread in owner.threads})
+    found = {thread.task.pid: f"{owner} (pid {thread.task.pid})" for owner in holders for thread in owner.threads}
     for thread in threads:
         if thread.task.pid != os.getpid() and _occupies_cores(thread, places, system):
             found.setdefault(thread.task.pid, f"{thread.task.name} (pid {thread.task.pid}, CPU {thread.cpu})")

@@ -42,21 +42,17 @@ _PER_CPU_THREADS = {
 
 
 def irq(row: str, facts: Facts) -> str:
+    if row in facts.managed_irqs:
+        return _MANAGED
     if row.isdigit():
-        return _device(row, facts)
+        move = "Run `epyc-tune apply` to move the IRQ, and check irq_keep." if facts.planned else _ISOLATE
+        return f"{move} {_MANAGED}"
     if row in ("NMI", "PMI"):
         return f"{STOP_PROFILERS} Set kernel.nmi_watchdog to 0." if facts.nmi_watchdog else STOP_PROFILERS
     if row == "TLB":
         movers = f" Turn off {', '.join(sorted(facts.page_movers))}." if facts.page_movers else ""
         return f"The process's memory was unmapped or moved. `--blame` shows by whom.{movers}"
     return _IRQS.get(row, "")
-
-
-def _device(row: str, facts: Facts) -> str:
-    if row in facts.managed_irqs:
-        return _MANAGED
-    move = "Run `epyc-tune apply` to move the IRQ, and check irq_keep." if facts.planned else _ISOLATE
-    return f"{move} {_MANAGED}"
 
 
 def softirq(row: str, facts: Facts) -> str:

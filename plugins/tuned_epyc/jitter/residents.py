@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Dict, Iterator, NamedTuple, Optional
+from typing import Dict, Iterator, NamedTuple
 
 from tuned_epyc.bridge import published
 from tuned_epyc.cpulist import CpuSet
@@ -68,9 +68,8 @@ class Residents:
         return rises
 
 
-def workloads(host: Host, cpus: CpuSet) -> Dict[int, Optional[str]]:
-    """The workload of each CPU. A CPU that is lent has none."""
+def workloads(host: Host) -> Dict[int, str]:
+    """The workload of each CPU that has one. A CPU that is lent has none."""
     plan = published.read_plan(host)
     owners = table.with_loan(host, plan, record.read(host)) if plan else []
-    names = {cpu: owner.name for owner in owners if owner.kind == Kind.WORKLOAD for cpu in owner.cpus & owner.held}
-    return {cpu: names.get(cpu) for cpu in cpus}
+    return {cpu: owner.name for owner in owners if owner.kind == Kind.WORKLOAD for cpu in owner.cpus & owner.held}

@@ -249,9 +249,8 @@ def bin_start(number: int) -> int:
 
 def binned(buckets: Sequence[Tuple[int, int]]) -> List[Bin]:
     """Merges the sampler's buckets into coarser bins, whose edges are the same in every run so that runs compare."""
-    bins: List[Bin] = []
+    counts: Dict[int, int] = {}
     for length, count in sorted(buckets):
         start = bin_start(bin_number(length))
-        earlier = bins.pop().interruptions if bins and bins[-1].from_ns == start else 0
-        bins.append(Bin(start, earlier + count))
-    return bins
+        counts[start] = counts.get(start, 0) + count
+    return [Bin(*item) for item in counts.items()]

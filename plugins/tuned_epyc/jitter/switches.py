@@ -137,9 +137,8 @@ class Tracker:
 
     def _add(self, cpu: int, name: str, visits: Visits) -> None:
         earlier = self.visits[cpu].get(name, Visits(0, 0))
-        self.visits[cpu][name] = Visits(
-            earlier.times + visits.times, earlier.total_ns + visits.total_ns, self._kinds[name]
-        )
+        times, total_ns = earlier.times + visits.times, earlier.total_ns + visits.total_ns
+        self.visits[cpu][name] = Visits(times, total_ns, self._kinds[name])
 
     def _kind(self, tid: int) -> TaskKind:
         task, mask = tasks.read(self._host, tid, tid), tasks.allowed(self._host, tid, tid)

@@ -48,11 +48,10 @@ class History:
         seen = sorted(seen, reverse=True) + [(count, f"softirq {row}") for row, count in softirqs.items()]
         seen += [(preemptions, "preemption")] if preemptions else []
         # With --blame, the causes and the events come from the trace instead.
-        cause = "" if self._is_blamed else seen[0][1]
-        self._add(at_ns, cause, counters.total(irqs), sum(softirqs.values()), preemptions)
-        if not self._is_blamed:
-            for count, name in seen:
-                self._list(at_ns, count, name)
+        listed = [] if self._is_blamed else seen
+        self._add(at_ns, listed[0][1] if listed else "", counters.total(irqs), sum(softirqs.values()), preemptions)
+        for count, name in listed:
+            self._list(at_ns, count, name)
 
     def blame(self, at_ns: int, cause: str) -> None:
         self._add(at_ns, cause)
@@ -146,8 +145,8 @@ class _Watcher:
 
     def cpus(self) -> List[WatchedCpu]:
         cpus = frozenset(self._histories)
-        known, workloads = facts.read(self._host, cpus), residents.workloads(self._host, cpus)
-        return [self._cpu(cpu, self._histories[cpu], known[cpu], workloads[cpu]) for cpu in sorted(cpus)]
+        known, workloads = facts.read(self._host, cpus), residents.workloads(self._host)
+        return [self._cpu(cpu, self._histories[cpu], known[cpu], workloads.get(cpu)) for cpu in sorted(cpus)]
 
     def _cpu(self, cpu: int, seen: History, known: facts.Facts, workload: Optional[str]) -> WatchedCpu:
         seconds, names = self.duration_ns / SECOND, self._descriptions

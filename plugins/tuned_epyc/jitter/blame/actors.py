@@ -157,9 +157,8 @@ class Requests:
         self._actors = actors
         self._of_task: Recent[int, Requester] = Recent()
         self._of_item: Recent[str, Requester] = Recent()  # By the address of a timer or a work item.
-        self._expiring: Dict[
-            int, Requester
-        ] = {}  # By CPU: the requester of the delayed work that is about to be queued.
+        # By CPU: the requester of the delayed work that is about to be queued.
+        self._expiring: Dict[int, Requester] = {}
 
     def take(self, record: Record) -> None:
         event, fields = record.event, record.fields

@@ -140,16 +140,12 @@ class Attributor:
         origin = self._waker(record, tid, target)
         target.join(origin)
         target.woken.set(tid, origin)
-        if (
-            is_local
-            and record.in_interrupt
-            and target.pending
-            and target.pending.origin.reason.id == reasons.OWN_TIMER.id
-        ):
+        pending = target.pending
+        if is_local and record.in_interrupt and pending and pending.origin.reason.id == reasons.OWN_TIMER.id:
             # A timer that was set before the run has no known owner, until it wakes that owner.
-            actor = target.pending.origin.actor
+            actor, reason = pending.origin
             owner = actor if actor.pid else self._actors.actor(tid, record.at_ns)
-            target.pending = target.pending._replace(origin=target.pending.origin._replace(actor=owner))
+            target.pending = pending._replace(origin=Origin(owner, reason))
         if not self._sees_ipis:
             # One wake-up can cost an IPI of each kind: to queue the task, to reschedule, and to restart the tick.
             for row in ["IWI"] if is_local else _IPI_NAMES:
