@@ -20,49 +20,35 @@ class Reason(NamedTuple):
 _OFF_HOURS = "Do that before the workload starts."
 _LOCK = "Lock the workload's memory with mlockall()."
 _KEEP_MAPPED = "Every thread of a process shares its memory map: map memory at the start, and keep it."
+_NO_FAIR_SERVER = "Set fair_server = off."
+_COMPACTION_REMEDY = _LOCK + " Compaction skips it while vm.compact_unevictable_allowed is 0."
+
+# The longer lists of kernel functions, for the table below.
+_MODULE_LOAD = "load_module init_module_from_file do_init_module do_free_init"
+_PERF = (
+    r"\w+_sys_perf_event_open perf_event_(release_kernel|exit_task|init_task) "
+    "perf_(sched_delayed|ioctl|read|swevent_hrtimer)"
+)
+_BPF = "__sys_bpf bpf_prog_free_deferred bpf_link_release do_seccomp"
+_TRACING = r"tracepoint_(add_func|probe_unregister) ftrace_(startup|shutdown) \w*(register|arm)_kprobe"
+_COMPACTION = "sysctl_compaction_handler compact_node compact_zone kcompactd"
 
 # Each row has the kernel functions that show a reason, and then that reason's id, text and remedy. The first row that
 # matches counts, so a purpose (loading a module) is listed before the steps that it takes (unmapping memory).
 _BY_FUNCTION = (
-    (
-        "load_module init_module_from_file do_init_module do_free_init",
-        "module-load",
-        "loaded the module {}",
-        "Load it at boot.",
-    ),
+    (_MODULE_LOAD, "module-load", "loaded the module {}", "Load it at boot."),
     (r"\w+_sys_delete_module free_module", "module-unload", "unloaded the module {}", "Leave it loaded."),
     ("_cpu_up _cpu_down cpuhp_thread_fun", "cpu-hotplug", "took a CPU offline or online", _OFF_HOURS),
     ("copy_net_ns", "netns", "made a network namespace", "Start containers before the workload."),
     ("cleanup_net", "netns", "removed a network namespace", "Keep containers until the workload stops."),
     (r"unregister_netdevice\w*", "netdev", "removed a network interface", "Keep it until the workload stops."),
-    (
-        r"\w+_sys_perf_event_open perf_event_(release_kernel|exit_task|init_task) "
-        "perf_(sched_delayed|ioctl|read|swevent_hrtimer)",
-        "perf",
-        "used perf",
-        "Start a profiler before the workload, and leave it running.",
-    ),
-    (
-        "__sys_bpf bpf_prog_free_deferred bpf_link_release do_seccomp",
-        "bpf",
-        "loaded or freed a BPF program or seccomp filter",
-        _OFF_HOURS,
-    ),
-    (
-        r"tracepoint_(add_func|probe_unregister) ftrace_(startup|shutdown) \w*(register|arm)_kprobe",
-        "tracing",
-        "turned tracing on or off",
-        _OFF_HOURS,
-    ),
+    (_PERF, "perf", "used perf", "Start a profiler before the workload, and leave it running."),
+    (_BPF, "bpf", "loaded or freed a BPF program or seccomp filter", _OFF_HOURS),
+    (_TRACING, "tracing", "turned tracing on or off", _OFF_HOURS),
     ("netstamp_clear", "timestamps", "turned packet timestamps on or off", "Keep one socket with timestamps open."),
     ("drop_caches_sysctl_handler", "drop-caches", "dropped the caches", _OFF_HOURS),
     ("set_max_huge_pages", "huge-pages", "changed the count of huge pages", "Reserve them at boot."),
-    (
-        "sysctl_compaction_handler compact_node compact_zone kcompactd",
-        "compaction",
-        "compacted memory",
-        _LOCK + " Compaction skips it while vm.compact_unevictable_allowed is 0.",
-    ),
+    (_COMPACTION, "compaction", "compacted memory", _COMPACTION_REMEDY),
     ("vmstat_refresh", "stat-refresh", "refreshed the memory statistics", "Leave vm.stat_refresh alone."),
     ("vmstat_shepherd vmstat_update", "vmstat", "folded the memory statistics", "Raise vm.stat_interval."),
     ("khugepaged", "thp", "merged pages into a huge page", "Turn off transparent huge pages."),
@@ -80,12 +66,7 @@ _BY_FUNCTION = (
     (r"mce_timer_fn", "machine-check-poll", "polled for machine checks", remedies.MACHINE_CHECK_POLL),
     ("clocksource_watchdog", "tsc-check", "checked the TSC", remedies.TSC_CHECK),
     ("clock_was_set", "clock-set", "set the clock", "Let the time service slew the clock, and not step it."),
-    (
-        "dl_task_timer",
-        "deadline-timer",
-        "ran the timer of the fair server, or of a deadline task",
-        "Set fair_server = off.",
-    ),
+    ("dl_task_timer", "deadline-timer", "ran the timer of the fair server, or of a deadline task", _NO_FAIR_SERVER),
     (r"sched_cfs_\w+_timer", "cpu-quota", "ran the timer of a cgroup's CPU quota", "Remove CPUQuota= or cpu.max."),
     ("drain_all_stock", "cgroup-drain", "drained a memory cgroup, to remove or limit it", _OFF_HOURS),
     ("proc_sys_call_handler", "sysctl", "wrote or read a sysctl", _OFF_HOURS),
