@@ -94,7 +94,9 @@ def _around(host: Host, wanted: CpuSet, allowed: CpuSet) -> Places:
     touched = [core for core in host.topology().cores if core & measured]
     cores = measured | cpulist.union(touched)
     siblings = [(min(core & measured), cpu) for core in touched for cpu in sorted(core - {min(core & measured)})]
-    controller = _controller(allowed & online, reserved, measured, cores)
+    # epyc-tune itself avoids the measured cores, and any isolated CPU that a workload may use.
+    usable, system = allowed & online, (allowed & online) - reserved
+    controller = system - cores or system - measured or system or usable & measured or usable
     return Places(plan.profile if plan else None, reserved, measured, wanted - online, cores, siblings, controller)
 
 
@@ -109,12 +111,6 @@ def _visits(host: Host, wanted: CpuSet, keeps_home_free: bool) -> List[Visit]:
             home = max(cpus - wanted or cpus)
             found.append(Visit(unit, (cpus & wanted - {home} if keeps_home_free else NO_CPUS) or cpus & wanted, home))
     return found
-
-
-def _controller(allowed: CpuSet, reserved: CpuSet, measured: CpuSet, cores: CpuSet) -> CpuSet:
-    """Picks CPUs for epyc-tune itself, avoiding the measured cores and any isolated CPU that a workload may use."""
-    system = allowed - reserved
-    return system - cores or system - measured or system or allowed & measured or allowed
 
 
 def check(host: Host, places: Places, force: bool) -> Warnings:

@@ -152,12 +152,11 @@ def _fields(status: str) -> Dict[str, str]:
 
 
 def _cpu_result(tally: Tally, seen: causes.Evidence, timeline: List[Slot], events: List[Event]) -> CpuResult:
-    median, p99, p999 = (result.percentile(tally["histogram"], per_mille) for per_mille in (500, 990, 999))
     counted = ("cpu", "duration_ns", "samples", "threshold_ns", "interruptions", "max_ns", "total_ns")
     return CpuResult(
-        median_ns=median,
-        p99_ns=p99,
-        p999_ns=p999,
+        median_ns=result.percentile(tally["histogram"], 500),
+        p99_ns=result.percentile(tally["histogram"], 990),
+        p999_ns=result.percentile(tally["histogram"], 999),
         preemptions=seen.preemptions,
         causes=causes.explain(seen),
         histogram=result.binned(tally["histogram"]),

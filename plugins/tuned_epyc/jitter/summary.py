@@ -1,10 +1,9 @@
 """What a report says of a run or a watch. The text and the HTML page both show these sentences and tables."""
 
 import re
-from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import AbstractSet, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
-from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import NO_WARNINGS, Warnings
 from tuned_epyc.jitter.result import Cause, CpuResult, Culprit, Result, Run, Sibling, Watch, WatchedCpu, who
 
@@ -45,24 +44,21 @@ def time_of_day(time: str, started: str) -> str:
     return rest[:8] if started.startswith(day) else f"{day} {rest[:8]}"
 
 
-def cpu_names(cpus: CpuSet) -> str:
+def cpu_names(cpus: AbstractSet[int]) -> str:
     return f"{'CPUs' if len(cpus) > 1 else 'CPU'} {cpulist.to_text(cpus)}"
 
 
 def heading(run: Result) -> str:
     if not run.cpus:
         return "No CPU was watched" if isinstance(run, Watch) else "No CPU was measured"
-    found = _watch_totals(run) if isinstance(run, Watch) else _gap_total(run)
     early = ", stopped early" if run.stopped_early else ""
-    return f"{found} on {cpu_names(frozenset(cpu.cpu for cpu in run.cpus))} in {duration(run.duration_ns)}{early}"
+    return f"{_findings(run)} on {cpu_names({cpu.cpu for cpu in run.cpus})} in {duration(run.duration_ns)}{early}"
 
 
-def _watch_totals(watch: Watch) -> str:
-    totals = [counted(_total(watch, noun + "s"), noun) for noun in ("interrupt", "softirq", "preemption")]
-    return "{}, {} and {}".format(*totals)
-
-
-def _gap_total(run: Run) -> str:
+def _findings(run: Result) -> str:
+    if isinstance(run, Watch):
+        totals = [counted(_total(run, noun + "s"), noun) for noun in ("interrupt", "softirq", "preemption")]
+        return "{}, {} and {}".format(*totals)
     low, high = (duration(pick(cpu.threshold_ns for cpu in run.cpus)) for pick in (min, max))
     threshold = low if low == high else f"{low} to {high}"
     return f"{counted(_total(run, 'interruptions'), 'interruption')} of at least {threshold}"

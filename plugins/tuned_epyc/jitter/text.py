@@ -11,11 +11,12 @@ from tuned_epyc.render import terminal
 def render(run: Result, before: Optional[Result], limit_ns: Optional[int], colour: bool) -> str:
     failed = terminal.paint("FAILED: ", terminal.RED, colour)
     failures = [failed + terminal.printable(line) for line in summary.failures(run, limit_ns)]
+    sentences = (terminal.printable(" ".join(row)) for row in summary.culprit_table(run)[1:])
     parts = [
         [terminal.paint(summary.heading(run), terminal.BOLD, colour), terminal.printable(summary.circumstances(run))],
         _table(summary.cpu_table(run), colour),
         _section("Causes", _causes(summary.cause_table(run)[1:]), colour),
-        _section("Culprits", _culprits(summary.culprit_table(run)[1:]), colour),
+        _section("Culprits", (terminal.wrap(sentence, "  ", "    ") for sentence in sentences), colour),
         [line for caption in summary.blame_captions(run) for line in terminal.wrap(terminal.printable(caption))],
         _table(summary.event_table(run), colour),
         [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before))] if before else [],
@@ -43,10 +44,6 @@ def _causes(rows: summary.Table) -> Iterator[List[str]]:
         line = terminal.printable(f"{count:>9}  {name}, on {where}" + (f", {time} in all" if time else ""))
         yield [line] if remedy in shown else [line, *terminal.wrap(terminal.printable(remedy), " " * 13, " " * 13)]
         shown.add(remedy)
-
-
-def _culprits(rows: summary.Table) -> Iterator[List[str]]:
-    return (terminal.wrap(terminal.printable(f"{sentence} {remedy}"), "  ", "    ") for sentence, remedy in rows)
 
 
 def _section(title: str, entries: Iterator[List[str]], colour: bool) -> List[str]:

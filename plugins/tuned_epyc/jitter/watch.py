@@ -144,9 +144,8 @@ class _Watcher:
             self._histories[seen.cpu].blame(seen.at_ns, seen.cause)
 
     def cpus(self) -> List[WatchedCpu]:
-        cpus = frozenset(self._histories)
-        known, workloads = facts.read(self._host, cpus), residents.workloads(self._host)
-        return [self._cpu(cpu, self._histories[cpu], known[cpu], workloads.get(cpu)) for cpu in sorted(cpus)]
+        known, workloads = facts.read(self._host, frozenset(self._histories)), residents.workloads(self._host)
+        return [self._cpu(cpu, self._histories[cpu], known[cpu], workloads.get(cpu)) for cpu in sorted(known)]
 
     def _cpu(self, cpu: int, seen: History, known: facts.Facts, workload: Optional[str]) -> WatchedCpu:
         seconds, names = self.duration_ns / SECOND, self._descriptions

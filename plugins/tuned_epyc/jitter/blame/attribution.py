@@ -8,9 +8,8 @@ from tuned_epyc import cpulist
 from tuned_epyc.jitter import remedies, result
 from tuned_epyc.jitter.blame import reasons
 from tuned_epyc.jitter.blame.actors import Actor, Actors, Recent, Requester, Requests
-from tuned_epyc.jitter.blame.events import VECTORS
 from tuned_epyc.jitter.blame.reasons import Reason
-from tuned_epyc.jitter.blame.records import Record
+from tuned_epyc.jitter.blame.records import VECTORS, Record
 from tuned_epyc.jitter.clock import SECOND
 from tuned_epyc.jitter.facts import Facts
 

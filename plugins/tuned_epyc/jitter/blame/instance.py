@@ -6,10 +6,11 @@ import os
 import subprocess
 from typing import Iterator, Set
 
+from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter.blame import events
+from tuned_epyc.jitter.blame.records import EVENTS, Event
 
 INSTANCES = "/sys/kernel/tracing/instances"
 _PREFIX = "epyc-jitter-"
@@ -34,21 +35,19 @@ class Instance:
                 self._write(f"options/{option}", "0")
         for option in ("context-info", "irq-info"):
             self._write(f"options/{option}", "1")
-        for event in events.EVENTS:
-            if self._host.exists(f"{self._folder}/events/{event.path}/enable"):
-                self._enable(event, cpus)
+        for event in EVENTS:
+            folder = f"events/{event.path}"
+            if self._host.exists(f"{self._folder}/{folder}/enable"):
+                condition = self._set_filter(event, cpus)
+                if event.with_stack:
+                    self._write(f"{folder}/trigger", f"stacktrace if {condition}" if condition else "stacktrace")
+                self._write(f"{folder}/enable", "1")
+                self.enabled.add(event.name)
 
-    def _enable(self, event: events.Event, cpus: CpuSet) -> None:
-        condition = self._set_filter(event, cpus)
-        if event.with_stack:
-            self._write(f"events/{event.path}/trigger", "stacktrace" + (f" if {condition}" if condition else ""))
-        self._write(f"events/{event.path}/enable", "1")
-        self.enabled.add(event.name)
-
-    def _set_filter(self, event: events.Event, cpus: CpuSet) -> str:
+    def _set_filter(self, event: Event, cpus: CpuSet) -> str:
         """Sets the first of the event's filters that this kernel accepts, and returns it."""
         for template in event.filters:
-            condition = events.filter_text(template, cpus)
+            condition = _filter_text(template, cpus)
             try:
                 self._write(f"events/{event.path}/filter", condition or "0")
                 return condition
@@ -73,6 +72,14 @@ class Instance:
 
     def _write(self, name: str, value: str) -> None:
         self._host.write(f"{self._folder}/{name}", value)
+
+
+def _filter_text(template: str, cpus: CpuSet) -> str:
+    def among(field: str) -> str:
+        return "(" + "||".join(f"({field}>={first}&&{field}<={last})" for first, last in cpulist.ranges(cpus)) + ")"
+
+    fields = {field: among(field) for field in ("CPU", "cpu", "target_cpu", "dest_cpu")}
+    return template.format(list=cpulist.to_text(cpus), **fields)
 
 
 def check(host: Host) -> None:
