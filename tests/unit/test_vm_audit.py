@@ -8,8 +8,9 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.machine.model import Device
 from tuned_epyc.units import GIB
-from tuned_epyc.vm import audit, memory, supply
+from tuned_epyc.vm import audit, memory
 from tuned_epyc.vm.formats import libvirt
+from tuned_epyc.vm.pool import pool_for
 
 PLAN = plan_for(EPYC_7702, "kvm-host")
 
@@ -107,7 +108,7 @@ def test_defined_guests_count_against_the_memory_of_their_node():
 def test_a_guest_that_names_no_page_size_counts_against_the_hosts_pages():
     settings = {"hugepages": "200G", "hugepage_size": "1G"}
     bare = edited(xmls("vcpus=8,memory=4G", **settings)[0], "<page size='1048576' unit='KiB'/>", "")
-    pool = supply.pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None)
+    pool = pool_for(plan_for(EPYC_7702, "kvm-host", **settings), [bare], None)
     assert pool.free_bytes[GIB] == (96 * GIB, 100 * GIB)
 
 
@@ -128,7 +129,7 @@ def test_free_huge_pages_of_a_live_host(tmp_path):
     running = known._replace(running=True)
 
     def room(defined, retuned=None):
-        return [size // GIB for size in supply.pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes[GIB]]
+        return [size // GIB for size in pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes[GIB]]
 
     assert (room([]), room([known]), room([running]), room([running], known)) == ([10, 40], [6, 40], [10, 40], [14, 40])
 

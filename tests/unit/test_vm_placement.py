@@ -9,7 +9,8 @@ from tuned_epyc.hypervisors.domain import Shape
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import Device, Node, Processor, in_order
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import guest, guest_warnings, intent, packing, request, supply
+from tuned_epyc.vm import guest, guest_warnings, intent, packing, request
+from tuned_epyc.vm.pool import pool_for
 
 NAPLES = Processor("AMD EPYC 7601 32-Core Processor", 0x17, 0x01)
 NPS4 = machine(sockets=2, nodes=4, ccxs=4, memory=32 * GIB)
@@ -19,7 +20,7 @@ def asked(topology, specs, floating=False, defined=(), **settings):
     plan = plan_for(topology, "kvm-host", **settings)
     usual = intent.defaults(plan)._replace(mode="floating" if floating else "pinned")
     requests = request.expand([request.parse_order(spec, usual) for spec in specs], topology)
-    return supply.pool_for(plan, defined, None), [intent.settled(topology, each) for each in requests]
+    return pool_for(plan, defined, None), [intent.settled(topology, each) for each in requests]
 
 
 def place(topology, *specs, **options):

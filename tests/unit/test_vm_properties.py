@@ -14,8 +14,9 @@ from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.machine import dies
 from tuned_epyc.machine.model import within
 from tuned_epyc.units import GIB, MIB
-from tuned_epyc.vm import audit, guest, packing, supply
+from tuned_epyc.vm import audit, guest, packing
 from tuned_epyc.vm.formats import libvirt
+from tuned_epyc.vm.pool import pool_for
 
 
 def random_case(rng):
@@ -183,7 +184,7 @@ def test_guests_that_come_one_by_one_pass_the_audit_and_stay_where_they_are(seed
         xml = libvirt.new(g, True, None)
         defined.append(libvirt_xml.parse(xml, "new"))
         assert wishes.marks(defined[-1].wishes) == wishes.marks(wanted.wishes)
-        again = supply.pool_for(plan, defined, None, defined[-1])
+        again = pool_for(plan, defined, None, defined[-1])
         assert guest.from_claims(again, [packing.repack(again, wanted, defined[-1].cpus)]) == [g]
         assert libvirt.retune(xml, g, True, None) == xml
     kinds = {fault.kind for fault in audit.faults(plan, defined)}

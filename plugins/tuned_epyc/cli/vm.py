@@ -2,15 +2,18 @@
 Nova or Xen. Also retunes a guest's file, and audits guests. Nothing is defined or started."""
 
 import argparse
+import difflib
+import os
 import sys
-from typing import List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from tuned_epyc import files
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import options, ownership, vm_output
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, NO_WARNINGS, UserError, Warnings
+from tuned_epyc.cli import options, ownership
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, NO_WARNINGS, UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.hypervisors import devices, guest_files, stored, wishes
-from tuned_epyc.hypervisors.domain import Domain, number
+from tuned_epyc.hypervisors import devices, guest_files, libvirt_daemon, stored, wishes
+from tuned_epyc.hypervisors.domain import Domain, HypervisorName, number
 from tuned_epyc.hypervisors.guest_files import GuestFile
 from tuned_epyc.hypervisors.wishes import Mode, Sev, Wishes
 from tuned_epyc.owners import guests as defined_owners
@@ -18,13 +21,13 @@ from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import terminal
-from tuned_epyc.vm import audit, guest, guest_warnings, intent, memory, packing, report, request, supply
+from tuned_epyc.vm import audit, guest, guest_warnings, intent, memory, packing, report, request, sev
 from tuned_epyc.vm.formats import hypervisors
-from tuned_epyc.vm.formats.interface import Result
+from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
-from tuned_epyc.vm.pool import Pool
+from tuned_epyc.vm.pool import Others, Pool, pool_for
 from tuned_epyc.vm.request import Order, Request
-from tuned_epyc.vm.supply import Others
+from tuned_epyc.vm.sev import Launch
 from tuned_epyc.workloads.model import pages_by_node
 
 EXAMPLE = """epyc-tune vm --topology 'pack:2 l3:4 core:8 pu:2' --vcpus 16 --memory 32G --count 4
@@ -32,6 +35,7 @@ epyc-tune vm --guest name=db,vcpus=32,memory=128G --guest vcpus=4,memory=8G,coun
 epyc-tune vm --domain db.xml --diff
 epyc-tune vm --audit"""
 
+_REPORTS = ("text", "json", "svg")
 _SIZING = ("vcpus", "memory", "count", "name", "device")
 _CONFLICTS = {
     "audit": (*_SIZING, "guest", *wishes.KEYS, "diff", "output"),
@@ -72,7 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
     ownership.add_connect(parser)
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
-    add("--format", choices=vm_output.FORMATS, help="the output (default: text; with --domain, the file's own)")
+    add(
+        "--format",
+        choices=(*_REPORTS, *HypervisorName),
+        help="the output (default: text; with --domain, the file's own)",
+    )
     add("--output", metavar="DIR", help="write a file for each guest into this folder")
     options.add_plan(parser, "kvm-host")
 
@@ -94,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
         problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
         raise UserError(problem, "Add --sev sev, sev-es or snp, or leave out --domcapabilities.")
     warnings = Warnings(warnings, placing, guest_warnings.about_host(result, hypervisors.named(args.format), live))
-    options.warn(vm_output.show(args, result, warnings))
+    options.warn(_show(args, result, warnings))
     return EXIT_OK
 
 
@@ -107,7 +115,7 @@ def _check_usage(args: argparse.Namespace) -> None:
         for other in others:
             if {name, other} <= given:
                 raise UserError(f"--{name} and --{other} do not go together", "Use only one of the two options.")
-    if args.audit and args.format not in (None, *vm_output.REPORTS):
+    if args.audit and args.format not in (None, *_REPORTS):
         raise UserError(f"--audit cannot print the {args.format} format", "Use --format text, json or svg.")
     host_only = hypervisors.named(args.format).configures_host and given.isdisjoint([*_SIZING, *wishes.KEYS])
     if not (given & {"audit", "guest", "domain"} or given >= {"vcpus", "memory"} or host_only):
@@ -203,7 +211,7 @@ def _fit(
 ) -> Tuple[Pool, List[Guest], Warnings]:
     """Keeps off the cores of ordinary users' work, unless the guests then do not fit. `old` is a guest to retune."""
     plan, live, defined, others = inventory
-    pool = supply.pool_for(plan, defined, live, old, others)
+    pool = pool_for(plan, defined, live, old, others)
     try:
         claims = [packing.repack(pool, requests[0], old.cpus)] if old else packing.pack(pool, requests)
     except UserError:
@@ -213,3 +221,64 @@ def _fit(
         pool, guests, _ = _fit(inventory._replace(others=firm), requests, old)
         return pool, guests, Warnings(*(table.about_sharing(others.owners, each.cpus, each.name) for each in guests))
     return pool, guest.from_claims(pool, claims), NO_WARNINGS
+
+
+def _show(args: argparse.Namespace, result: Result, warnings: Warnings) -> Warnings:
+    """Prints or saves the result in the chosen format. Returns `warnings`, with any that the output adds."""
+    plan, guests = result.plan, result.guests
+    if args.format == "text":
+        print(report.as_text(plan, guests, result.others, terminal.wants_colour(sys.stdout), result.owners))
+    elif args.format == "json":
+        options.print_json(report.as_json(plan, guests, warnings))
+    elif args.format == "svg":
+        print(report.as_svg(plan, guests, result.others, warnings, result.owners))
+    else:
+        hypervisor = hypervisors.named(args.format)
+        launches, guessed = _launches(args, result, hypervisor)
+        return Warnings(warnings, guessed, _deliver(args, result._replace(launches=launches), hypervisor))
+    return warnings
+
+
+def _launches(args: argparse.Namespace, result: Result, hypervisor: Hypervisor) -> Tuple[Dict[Sev, Launch], Warnings]:
+    modes = sorted({each.wishes.sev for each in result.guests} - {Sev.OFF})
+    if not (modes and hypervisor.needs_launch):
+        return {}, NO_WARNINGS
+    if args.domcapabilities is not None:
+        text, source = guest_files.read_text(args.domcapabilities, "capabilities file"), args.domcapabilities
+    elif args.connect is not None or (args.topology is None and hypervisor.reports_launch):
+        uri = args.connect or libvirt_daemon.DEFAULT_URI
+        text, source = libvirt_daemon.capabilities(uri), f"libvirt at {uri}"
+    else:
+        guessed = "cbitpos and reducedPhysBits are guessed from the CPU generation. Give --domcapabilities FILE."
+        return {mode: sev.usual(mode, result.plan.topology.processor) for mode in modes}, Warnings(guessed)
+    return {mode: sev.from_capabilities(mode, text, source) for mode in modes}, NO_WARNINGS
+
+
+def _deliver(args: argparse.Namespace, result: Result, hypervisor: Hypervisor) -> Warnings:
+    documents = hypervisor.documents(result)
+    if args.output is not None:
+        names = (f"{each.name}{hypervisor.suffix}" for each in result.guests)
+        _save(args.output, dict(zip(names, documents)), hypervisor.file_mode)
+    elif args.diff and result.original is not None:
+        before, after = (text.splitlines(keepends=True) for text in (result.original, documents[0]))
+        for line in difflib.unified_diff(before, after, args.domain, args.domain):
+            sys.stdout.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
+    else:
+        sys.stdout.write("\n".join(documents))
+        if len(documents) > 1:
+            return Warnings(f"The output holds {len(documents)} files in a row. Use --output DIR to save each one.")
+    return NO_WARNINGS
+
+
+def _save(folder: str, documents: Dict[str, str], mode: int) -> None:
+    """Writes nothing if any existing file differs, because that file may have been edited by hand."""
+    for name, text in documents.items():
+        path = os.path.join(folder, name)
+        if "/" in name or len(name.encode("utf-8", "replace")) > 250:
+            raise UserError(f"{quoted(name)} cannot name a file", "Give the guest a shorter name, without /.")
+        if os.path.lexists(path) and guest_files.read_text(path, "file") != text:
+            raise UserError(f"{path} exists with different content", "Move it away, or give another --output.")
+    for name, text in documents.items():
+        # A retuned domain can contain a VNC or SPICE password, which only the owner may read.
+        files.replace(os.path.join(folder, name), text, 0o600 if "passwd" in text else mode)
+        print(os.path.join(folder, name))

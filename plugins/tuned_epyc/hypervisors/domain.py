@@ -7,7 +7,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors.wishes import Wishes
-from tuned_epyc.machine.model import CpuSets
+from tuned_epyc.machine.model import CpuSets, Topology
 from tuned_epyc.words import Word
 
 MAX_COUNT = cpulist.MAX_CPU + 1
@@ -76,6 +76,11 @@ class Domain(NamedTuple):
     @property
     def cpus(self) -> CpuSet:
         return union(self.allowed)
+
+    def is_pinned(self, topology: Topology) -> bool:
+        """A vCPU that may use every CPU counts as unpinned, because that is how `virsh vcpupin` undoes a pin.
+        A shared guest may have been given every CPU on purpose."""
+        return all(cpus and (self.wishes.is_shared or not cpus >= topology.online) for cpus in self.allowed)
 
 
 def number(text: str, what: str) -> int:

@@ -9,15 +9,16 @@ from tuned_epyc.errors import Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.machine.model import Topology, split_by
+from tuned_epyc.machine import generations
+from tuned_epyc.machine.model import CpuSets, Topology, split_by, within
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import audit_topology, choices, equal_shares, memory, supply
+from tuned_epyc.vm import choices, memory
 from tuned_epyc.vm.formats import hypervisors
+from tuned_epyc.vm.pool import NOBODY, Others, pool_for
 from tuned_epyc.vm.request import Request
-from tuned_epyc.vm.supply import NOBODY, Others
 from tuned_epyc.words import Word
 
 
@@ -73,13 +74,13 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: Ot
     yield from ((Kind.OVERRIDE, message) for message in domain.overrides)
     yield from ((Kind.STALE, message) for message in domain.stale)
     yield from ((Kind.DEVICE, message) for message in _contested(domain, domains))
-    if not supply.is_pinned(topology, domain):
+    if not domain.is_pinned(topology):
         unpinned = _vcpus([n for n, cpus in enumerate(domain.allowed) if not cpus or cpus >= topology.online])
         yield Kind.UNPINNED, f"nothing keeps {unpinned} off the CPUs of the host and of other guests"
     elif domain.cpus - topology.online:
         yield Kind.ABSENT_CPUS, f"the guest is pinned to offline or missing {_cpus(domain.cpus - topology.online)}"
     else:
-        others = [other for other in domains if other.name != domain.name and supply.is_pinned(topology, other)]
+        others = [other for other in domains if other.name != domain.name and other.is_pinned(topology)]
         yield from _against_host(plan, domain)
         yield from _against_others(topology, domain, others)
         yield from _against_workloads(domain, beside.owners)
@@ -89,7 +90,7 @@ def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: Ot
         yield from _split_ccxs(plan, domain, domains, beside)
         yield from ((Kind.MEMORY, message) for message in _misbound(topology, domain))
         yield from ((Kind.DEVICE, message) for message in _far(topology, domain))
-        yield from ((Kind.TOPOLOGY, message) for message in audit_topology.mismatches(topology, domain))
+        yield from ((Kind.TOPOLOGY, message) for message in _mismatches(topology, domain))
 
 
 def _cpus(cpus: CpuSet) -> str:
@@ -178,10 +179,10 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: O
     passed = devices.known(topology, domain.devices)
     wishes = domain.wishes._replace(threads=None, page_size=domain.page_bytes)
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory, passed, wishes)
-    free = supply.pool_for(plan, domains, None, domain, beside).only(union(zone.cpus for zone in zones))
+    free = pool_for(plan, domains, None, domain, beside).only(union(zone.cpus for zone in zones))
     for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
         is_even = len(set(shares)) == 1 < shares[0] and wishes.dies
-        better = equal_shares.evened(free, claim) if is_even else claim
+        better = choices.evened(free, claim) if is_even else claim
         least = len(topology.ccxs_in(better.cpus))
         if least < len(shares) and (better.is_even or not is_even):
             where = _cpus(better.cpus)
@@ -237,3 +238,67 @@ def _far(topology: Topology, domain: Domain) -> Iterator[str]:
             yield f"{where}, where the guest has no vCPU"
         elif near and told.get(device.address, near[0]) not in near:
             yield f"{where}, but its expander bus puts it in the guest's cell {told[device.address]}"
+
+
+def _mismatches(topology: Topology, domain: Domain) -> Iterator[str]:
+    """Compares the topology that a pinned guest sees with the host topology under its vCPUs."""
+    hypervisor = hypervisors.named(domain.hypervisor)
+    if hypervisor.shows_topology:
+        yield from _seen_siblings(topology, domain)
+        yield from _seen_caches(topology, domain)
+    # Without a pin for each vCPU no cell can be tied to a node, so only a guest that has no cells is at fault.
+    if hypervisor.pins_each_vcpu or len(domain.banks) == 1:
+        yield from _seen_cells(topology, domain)
+
+
+def _first_across(domain: Domain, size: int, parts: CpuSets) -> Optional[str]:
+    """Splits the vCPUs into groups of `size`, and returns the first group whose host CPUs span several `parts`."""
+    for first in range(0, len(domain.allowed), size):
+        group = domain.allowed[first : first + size]
+        if len(within(parts, union(group))) > 1:
+            return cpulist.to_text(range(first, first + len(group)))
+    return None
+
+
+def _seen_siblings(topology: Topology, domain: Domain) -> Iterator[str]:
+    threads = domain.shape.threads
+    apart = _first_across(domain, threads, topology.cores) if threads > 1 else None
+    pinned_singly = all(len(cpus) == 1 for cpus in domain.allowed)
+    if apart:
+        yield f"vCPUs {apart} appear to the guest as SMT siblings, but run on different cores"
+    elif pinned_singly and max(map(len, topology.cores_in(domain.cpus))) > threads:
+        yield "the guest runs on SMT siblings, but sees them as separate cores"
+    if threads > 1 and not domain.topoext and generations.is_amd(topology.processor):
+        yield "the guest sees no SMT siblings, because its CPU lacks the topoext feature"
+
+
+def _seen_caches(topology: Topology, domain: Domain) -> Iterator[str]:
+    size = domain.shape.cores * domain.shape.threads
+    # A guest's die cannot span cells, even where the host's L3 spans nodes.
+    parts = [part for node in topology.nodes for part in topology.ccxs_in(node.cpus & domain.cpus)]
+    shares = [sum(1 for cpus in domain.allowed if cpus & part) for part in parts]
+    across = _first_across(domain, size, topology.ccxs)
+    # Dies all have one size, so they can show only equal shares, and only one for each CCX.
+    could_show = len(set(shares)) == 1 and len(parts) == len(topology.ccxs_in(domain.cpus))
+    is_wanted = domain.wishes.dies and not domain.wishes.is_shared
+    if across and could_show and is_wanted:
+        yield f"vCPUs {across} appear to the guest to share an L3, but run in different CCXs"
+    elif could_show and not across and shares[0] > size:
+        yield f"{shares[0]} vCPUs share each L3, but the guest sees one L3 per {units.count(size, 'vCPU')}"
+    if domain.cache_passthrough and any(ccx & domain.cpus and ccx - domain.cpus for ccx in topology.ccxs):
+        yield "cache passthrough shows the guest a whole L3, but the guest has only part of a CCX"
+
+
+def _seen_cells(topology: Topology, domain: Domain) -> Iterator[str]:
+    zones = zones_of(topology)
+    homes = [[z for z in zones if any(z.cpus & domain.allowed[v] for v in bank.vcpus)] for bank in domain.banks]
+    for number, spanned in enumerate(homes):
+        if len(spanned) > 1:
+            what = f"cell {number}" if len(homes) > 1 else "the guest has no NUMA cells, but"
+            yield f"{what} spans host nodes {cpulist.to_text(zone.id for zone in spanned)}"
+    for one, other in itertools.combinations([n for n, spanned in enumerate(homes) if len(spanned) == 1], 2):
+        true = topology.distance(homes[one][0].node, homes[other][0].node)
+        told = dict(domain.banks[one].distances).get(other, dict(domain.banks[other].distances).get(one, 20))
+        if told != true:
+            yield f"the guest sees a distance of {told} between cells {one} and {other}, but the host's is {true}"
+            return

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import CpuSet
+from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.machine import allocation
 from tuned_epyc.machine.allocation import Offer, Pick
 from tuned_epyc.vm.pool import Claim, Pool, Shares
@@ -167,3 +167,69 @@ def _shares(cell: _Cell, keep_apart: bool) -> Shares:
         found.append((offer.slot.number, least + extra))
         left -= extra
     return tuple(found)
+
+
+def best_shared_claim(pool: Pool, request: Request, present: CpuSet = NO_CPUS) -> Optional[Claim]:
+    """Shared guests have the CPUs of one CCX in common or, if no CCX will do, those of one node.
+
+    A guest that is retuned stays on its `present` CPUs, unless others are nearer to its devices.
+    """
+    memory, need = pool.memory_for(request), pool.cell_bytes(request, 1)
+    able = [c for c in shared_claims(pool, request) if len(c.cpus) >= request.vcpus and memory[c.zones[0]] >= need]
+    return min(able, key=lambda claim: _shared_rank(pool, claim, present), default=None)
+
+
+def shared_claims(pool: Pool, request: Request) -> Iterator[Claim]:
+    """A claim on each CCX and on each zone, with every core there that is free or already shared."""
+    parts = [
+        (index, tuple(core for core in slot.cores if core in pool.free[index] or core <= pool.shareable))
+        for index, slot in enumerate(pool.slots)
+    ]
+    for zone in range(len(pool.zones)):
+        inside = tuple((index, cores) for index, cores in parts if cores and pool.slots[index].zone == zone)
+        for scope in [*((part,) for part in inside), inside] if inside else []:
+            yield Claim(request, scope, (zone,), pool.cell_bytes(request, 1))
+
+
+def _shared_rank(pool: Pool, claim: Claim, present: CpuSet) -> Tuple[int, bool, bool, int, List[float]]:
+    own, after = cost(pool, claim), pool.after([claim]).load(claim.cpus)
+    # Dense packing fills a CCX to one vCPU for each CPU before it starts on the next.
+    crowding = [max(after, 1), -after] if claim.request.wishes.is_dense else [after]
+    return own.device_distance, own.ccxs > 1, claim.cpus != present, own.far_ccxs, crowding
+
+
+def best_claim(pool: Pool, request: Request) -> Optional[Claim]:
+    """Where a guest would go if it were the only new one."""
+    return next((evened(pool, claim) for claim in good_claims(pool, request, keep_apart=True)), None)
+
+
+def evened(pool: Pool, claim: Claim) -> Claim:
+    """The claim with the largest equal shares of CCXs in the same nodes. Only then can dies show the guest's L3 caches.
+
+    One core in each CCX is worse than unequal shares.
+    """
+    if claim.is_even or not claim.request.wishes.dies:
+        return claim
+    cores, usable = pool.cores_for(claim.request), pool.usable(claim.request)
+    offered = [_candidates(pool, claim, zone) for zone in claim.zones]
+    unequal = cost(pool, claim).unequal_cells
+    for share in (share for share in range(max(map(len, usable)), 1, -1) if cores % share == 0):
+        able = [[slot for slot in slots if len(usable[slot]) >= share] for slots in offered]
+        in_turn = [slot for row in itertools.zip_longest(*able) for slot in row if slot is not None]
+        if len(in_turn) * share >= cores:
+            even = pool.claim(claim.request, tuple((slot, share) for slot in in_turn[: cores // share]))
+            if even.zones == claim.zones and cost(pool, even).unequal_cells <= unequal:
+                return even
+    return claim
+
+
+def _candidates(pool: Pool, claim: Claim, zone: int) -> List[int]:
+    """The guest's own CCXs in the zone and then, unless it packs densely, the empty ones. The best come first."""
+    own = {slot for slot, _ in claim.parts}
+    dies, sockets = {pool.slots[slot].die for slot in own}, {pool.slots[slot].socket for slot in own}
+    ranked = []
+    for index, slot in enumerate(pool.slots):
+        is_empty = pool.free[index] == slot.cores and slot.socket in sockets and not slot.far
+        if slot.zone == zone and (index in own or (is_empty and not claim.request.wishes.is_dense)):
+            ranked.append((index not in own, slot.die not in dies, slot.die in pool.guest_dies, index))
+    return [entry[-1] for entry in sorted(ranked)]

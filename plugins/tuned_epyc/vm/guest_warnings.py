@@ -14,7 +14,7 @@ from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm import sharing, sizes, supply
+from tuned_epyc.vm import sizes
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Pool
@@ -96,7 +96,7 @@ def _why_far(topology: Topology, guest: Guest) -> str:
 def _about_sharing(pool: Pool, guest: Guest) -> Iterator[str]:
     if not guest.wishes.is_shared:
         return
-    load, ccxs = sharing.load(pool, guest.cpus), len(pool.topology.ccxs_in(guest.cpus))
+    load, ccxs = pool.load(guest.cpus), len(pool.topology.ccxs_in(guest.cpus))
     if round(load, 1) > 1:
         yield f"overcommitted, with {load:.1f} vCPUs for each CPU."
     if not any(pool.free):
@@ -143,7 +143,7 @@ def about_host(result: Result, hypervisor: Hypervisor, live: Optional[Host]) -> 
 
 
 def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Warnings:
-    names = _names(sorted({domain.name for domain in others if not supply.is_pinned(topology, domain)}))
+    names = _names(sorted({domain.name for domain in others if not domain.is_pinned(topology)}))
     text = f"{names}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."
     return Warnings(text if names else None)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Counter, Dict, Iterable, List, Mapping, Optional, Sequence
+from typing import Container, Counter, Dict, Iterable, List, Mapping, Optional, Sequence
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import union
@@ -13,11 +13,16 @@ from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
-from tuned_epyc.vm.pool import UNKNOWN_BYTES, account
 
 HOST_PERCENT = 5
+UNKNOWN_BYTES = 1 << 80  # Stands for a node of unknown size, and is large enough for any guest.
 
 Accounts = Dict[Optional[int], Dict[int, int]]  # Bytes, by the size of huge page (None for ordinary memory) and node.
+
+
+def account(known: Container[Optional[int]], page: Optional[int]) -> Optional[int]:
+    """Huge pages of a size that is not counted apart come out of ordinary memory."""
+    return page if page in known else None
 
 
 def with_page_size(plan: Plan, live: Optional[Host], domain: Domain) -> Domain:

@@ -5,7 +5,7 @@ from typing import Dict, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.machine import allocation
-from tuned_epyc.vm import choices, equal_shares, sharing, sizes
+from tuned_epyc.vm import choices, sizes
 from tuned_epyc.vm.choices import GuestCost
 from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
@@ -37,7 +37,7 @@ def _is_restricted(request: Request) -> bool:
 
 
 def _shared(pool: Pool, request: Request, placed: int, present: CpuSet = NO_CPUS) -> Claim:
-    claim = sharing.best_claim(pool, request, present)
+    claim = choices.best_shared_claim(pool, request, present)
     if claim is None:
         raise sizes.refusal(pool, request, placed)
     return claim
@@ -56,7 +56,12 @@ def _dedicated(pool: Pool, queue: Sequence[Request]) -> List[Claim]:
         placed = max(apart, tight, key=len)
         raise sizes.refusal(pool.after(placed), queue[len(placed)], len(placed))
     best = min(complete, key=lambda claims: _score(pool, claims))
-    return equal_shares.all_evened(pool, best if best is apart else _moved_apart(pool, best))
+    best = best if best is apart else _moved_apart(pool, best)
+    # Shares are evened only once every guest has its cores, so that none takes a further CCX that another needs.
+    for index, claim in enumerate(best):
+        if not claim.is_even:
+            best[index] = choices.evened(pool.after(best[:index] + best[index + 1 :]), claim)
+    return best
 
 
 def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
@@ -66,8 +71,8 @@ def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
     (best,) = pack(pool, [request])
     if request.wishes.exclusive_l3:
         present = pool.topology.whole_ccxs(present)
-    staying = [equal_shares.evened(pool, c) for c in choices.good_claims(pool.only(present), request, keep_apart=True)]
-    return min([*staying[:1], best], key=lambda claim: _rank(pool, claim))
+    staying = [choices.evened(pool, c) for c in choices.good_claims(pool.only(present), request, keep_apart=True)[:1]]
+    return min([*staying, best], key=lambda claim: _rank(pool, claim))
 
 
 def _rank(pool: Pool, claim: Claim) -> Tuple[GuestCost, bool, GuestCost]:

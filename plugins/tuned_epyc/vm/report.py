@@ -14,7 +14,6 @@ from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
-from tuned_epyc.vm import supply
 from tuned_epyc.vm.audit import Fault
 from tuned_epyc.vm.guest import Guest
 
@@ -30,7 +29,7 @@ def _names(domains: Sequence[Domain]) -> List[str]:
 
 def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], owners: Sequence[Owner]) -> List[Group]:
     """The map's groups: the host, the new guests in order, the defined guests that are pinned, and other owners."""
-    pinned = [domain for domain in defined if supply.is_pinned(plan.topology, domain)]
+    pinned = [domain for domain in defined if domain.is_pinned(plan.topology)]
     names, label = _names(pinned), " (defined)" if guests else ""
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + label, union(d.cpus for d in pinned if d.name == name)) for name in names]

@@ -5,8 +5,9 @@ from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted
-from tuned_epyc.vm import choices, equal_shares, sharing
-from tuned_epyc.vm.pool import UNKNOWN_BYTES, Claim, Pool
+from tuned_epyc.vm import choices
+from tuned_epyc.vm.memory import UNKNOWN_BYTES
+from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
 
 
@@ -34,7 +35,7 @@ def nearest_exact(pool: Pool, request: Request, cells: int) -> List[int]:
 
 
 def _is_exact(pool: Pool, request: Request, is_small: bool) -> bool:
-    claim = equal_shares.best_claim(pool, request)
+    claim = choices.best_claim(pool, request)
     if claim is None or not _is_good(pool, claim) or choices.cost(pool, claim).unequal_cells:
         return False
     return is_small or all(cores == pool.slots[slot].cores for slot, cores in claim.parts)
@@ -50,19 +51,19 @@ def _largest(pool: Pool, request: Request) -> Optional[Request]:
     """The good guest with the same wishes and the most vCPUs, and then with all the memory that it can have."""
     memory = pool.memory_for(request)
     if request.wishes.is_shared:
-        shared = [(len(c.cpus), memory[c.zones[0]]) for c in sharing.claims(pool, request) if memory[c.zones[0]]]
-        return request._replace(vcpus=max(shared)[0], memory=max(shared)[1]) if shared else None
+        sizes = ((len(claim.cpus), memory[claim.zones[0]]) for claim in choices.shared_claims(pool, request))
+        return max((request._replace(vcpus=cpus, memory=size) for cpus, size in sizes if size), default=None)
     threads = request.wishes.threads or pool.topology.threads_per_core
     usable = pool.usable(request._replace(vcpus=threads))
     free = [len(cores) for slot, cores in zip(pool.slots, usable) if memory[slot.zone]]
     # The n largest CCXs can each give as many cores as the smallest of them has.
     counts = {share * n for n, most in enumerate(sorted(free, reverse=True), 1) for share in range(1, most + 1)}
     for cores in sorted(counts, reverse=True):
-        small = equal_shares.best_claim(pool, request._replace(vcpus=cores * threads, memory=1))
+        small = choices.best_claim(pool, request._replace(vcpus=cores * threads, memory=1))
         if small and _is_good(pool, small):
             # A guest's cells have equal memory, so the node with the least free memory limits every cell.
             filled = small.request._replace(memory=len(small.zones) * min(memory[zone] for zone in small.zones))
-            claim = equal_shares.best_claim(pool, filled)
+            claim = choices.best_claim(pool, filled)
             if claim and _is_good(pool, claim):
                 return filled
     return None
