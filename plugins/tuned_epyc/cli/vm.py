@@ -5,7 +5,7 @@ import argparse
 import difflib
 import os
 import sys
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import files
 from tuned_epyc.bridge import published
@@ -25,7 +25,7 @@ from tuned_epyc.vm import audit, guest, guest_warnings, intent, memory, packing,
 from tuned_epyc.vm.formats import hypervisors
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
-from tuned_epyc.vm.pool import Others, Pool, pool_for
+from tuned_epyc.vm.pool import Others, pool_for
 from tuned_epyc.vm.request import Order, Request
 from tuned_epyc.vm.sev import Launch
 from tuned_epyc.workloads.model import pages_by_node
@@ -36,6 +36,7 @@ epyc-tune vm --domain db.xml --diff
 epyc-tune vm --audit"""
 
 _REPORTS = ("text", "json", "svg")
+_FORMATS = (*_REPORTS, *HypervisorName)
 _SIZING = ("vcpus", "memory", "count", "name", "device")
 _CONFLICTS = {
     "audit": (*_SIZING, "guest", *wishes.KEYS, "diff", "output"),
@@ -76,11 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--audit", action="store_true", help="check the defined guests; exit 1 on a fault")
     ownership.add_connect(parser)
     add("--domcapabilities", metavar="FILE", help="saved output of `virsh domcapabilities`, for SEV")
-    add(
-        "--format",
-        choices=(*_REPORTS, *HypervisorName),
-        help="the output (default: text; with --domain, the file's own)",
-    )
+    add("--format", choices=_FORMATS, help="the output (default: text; with --domain, the file's own)")
     add("--output", metavar="DIR", help="write a file for each guest into this folder")
     options.add_plan(parser, "kvm-host")
 
@@ -89,20 +86,17 @@ def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False)
     plan = plan._replace(topology=options.without_made_up_memory(plan.topology, args.topology))
-    live = Host() if args.topology is None else None
     source = guest_files.read(args.domain, plan.topology) if args.domain is not None else None
     _choose_format(args, source.domain if source and not args.audit else None)
-    defined, unseen = _defined(args, plan, live, source)
-    others, refused = _others(args, plan, defined, source)
-    inventory, warnings = _Inventory(plan, live, defined, others), Warnings(plan.warnings, unseen, refused)
+    inventory, warnings = _inventory(args, plan, source)
     if args.audit:
         return _audit(args, inventory, warnings)
     result, placing = _retune(args, inventory, source) if source else _place(args, inventory)
     if args.domcapabilities is not None and all(each.wishes.sev == Sev.OFF for each in result.guests):
         problem = "--domcapabilities is for SEV, and with sev = off the guests would not be encrypted"
         raise UserError(problem, "Add --sev sev, sev-es or snp, or leave out --domcapabilities.")
-    warnings = Warnings(warnings, placing, guest_warnings.about_host(result, hypervisors.named(args.format), live))
-    options.warn(_show(args, result, warnings))
+    about_host = guest_warnings.about_host(result, hypervisors.named(args.format), inventory.live)
+    options.warn(_show(args, result, Warnings(warnings, placing, about_host)))
     return EXIT_OK
 
 
@@ -130,28 +124,23 @@ def _choose_format(args: argparse.Namespace, old: Optional[Domain]) -> None:
         raise UserError("--output needs a format with a file per guest", "Use --format libvirt, qemu, proxmox or xen.")
 
 
-def _defined(
-    args: argparse.Namespace, plan: Plan, live: Optional[Host], source: Optional[GuestFile]
-) -> Tuple[List[Domain], Warnings]:
+def _inventory(args: argparse.Namespace, plan: Plan, source: Optional[GuestFile]) -> Tuple[_Inventory, Warnings]:
+    """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
+    live = Host() if args.topology is None else None
     known = ownership.existing(args, plan.topology) + ([source.domain] if source and args.audit else [])
     if args.audit and not known and not live and args.connect is None:
         raise UserError("with --topology there are no guests to audit", "Name them with --existing or --connect.")
     involved = map(hypervisors.named, {args.format, *(domain.hypervisor for domain in known)})
     asks_libvirt = live and not stored.is_proxmox_node(live) and all(h.shares_host_with_libvirt for h in involved)
-    return ownership.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
-
-
-def _others(
-    args: argparse.Namespace, plan: Plan, defined: List[Domain], source: Optional[GuestFile]
-) -> Tuple[Others, Warnings]:
-    """The workloads are where the next boot will have them. Until then, their live threads hold cores too."""
+    defined, unseen = ownership.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
     # The active plan decides where the workloads are, whatever profile and settings the guests are planned under.
-    active = published.read_plan(Host()) if args.topology is None else None
+    active = published.read_plan(live) if live else None
     # A workload does not make way for a guest that is being audited or moved.
     staying = [each for each in defined if not args.audit and not (source and each.name == source.domain.name)]
     decision = ownership.decision(args, active if active and active.isolated else plan, staying)
     workloads = decision.placement.workloads
-    return Others(ownership.running(args, plan, workloads), pages_by_node(None, workloads)), decision.about_refusal
+    others = Others(ownership.running(args, plan, workloads), pages_by_node(None, workloads))
+    return _Inventory(plan, live, defined, others), Warnings(plan.warnings, unseen, decision.about_refusal)
 
 
 def _audit(args: argparse.Namespace, inventory: _Inventory, warnings: Warnings) -> int:
@@ -160,7 +149,7 @@ def _audit(args: argparse.Namespace, inventory: _Inventory, warnings: Warnings) 
     if args.format == "json":
         options.print_json(report.audit_json(defined, faults))
     elif args.format == "svg":
-        print(report.as_svg(plan, [], defined, [f"{fault.guest}: {fault.message}" for fault in faults], others.owners))
+        print(report.as_svg(Result(plan, [], defined, others.owners), [f"{f.guest}: {f.message}" for f in faults]))
     else:
         print(report.audit_text(defined, faults, terminal.wants_colour(sys.stdout)))
     options.warn(Warnings(warnings, audit.unchecked(plan.topology, defined)))
@@ -181,9 +170,7 @@ def _place(args: argparse.Namespace, inventory: _Inventory) -> Tuple[Result, War
         vcpus, copies = number(args.vcpus, "--vcpus"), 1 if args.count is None else number(args.count, "--count")
         orders = [Order(vcpus, request.memory(args.memory), copies, args.name, tuple(args.device or ()), usual)]
     asked = request.expand(orders, plan.topology, (known.name for known in defined))
-    requests = [intent.settled(plan.topology, each) for each in asked]
-    pool, guests, sharing = _fit(inventory, requests)
-    warnings = Warnings(sharing, guest_warnings.about_guests(pool, requests, guests))
+    guests, warnings = _fit(inventory, [intent.settled(plan.topology, each) for each in asked])
     return Result(plan, guests, defined, others.owners), warnings
 
 
@@ -196,19 +183,14 @@ def _retune(args: argparse.Namespace, inventory: _Inventory, source: GuestFile) 
     is_in_place = args.format == old.hypervisor
     wished = _wishes(args, intent.defaults(plan, old, is_in_place))
     asked = Request(old.name, vcpus, size, devices.known(plan.topology, old.devices), wished)
-    requests = [intent.settled(plan.topology, asked, old)]
-    pool, guests, sharing = _fit(inventory, requests, old)
-    changes = guest_warnings.about_retune(plan, old, guests[0], bool(live))
+    guests, warnings = _fit(inventory, [intent.settled(plan.topology, asked, old)], old)
     everyone = defined_owners.added(plan, others.owners, defined)
     owners = [owner for owner in everyone if owner.name != old.name or owner.kind == table.Kind.WORKLOAD]
     rest = [other for other in defined if other.name != old.name]
-    result = Result(plan, guests, rest, owners, source.text if is_in_place else None)
-    return result, Warnings(sharing, changes, guest_warnings.about_guests(pool, requests, guests))
+    return Result(plan, guests, rest, owners, source.text if is_in_place else None), warnings
 
 
-def _fit(
-    inventory: _Inventory, requests: Sequence[Request], old: Optional[Domain] = None
-) -> Tuple[Pool, List[Guest], Warnings]:
+def _fit(inventory: _Inventory, requests: List[Request], old: Optional[Domain] = None) -> Tuple[List[Guest], Warnings]:
     """Keeps off the cores of ordinary users' work, unless the guests then do not fit. `old` is a guest to retune."""
     plan, live, defined, others = inventory
     pool = pool_for(plan, defined, live, old, others)
@@ -218,20 +200,21 @@ def _fit(
         if not any(owner.gives_way for owner in others.owners):
             raise
         firm = others._replace(owners=table.firm(others.owners))
-        pool, guests, _ = _fit(inventory._replace(others=firm), requests, old)
-        return pool, guests, Warnings(*(table.about_sharing(others.owners, each.cpus, each.name) for each in guests))
-    return pool, guest.from_claims(pool, claims), NO_WARNINGS
+        guests, warnings = _fit(inventory._replace(others=firm), requests, old)
+        return guests, Warnings(*(table.about_sharing(others.owners, g.cpus, g.name) for g in guests), warnings)
+    guests = guest.from_claims(pool, claims)
+    changes = guest_warnings.about_retune(plan, old, guests[0], bool(live)) if old else None
+    return guests, Warnings(changes, guest_warnings.about_guests(pool, requests, guests))
 
 
 def _show(args: argparse.Namespace, result: Result, warnings: Warnings) -> Warnings:
     """Prints or saves the result in the chosen format. Returns `warnings`, with any that the output adds."""
-    plan, guests = result.plan, result.guests
     if args.format == "text":
-        print(report.as_text(plan, guests, result.others, terminal.wants_colour(sys.stdout), result.owners))
+        print(report.as_text(result, terminal.wants_colour(sys.stdout)))
     elif args.format == "json":
-        options.print_json(report.as_json(plan, guests, warnings))
+        options.print_json(report.as_json(result.plan, result.guests, warnings))
     elif args.format == "svg":
-        print(report.as_svg(plan, guests, result.others, warnings, result.owners))
+        print(report.as_svg(result, warnings))
     else:
         hypervisor = hypervisors.named(args.format)
         launches, guessed = _launches(args, result, hypervisor)

@@ -78,8 +78,9 @@ def _domain(root: Element) -> Domain:
     bus_numbers(root)
     marks = next((mark.attrib for mark in root.findall("metadata/" + MARK)), {})
     devices = list(passed_through(root))
-    cells = {address: bus.findtext("target/node") for address, bus in devices if bus is not None}
+    cells = {address: bus.findtext("target/node") for address, _, bus in devices if bus is not None}
     realtime = [each for each in root.findall("cputune/vcpusched") if each.get("scheduler") in REALTIME]
+    pages = (size_of(page.attrib["size"], page.get("unit")) for page in root.findall("memoryBacking/hugepages/page"))
     return Domain(
         hypervisor=HypervisorName.LIBVIRT,
         name=root.findtext("name", ""),
@@ -89,10 +90,10 @@ def _domain(root: Element) -> Domain:
         emulator_pinned=all(cpus or default for cpus in helpers),
         shape=_shape(root.find("cpu/topology"), vcpus),
         banks=banks,
-        page_bytes=_page_bytes(root),
+        page_bytes=None if root.find("memoryBacking/hugepages") is None else max([2 * units.MIB, *pages]),
         topoext=any(f.get("policy", "require") in ("require", "force") for f in root.findall("cpu/*[@name='topoext']")),
         cache_passthrough=root.find("cpu/cache[@mode='passthrough']") is not None,
-        devices=tuple(address for address, _ in devices),
+        devices=tuple(address for address, _, _ in devices),
         default_pages=any(pages.find("page") is None for pages in root.findall("memoryBacking/hugepages")),
         wishes=wishes.parse(marks)._replace(sev=_sev(root)),
         realtime_vcpus=union(map(vcpus_of, realtime)) & frozenset(range(vcpus)),
@@ -166,13 +167,6 @@ def _banks(root: Element, vcpus: int) -> Tuple[Bank, ...]:
     )
 
 
-def _page_bytes(root: Element) -> Optional[int]:
-    if root.find("memoryBacking/hugepages") is None:
-        return None
-    pages = root.findall("memoryBacking/hugepages/page")
-    return max([2 * units.MIB, *(size_of(page.attrib["size"], page.get("unit")) for page in pages)])
-
-
 def _overrides(root: Element) -> Iterator[str]:
     words = [re.sub("^--", "-", arg.get("value", "")) for arg in root.findall(f"{_QEMU}commandline/{_QEMU}arg")]
     for option, value in zip(words, words[1:]):
@@ -226,19 +220,14 @@ def bus_numbers(root: Element) -> Tuple[int, int]:
     return max(map(_pci_number, used), default=0), min(map(_pci_number, taken), default=256)
 
 
-def holders(root: Element) -> List[Element]:
-    """The devices that pass a PCI device of the host through."""
-    found = [*root.findall("devices/hostdev[@type='pci']"), *root.findall("devices/interface[@type='hostdev']")]
-    return [holder for holder in found if holder.find("source/address") is not None]
-
-
-def passed_through(root: Element) -> Iterator[Tuple[str, Optional[Element]]]:
-    """The host's address of each PCI device that is passed through, and the expander bus that it is behind."""
+def passed_through(root: Element) -> Iterator[Tuple[str, Element, Optional[Element]]]:
+    """For each PCI device that is passed through: its address on the host, its element, and its expander bus."""
     buses = {int(bus.get("index", -1)): bus for bus in root.findall("devices/controller[@type='pci']")}
-    for holder in holders(root):
-        address = holder.findall("source/address")[0]
-        parts = (_pci_number(address.get(key, "0")) for key in ("domain", "bus", "slot", "function"))
-        yield "{:04x}:{:02x}:{:02x}.{:x}".format(*parts), _expander_above(holder, dict(buses))
+    for holder in [*root.findall("devices/hostdev[@type='pci']"), *root.findall("devices/interface[@type='hostdev']")]:
+        address = holder.find("source/address")
+        if address is not None:
+            parts = (_pci_number(address.get(key, "0")) for key in ("domain", "bus", "slot", "function"))
+            yield "{:04x}:{:02x}:{:02x}.{:x}".format(*parts), holder, _expander_above(holder, dict(buses))
 
 
 def _expander_above(device: Optional[Element], buses: Dict[int, Element]) -> Optional[Element]:

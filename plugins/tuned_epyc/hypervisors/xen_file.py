@@ -23,10 +23,7 @@ class _Token(NamedTuple):
     kind: str  # A sign is its own kind.
     text: str
     start: int
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
+    end: int
 
 
 class _Statement(NamedTuple):
@@ -53,16 +50,14 @@ class File:
     def __init__(self, text: str, source: str = "xl.cfg") -> None:
         self.text, self.source = text, source
         tokens = [
-            _Token(m.group() if m.lastgroup == "sign" else m.lastgroup or "", m.group(), m.start())
+            _Token(m.group() if m.lastgroup == "sign" else m.lastgroup or "", m.group(), *m.span())
             for m in _TOKEN.finditer(text)
         ]
         self._comments = [token for token in tokens if token.kind == "comment"]
         self._newline = "\r\n" if "\r\n" in text else "\n"
         self._statements: Dict[str, List[_Statement]] = {}
-        rest = [
-            _Token("end", "", len(text.rstrip())),
-            *(t for t in reversed(tokens) if t.kind not in ("space", "comment")),
-        ]
+        end = len(text.rstrip())
+        rest = [_Token("end", "", end, end), *(t for t in reversed(tokens) if t.kind not in ("space", "comment"))]
         for statement in self._parse(rest):
             self._statements.setdefault(statement.key, []).append(statement)
 

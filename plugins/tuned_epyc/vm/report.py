@@ -10,11 +10,11 @@ from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import dies
 from tuned_epyc.owners import guests as defined_owners
-from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
 from tuned_epyc.vm.audit import Fault
+from tuned_epyc.vm.formats.interface import Result
 from tuned_epyc.vm.guest import Guest
 
 SCHEMA_VERSION = 1
@@ -27,19 +27,16 @@ def _names(domains: Sequence[Domain]) -> List[str]:
     return list(dict.fromkeys(domain.name for domain in domains))
 
 
-def _groups(plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], owners: Sequence[Owner]) -> List[Group]:
+def _groups(result: Result) -> List[Group]:
     """The map's groups: the host, the new guests in order, the defined guests that are pinned, and other owners."""
-    pinned = [domain for domain in defined if domain.is_pinned(plan.topology)]
+    plan, guests = result.plan, result.guests
+    pinned = [domain for domain in result.others if domain.is_pinned(plan.topology)]
     names, label = _names(pinned), " (defined)" if guests else ""
     users = [(guest.name, guest.cpus) for guest in guests]
     users += [(name + label, union(d.cpus for d in pinned if d.name == name)) for name in names]
-    others = (owner for owner in defined_owners.added(plan, owners, defined) if not owner.is_defined)
+    others = (owner for owner in defined_owners.added(plan, result.owners, result.others) if not owner.is_defined)
     users += [(f"{owner.name} ({owner.kind})", owner.held) for owner in others if owner.name not in dict(users)]
     return [Group("host", "H", plan.reserved), *layout.lettered(users)]
-
-
-def _captions(plan: Plan) -> List[str]:
-    return [_GUESSED] if dies.are_guessed(plan.topology) else []
 
 
 def _details(guest: Guest) -> List[str]:
@@ -57,30 +54,22 @@ def _details(guest: Guest) -> List[str]:
     ]
 
 
-def as_text(
-    plan: Plan, guests: Sequence[Guest], defined: Sequence[Domain], colour: bool, owners: Sequence[Owner] = ()
-) -> str:
-    groups = _groups(plan, guests, defined, owners)
+def as_text(result: Result, colour: bool) -> str:
+    plan, groups = result.plan, _groups(result)
     lines = [*text.cpu_map(plan.topology, groups, colour), "", terminal.paint("Guests", terminal.BOLD, colour)]
-    for group, guest in itertools.zip_longest(groups[1:], guests):
+    for group, guest in itertools.zip_longest(groups[1:], result.guests):
         lines.append(f"  {group.glyph}  {terminal.printable(group.label)}")
         lines += ["       " + line for line in (_details(guest) if guest else [cpulist.to_text(group.cpus)])]
-    private = union(g.cpus for g in guests if g.wishes.exclusive_l3)
-    private |= union(d.cpus for d in defined if d.wishes.exclusive_l3)
+    private = union(each.cpus for each in result.guests + result.others if each.wishes.exclusive_l3)
     free = plan.topology.online - plan.topology.whole_ccxs(private) - union(group.cpus for group in groups)
     lines += [f"  H  the host: {cpulist.to_text(groups[0].cpus) or 'none'}"]
-    lines += [f"  .  free: {cpulist.to_text(free) or 'none'}", *(f"\n{line}" for line in _captions(plan))]
-    return "\n".join(lines)
+    lines += [f"  .  free: {cpulist.to_text(free) or 'none'}"]
+    return "\n".join([*lines, "", _GUESSED] if dies.are_guessed(plan.topology) else lines)
 
 
-def as_svg(
-    plan: Plan,
-    guests: Sequence[Guest],
-    defined: Sequence[Domain],
-    captions: Sequence[str],
-    owners: Sequence[Owner] = (),
-) -> str:
-    return svg.cpu_map(plan.topology, _groups(plan, guests, defined, owners), "Guests", [*_captions(plan), *captions])
+def as_svg(result: Result, captions: Sequence[str]) -> str:
+    guessed = [_GUESSED] if dies.are_guessed(result.plan.topology) else []
+    return svg.cpu_map(result.plan.topology, _groups(result), "Guests", [*guessed, *captions])
 
 
 def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dict[str, object]:

@@ -8,7 +8,7 @@ from tuned_epyc import units
 from tuned_epyc.errors import UserError, quoted, suggest
 from tuned_epyc.hypervisors import devices, wishes
 from tuned_epyc.hypervisors.domain import MAX_COUNT, number
-from tuned_epyc.hypervisors.wishes import NONE, Wishes
+from tuned_epyc.hypervisors.wishes import Wishes
 from tuned_epyc.machine.model import Device, Topology
 
 _KEYS = ("name", "vcpus", "memory", "count", "device", *wishes.KEYS)
@@ -19,8 +19,8 @@ class Request(NamedTuple):
     name: str
     vcpus: int
     memory: int  # Bytes.
-    devices: Tuple[Device, ...] = ()
-    wishes: Wishes = NONE
+    devices: Tuple[Device, ...]
+    wishes: Wishes
 
     def threads(self, topology: Topology) -> int:
         """vCPUs per core. Every guest core has the same number of threads, so an odd count gets a core per vCPU."""
@@ -37,10 +37,10 @@ class Order(NamedTuple):
 
     vcpus: int
     memory: int
-    copies: int = 1
-    name: Optional[str] = None
-    devices: Tuple[str, ...] = ()
-    wishes: Wishes = NONE
+    copies: int
+    name: Optional[str]
+    devices: Tuple[str, ...]
+    wishes: Wishes
 
 
 def memory(text: str) -> int:
@@ -50,7 +50,7 @@ def memory(text: str) -> int:
     return size
 
 
-def parse_order(text: str, usual: Wishes = NONE) -> Order:
+def parse_order(text: str, usual: Wishes) -> Order:
     """Parses the value of one --guest option. Its keys override the `usual` wishes."""
     fields: Dict[str, str] = {}
     passed = []
@@ -79,13 +79,11 @@ def expand(orders: Sequence[Order], topology: Topology, defined: Iterable[str] =
     in_use = set(defined)
     given = [_claim_names(order, in_use) for order in orders]
     spare = (name for name in (f"guest-{n}" for n in itertools.count(1)) if name not in in_use)
-    requests = [
-        Request(
-            name, order.vcpus, order.memory, tuple(devices.require(topology, d) for d in order.devices), order.wishes
-        )
-        for order, names in zip(orders, given)
-        for name in names or itertools.islice(spare, order.copies)
-    ]
+    requests = []
+    for order, names in zip(orders, given):
+        passed = tuple(devices.require(topology, device) for device in order.devices)
+        for name in names or itertools.islice(spare, order.copies):
+            requests.append(Request(name, order.vcpus, order.memory, passed, order.wishes))
     addresses = [device.address for request in requests for device in request.devices]
     for address in addresses:
         if addresses.count(address) > 1:

@@ -37,9 +37,8 @@ def from_capabilities(mode: Sev, text: str, source: str) -> Launch:
         raise UserError(f"{source}: the host does not support SEV", _ENABLE)
     if mode == Sev.ES and offered.findtext("maxESGuests", "").strip() == "0":
         raise UserError(f"{source}: the host allows no SEV-ES guest", "Raise the SEV-ES ASID limit in the firmware.")
-    if mode == Sev.SNP and "sev-snp" not in [
-        value.text for value in root.findall("features/launchSecurity/enum/value")
-    ]:
+    kinds = [value.text for value in root.findall("features/launchSecurity/enum/value")]
+    if mode == Sev.SNP and "sev-snp" not in kinds:
         raise UserError(f"{source}: the host does not support SEV-SNP", _ENABLE + " SNP needs libvirt 10.5 or later.")
     try:
         return Launch(mode, int(offered.findtext("cbitpos", "")), int(offered.findtext("reducedPhysBits", "")))

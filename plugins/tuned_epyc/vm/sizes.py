@@ -52,7 +52,8 @@ def _largest(pool: Pool, request: Request) -> Optional[Request]:
     memory = pool.memory_for(request)
     if request.wishes.is_shared:
         sizes = ((len(claim.cpus), memory[claim.zones[0]]) for claim in choices.shared_claims(pool, request))
-        return max((request._replace(vcpus=cpus, memory=size) for cpus, size in sizes if size), default=None)
+        cpus, size = max(((cpus, size) for cpus, size in sizes if size), default=(0, 0))
+        return request._replace(vcpus=cpus, memory=size) if size else None
     threads = request.wishes.threads or pool.topology.threads_per_core
     usable = pool.usable(request._replace(vcpus=threads))
     free = [len(cores) for slot, cores in zip(pool.slots, usable) if memory[slot.zone]]

@@ -75,7 +75,8 @@ class Element:
         for child in list(children):
             place = self.content.index(child)
             start = place - 1 if place and str(self.content[place - 1]).isspace() else place
-            self.content[start : place + 1] = [part for text in child._comments() for part in (child.margin, text)]
+            comments = [token for token in _TOKEN.findall(str(child)) if token.startswith("<!--")]
+            self.content[start : place + 1] = [part for text in comments for part in (child.margin, text)]
 
     def keyed(self, tag: str, key: str, values: Iterable[int], before: Iterable[str] = ()) -> List["Element"]:
         """Adds and removes `tag` children until there is exactly one for each of the `values` of attribute `key`."""
@@ -84,9 +85,6 @@ class Element:
         kept = set(wanted)
         self.remove(child for child in self.all(tag) if child not in kept)
         return wanted
-
-    def _comments(self) -> List[str]:
-        return [token for token in _TOKEN.findall(str(self)) if token.startswith("<!--")]
 
     def _ensure_end_tag(self) -> None:
         if not self.closing:

@@ -10,7 +10,7 @@ from tuned_epyc.vm.xmledit import Element
 
 def unattached(old: ElementTree.Element, guest: Guest) -> Dict[int, List[str]]:
     """For each cell, the devices that still need its expander bus. Devices that are all in one cell need none."""
-    loose = {address for address, bus in libvirt_xml.passed_through(old) if bus is None}
+    loose = {address for address, _, bus in libvirt_xml.passed_through(old) if bus is None}
     homes = guest.device_cells
     cells = sorted(set(homes.values()))
     found = {cell: [address for address in homes if homes[address] == cell and address in loose] for cell in cells}
@@ -23,7 +23,7 @@ def is_q35(old: ElementTree.Element) -> bool:
 
 def stranded(old: ElementTree.Element, guest: Guest) -> List[ElementTree.Element]:
     """The expander buses whose cell goes, and that have no device to follow to another cell."""
-    following = [bus for address, bus in libvirt_xml.passed_through(old) if address in guest.device_cells]
+    following = [bus for address, _, bus in libvirt_xml.passed_through(old) if address in guest.device_cells]
     cells = len(guest.cells) if len(guest.cells) > 1 else 0
     tied = ((bus, bus.findtext("target/node")) for bus in old.findall("devices/controller") if bus not in following)
     return [bus for bus, node in tied if node and node.strip() not in map(str, range(cells))]
@@ -35,11 +35,11 @@ def attach(root: Element, old: ElementTree.Element, guest: Guest) -> None:
     twins = dict(zip(old.findall("devices/*"), parent.all()))
     for gone in (twins[each].child("target") for each in stranded(old, guest)):
         gone.remove(gone.all("node"))
-    for address, above in libvirt_xml.passed_through(old):
+    for address, _, above in libvirt_xml.passed_through(old):
         if above is not None and address in guest.device_cells:
             twins[above].child("target").child("node").write(guest.device_cells[address])
     index, lowest = libvirt_xml.bus_numbers(old)
-    holders = dict(zip((address for address, _ in libvirt_xml.passed_through(old)), libvirt_xml.holders(old)))
+    holders = {address: holder for address, holder, _ in libvirt_xml.passed_through(old)}
     for cell, addresses in unattached(old, guest).items() if is_q35(old) else ():
         cards, bus = devices.cards(addresses), index + 1
         index, lowest = bus + len(cards), lowest - 1 - len(cards)  # The bus takes a number, as does each root port.

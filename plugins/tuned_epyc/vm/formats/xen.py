@@ -1,12 +1,11 @@
 """Xen's boot arguments for dom0, and a guest's xl.cfg."""
 
-from typing import Iterator, List, Optional, Sequence
+from typing import Iterator, List, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes, xen_domain
-from tuned_epyc.hypervisors.domain import Bank
 from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.hypervisors.xen_domain import MOST_HVM_VCPUS, Size
 from tuned_epyc.hypervisors.xen_file import File, literal
@@ -109,31 +108,24 @@ def _with_cpus(file: File, guest: Guest, topology: Topology) -> File:
         file = file.with_value("pool", pool)
     key, unwanted = ("cpus_soft", "cpus") if pooled else ("cpus", "cpus_soft")
     if xen_domain.affinity(file, key, len(guest.allowed), topology) != guest.allowed:
-        file = file.with_value(key, _affinity(guest.allowed))
+        lists = [cpulist.to_text(cpus) for cpus in guest.allowed]
+        file = file.with_value(key, lists[0] if len(set(lists)) == 1 else lists)
     commands = _pool_commands(pool, cpulist.to_text(union(guest.allowed))) if pool else []
     return file.with_value(unwanted, None).with_comments(lambda line: line.startswith(_BEFORE_START), commands)
 
 
-def _affinity(allowed: Sequence[CpuSet]) -> object:
-    return cpulist.to_text(allowed[0]) if len(set(allowed)) == 1 else [cpulist.to_text(cpus) for cpus in allowed]
-
-
 def _pool_commands(pool: str, cpus: str) -> List[str]:
     """Each command succeeds when repeated, so guests that overlap can start in any order."""
-    commands = (
-        f"xl cpupool-list {pool} || xl cpupool-create 'name={literal(pool)}'",
-        f"xl cpupool-cpu-remove Pool-0 {cpus}",
-        f"xl cpupool-cpu-add {pool} {cpus}",
-    )
-    return [_BEFORE_START + command for command in commands]
+    return [
+        f"{_BEFORE_START}xl cpupool-list {pool} || xl cpupool-create 'name={literal(pool)}'",
+        f"{_BEFORE_START}xl cpupool-cpu-remove Pool-0 {cpus}",
+        f"{_BEFORE_START}xl cpupool-cpu-add {pool} {cpus}",
+    ]
 
 
 def _with_cells(file: File, guest: Guest) -> File:
     if not _has_vnuma(file, guest):
         return file.with_value("vnuma", None)
-    banks = (
-        Bank(frozenset(c.vcpus), c.memory, frozenset([c.node]), tuple(enumerate(c.distances))) for c in guest.cells
-    )
     cells = [
         [
             f"pnode={cell.node}",
@@ -143,7 +135,8 @@ def _with_cells(file: File, guest: Guest) -> File:
         ]
         for cell in guest.cells
     ]
-    return file if xen_domain.cells(file) == tuple(banks) else file.with_value("vnuma", cells)
+    new = file.with_value("vnuma", cells)
+    return file if xen_domain.cells(file) == xen_domain.cells(new) else new
 
 
 def _with_devices(file: File, guest: Guest, topology: Topology) -> File:
