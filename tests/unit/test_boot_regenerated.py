@@ -253,6 +253,17 @@ def test_a_new_kernels_entry_has_the_arguments_once_and_loses_them(rhel, saved):
     assert (rhel.exists(SOURCE), rhel.exists(additions.PATH), rhel.glob("/etc/grub.d/*")) == (False, False, [])
 
 
+def test_a_rescue_entry_is_never_changed_and_a_new_kernel_never_gets_its_words(rhel):
+    """Only the file's name shows that this is a rescue entry."""
+    path, text = f"{ENTRIES}/id-0-rescue.conf", "linux /vmlinuz\noptions ro nomodeset"
+    rhel.put(path, text)
+    editenv(rhel, "/boot/grub2/grubenv", "set", "saved_entry=id-0-rescue")
+    activate(rhel, "epyc-hpc")
+    assert rhel.read(path) == text
+    install_kernel(rhel)
+    assert next_boot(rhel) == ["ro", "new", *HPC]
+
+
 def test_entries_of_boom_and_those_that_grub_skips_are_never_changed(rhel):
     others = {
         f"{'7e' * 16}-a559d3a-5.14.0-70.el9.x86_64.conf": "#OsIdentifier: 4b\nlinux /vmlinuz\noptions root=/dev/snap",

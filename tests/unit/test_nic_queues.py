@@ -79,6 +79,21 @@ def test_a_count_that_the_driver_does_not_keep_resets_the_link_only_once(tmp_pat
     assert host.apply(plan("4")).failures == []
 
 
+def test_a_count_that_the_kernel_refuses_is_tried_again_since_the_link_was_not_reset(tmp_path):
+    class WithFlowRule(NicHost):
+        has_rule = True
+
+        def ethtool(self, interface, words):
+            if self.has_rule and words[0] == 0x3D:
+                raise OSError(errno.EINVAL, "Invalid argument")
+            return super().ethtool(interface, words)
+
+    host = WithFlowRule(tmp_path)
+    assert "show no rule for a queue that would go" in host.apply(plan("6")).failures[0]
+    host.has_rule = False
+    assert (life_cycle.apply(host).failures, host.now, host.resets) == ([], [0, 0, 1, 6], 1)
+
+
 def test_a_driver_without_channels_fails_the_run(tmp_path):
     host = NicHost(tmp_path)
     host.refusal = errno.EOPNOTSUPP

@@ -130,6 +130,14 @@ def test_verify_fails_on_each_fault(running, fault, check, words):
     assert set(found) == {check} and words in found[check].actual
 
 
+@pytest.mark.parametrize(("mask", "status", "kind"), [("0-31", 3, "pending"), ("10", 1, "failed")])
+def test_a_pending_reboot_excuses_an_intruder_unless_it_is_pinned(running, mask, status, kind):
+    activate(running, "epyc-lowlatency", "boot_args_add = audit=0")
+    assert "workloads.intruders" not in faults(running, 3, "pending")
+    running.add_task(900, "backup", mask=mask)
+    assert "backup (pid 900)" in faults(running, status, kind)["workloads.intruders"].actual
+
+
 def test_a_stopped_workload_is_no_fault_and_no_pass(running):
     running.end_process(MAIN)
     assert {"workloads.placement", "workloads.threads"} <= set(faults(running, 0, "unavailable"))
