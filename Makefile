@@ -10,7 +10,7 @@ export NAME VERSION REVISION JITTER
 
 .DELETE_ON_ERROR:
 .PHONY: all manual install install-main install-jitter deb rpm repo clean
-.PHONY: setup demo lint test test-packages test-guest test-matrix bench guest-setup
+.PHONY: setup setup-interop demo lint test test-interop test-packages test-guest test-matrix bench guest-setup
 
 # Build
 
@@ -107,12 +107,18 @@ repo: deb rpm
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+WORKERS ?= $(shell nproc)
+# Tests of one xdist_group go to one worker, so they never run at the same time.
+IN_PARALLEL := -n $(WORKERS) --dist loadgroup
 # vermin checks only syntax and imports, so these tests also run on Python 3.6 itself.
 ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* last_good limits report* apply failures switching stalls streams stored_files verify verify_running tuned_profiles boot_* jobs_pin jobs_gpus jobs_slurm jobs_run jobs_slots repeated_options owners workloads_* dynamic nic_queues jitter_blame jitter_watch)
 EPYC_GUEST_RELEASES ?= $(or $(EPYC_GUEST_RELEASE),11 12 13)
 
 setup:
 	@tools/setup
+
+setup-interop: setup
+	@tools/setup-interop
 
 demo:
 	@tools/apt-install demo
@@ -131,8 +137,12 @@ lint: setup
 	$(BIN)/vermin -q --eval-annotations --no-tips --violations -t=3.6- --exclude file plugins scripts/epyc-* contrib/slurm/health-check
 
 test: lint all
-	$(PYTEST) tests/unit
-	tools/test-python-floor $(ON_PYTHON_FLOOR)
+	$(PYTEST) $(IN_PARALLEL) tests/unit
+
+# Each file stays with one worker, since its tests share costly runs of the other program.
+test-interop: setup-interop all
+	$(PYTEST) -n $(WORKERS) --dist loadfile tests/interop
+	tools/test-python-floor $(IN_PARALLEL) $(ON_PYTHON_FLOOR)
 
 test-packages: setup
 	@tools/apt-install packages deb rpm repo
@@ -144,9 +154,10 @@ guest-setup: setup
 test-guest: guest-setup deb
 	EPYC_DIST="$(DIST)" EPYC_GUEST_RELEASE=12 $(PYTEST) tests/guest/test_harness.py tests/guest/test_lowlatency.py
 
-test-matrix: guest-setup
+test-matrix: guest-setup setup-interop
 	tools/test-matrix $(EPYC_GUEST_RELEASES)
 
 bench: guest-setup all deb
+	@tools/apt-install bench
 	EPYC_DIST="$(DIST)" $(BIN)/python tests/bench/jitter_bench.py
 	EPYC_DIST="$(DIST)" $(PYTEST) -s tests/bench

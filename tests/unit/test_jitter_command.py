@@ -20,6 +20,8 @@ LIVE = ("jitter", "--cpus", CPU, "--force")
 OF_1_3 = f"{ROOT}/tests/unit/data/jitter-1.3.0.json"
 HOSTILE = "</td><script>&\033[2J"
 
+pytestmark = pytest.mark.xdist_group("real-cpus")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def sampler():

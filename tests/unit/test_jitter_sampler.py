@@ -20,6 +20,8 @@ CPU = max(CPUS)
 ONE = frozenset([CPU])
 HOUR = 3600 * 10**9
 
+pytestmark = pytest.mark.xdist_group("real-cpus")
+
 
 def build(folder, *flags):
     sources = sorted(Path(ROOT, "scripts", "sampler").glob("*.c"))

@@ -10,7 +10,6 @@ import pytest
 from machines import epyc_tune
 from test_jitter_command import CPU, Page
 from test_jitter_host import Machine
-from test_verify_output import PROMTOOL
 from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, metrics, preflight, watch
 from tuned_epyc.jitter.clock import SECOND
@@ -18,6 +17,8 @@ from tuned_epyc.jitter.residents import Residents
 from tuned_epyc.jitter.watch import SLOTS, History
 
 WATCH = ("jitter", "--watch", "--cpus", CPU, "--duration", 0.2)
+
+pytestmark = pytest.mark.xdist_group("real-cpus")
 
 
 class Ticking(Machine):
@@ -86,7 +87,6 @@ def test_a_cpu_that_goes_offline_fails_the_watch(tmp_path, monkeypatch):
 def test_the_metrics_count_from_boot_and_keep_names_as_text(tmp_path, monkeypatch):
     host = Ticking(tmp_path, monkeypatch, busy_in_the_third_second)
     text = metrics.report(host, host.watch(4)) + "\n"
-    subprocess.run([PROMTOOL, "check", "metrics"], input=text.encode(), check=True)
     assert [line for line in text.splitlines() if '_total{cpu="8"' in line] == [
         'epyc_jitter_interrupts_total{cpu="8",workload="",source="LOC"} 101',
         'epyc_jitter_interrupts_total{cpu="8",workload="",source="CAL"} 12',

@@ -22,6 +22,8 @@ from tuned_epyc.owners import claims
 
 NPS2 = machine(sockets=2, nodes=2, ccxs=2, cores=4, threads=1)
 
+pytestmark = pytest.mark.xdist_group("real-cpus")
+
 
 def chosen(topology, count, held=(), busy="", pool=None):
     cpus = cpulist.parse(pool) if pool else topology.online

@@ -20,6 +20,8 @@ from tuned_epyc.jobs.verdict import Series
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 LAYOUTS = [layout.make(M32, M32.online, Request(count, 1, smt)) for count in range(1, 5) for smt in (False, True)]
 
+pytestmark = pytest.mark.xdist_group("real-cpus")
+
 
 def leaders(rng, means, higher=True, noise=0.03):
     results = [Series(made, [Outcome(rng.gauss(m, m * noise)) for _ in range(5)]) for made, m in zip(LAYOUTS, means)]

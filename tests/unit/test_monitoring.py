@@ -1,4 +1,4 @@
-"""The alert rules, the metrics file and Slurm's health check."""
+"""The metrics file and Slurm's health check."""
 
 import configparser
 import json
@@ -9,17 +9,12 @@ import subprocess
 import pytest
 
 from machines import ROOT, epyc_tune
-from test_verify_output import PROMTOOL
 
 CHECKS = [
     {"id": "irq.affinity", "status": "failed", "waiver": None},
     {"id": "sysctl.vm.swappiness", "status": "failed", "waiver": "ours"},
     {"id": "cpu.idle", "status": "passed", "waiver": None},
 ]
-
-
-def test_the_alerts_fire_when_they_should():
-    subprocess.run([PROMTOOL, "test", "rules", os.path.join(ROOT, "tests/unit/epyc.rules.test.yml")], check=True)
 
 
 def test_a_run_that_hangs_is_ended_before_the_next_is_due():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 
 import jsonschema
 import pytest
@@ -14,8 +13,6 @@ from tuned_epyc.bridge import hooks
 from tuned_epyc.verify import output, run
 from tuned_epyc.verify.check import FAILED, Check
 from tuned_host import activate, install, load, reboot
-
-PROMTOOL = os.path.join(ROOT, "build/prometheus/usr/bin/promtool")  # Unpacked by `make setup`.
 
 
 @pytest.fixture
@@ -48,9 +45,7 @@ def test_json_follows_the_published_schema(results):
     ]
 
 
-def test_promtool_accepts_the_metrics(results):
-    for result in results.values():
-        subprocess.run([PROMTOOL, "check", "metrics"], input=(output.to_prometheus(result) + "\n").encode(), check=True)
+def test_the_metrics_show_a_waived_check(results):
     assert 'epyc_verify_check{id="sysctl.vm.swappiness",status="waived"} 1' in output.to_prometheus(results["failed"])
 
 

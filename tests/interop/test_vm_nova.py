@@ -13,7 +13,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.machine.model import Device
 from tuned_epyc.vm.formats import nova
 
-sys.path.append(f"{ROOT}/build/python3-nova/usr/lib/python3/dist-packages")  # Unpacked by `make setup`.
+sys.path.append(f"{ROOT}/build/python3-nova/usr/lib/python3/dist-packages")  # Unpacked by `make setup-interop`.
 
 from nova import conf, objects
 from nova.pci import utils, whitelist
