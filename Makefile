@@ -137,12 +137,12 @@ lint: setup
 	$(BIN)/vermin -q --eval-annotations --no-tips --violations -t=3.6- --exclude file plugins scripts/epyc-* contrib/slurm/health-check
 
 test: lint all
-	$(PYTEST) $(IN_PARALLEL) tests/unit
+	tools/in-memory $(PYTEST) $(IN_PARALLEL) tests/unit
 
 # Each file stays with one worker, since its tests share costly runs of the other program.
 test-interop: setup-interop all
 	$(PYTEST) -n $(WORKERS) --dist loadfile tests/interop
-	tools/test-python-floor $(IN_PARALLEL) $(ON_PYTHON_FLOOR)
+	tools/in-memory tools/test-python-floor $(IN_PARALLEL) $(ON_PYTHON_FLOOR)
 
 test-packages: setup
 	@tools/apt-install packages deb rpm repo
