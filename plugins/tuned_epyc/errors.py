@@ -1,6 +1,7 @@
 """The one type for an error that a user can mend, the one type for warnings, and the exit statuses."""
 
-from typing import Iterable, Tuple, Union
+import contextlib
+from typing import Iterable, Iterator, Tuple, Union
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -18,6 +19,15 @@ class UserError(Exception):
 
     def at(self, place: str) -> "UserError":
         return UserError(f"{place}: {self.problem}", self.fix)
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts the place, such as a file and line, before the problem of a UserError from the block."""
+    try:
+        yield
+    except UserError as error:
+        raise error.at(place) from None
 
 
 class Warnings(Tuple[str, ...]):

@@ -5,7 +5,7 @@ or a str method returns a plain str, so a mistake hides text and never shows it.
 """
 
 import re
-from typing import Iterable, Tuple
+from typing import Iterable, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import one_line
@@ -55,6 +55,11 @@ def counted(number: int, noun: str) -> Message:
 
 def sized(number: int) -> Message:
     return safe(units.human_size(number))
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> Message:
+    """The first few items, and a count of the others. The separator must be a literal."""
+    return safe(separator).join(items[:most]) + (say(" and {} more", len(items) - most) if items[most:] else "")
 
 
 def as_names(text: str) -> Message:

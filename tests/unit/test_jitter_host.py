@@ -48,7 +48,7 @@ def check(host, cpus=None, force=False):
 
 
 def test_a_tuned_idle_machine_draws_no_warning(host):
-    assert check(host) == []
+    assert check(host) == ()
 
 
 def test_an_untuned_busy_machine_is_measured_with_warnings(tmp_path):

@@ -12,7 +12,7 @@ from typing import Callable, Iterable, Optional, Sequence, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, quoted
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, located, quoted
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import metrics, page, preflight, result, sampler, session, summary, text, watch
@@ -158,10 +158,8 @@ def _cpus(host: Host, args: argparse.Namespace) -> Optional[CpuSet]:
     if args.workload is not None:
         return record.named(record.read(host), args.workload).cpus
     present = host.cpus("online") | host.cpus("present")
-    try:
+    with located("--cpus"):
         return None if args.cpus is None else cpulist.parse(cpulist.spell_out(args.cpus, present))
-    except UserError as error:
-        raise error.at("--cpus") from None
 
 
 def _duration_ns(args: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import re
 from typing import Any, Callable, Dict, FrozenSet, List, Mapping, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.errors import UserError, located, quoted, suggest
 from tuned_epyc.planning import hugepages, values
 from tuned_epyc.words import Word
 
@@ -102,10 +102,8 @@ def parse(given: Mapping[str, str], base: Wishes = NONE) -> Wishes:
     for key, text in given.items():
         if key not in _PARSERS:
             raise UserError(f"unknown key {quoted(key)}", suggest(key, KEYS))
-        try:
+        with located(key):
             base = base._replace(**{key.replace("-", "_"): _PARSERS[key](text.strip())})
-        except UserError as error:
-            raise error.at(key) from None
     return base
 
 

@@ -33,9 +33,6 @@ class Snapshot(NamedTuple):
         return [thread for thread in self.threads if _is_on(thread.mask, cpus, but_not)]
 
 
-EMPTY = Snapshot([], [], {})
-
-
 def take(host: Host, workloads: Sequence[Placed], cpus: CpuSet = NO_CPUS, but_not: CpuSet = NO_CPUS) -> Snapshot:
     """Finds the workloads' threads, and those that `Snapshot.on` would give. Any other thread costs only one read."""
     processes = tasks.processes(host) if cpus or workloads else []

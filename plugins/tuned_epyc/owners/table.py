@@ -9,6 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import Warnings
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import listed
 from tuned_epyc.owners import loans, snapshot
 from tuned_epyc.owners.snapshot import Snapshot
 from tuned_epyc.owners.threads import Thread, unit_of
@@ -169,4 +170,4 @@ def free(plan: Plan, owners: Iterable[Owner]) -> CpuSet:
 def holding(owners: Iterable[Owner], cpus: CpuSet) -> str:
     """Names, for a message, the owners that hold any of the CPUs."""
     found = [f"{owner} on CPUs {cpulist.to_text(owner.held & cpus)}" for owner in owners if owner.held & cpus]
-    return ", ".join(found[:_MOST_NAMED]) + (f" and {len(found) - _MOST_NAMED} more" if found[_MOST_NAMED:] else "")
+    return listed(found, _MOST_NAMED)

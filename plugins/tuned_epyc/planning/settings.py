@@ -4,7 +4,7 @@ from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple, U
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.errors import UserError, located, quoted, suggest
 from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning import hugepages, kernel_args, profiles, trimming, values
 from tuned_epyc.words import Word
@@ -129,10 +129,8 @@ def read_entry(profile: str, entry: Entry) -> Any:
     if entry.key not in Settings._fields:
         fix = _FROM_OTHER_PROFILES.get(entry.key) or suggest(entry.key, Settings._fields)
         raise UserError(f"{entry.place}: unknown setting {quoted(entry.key)}", fix)
-    try:
+    with located(f"{entry.place}: {entry.key}"):
         return _read(profile, entry.key, entry.text) if entry.text else None
-    except UserError as error:
-        raise error.at(f"{entry.place}: {entry.key}") from None
 
 
 def _read(profile: str, key: str, text: str) -> Any:

@@ -7,6 +7,7 @@ from tuned_epyc.cpulist import to_text, union
 from tuned_epyc.errors import Warnings
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import CpuSets, DeviceKind, Topology, split_by
+from tuned_epyc.message import listed
 from tuned_epyc.planning import kernel_args, profiles
 from tuned_epyc.planning.settings import Settings, Sev
 from tuned_epyc.planning.split import Split, workable_policies
@@ -84,7 +85,7 @@ def _about_sharing(topology: Topology, split: Split) -> Iterator[str]:
 
 
 def _are_split(noun: str, sets: CpuSets) -> str:
-    names = "; ".join(map(to_text, sets[:4])) + (f" and {len(sets) - 4} more" if len(sets) > 4 else "")
+    names = listed(list(map(to_text, sets)), 4, "; ")
     return f"{noun} {names} is split" if len(sets) == 1 else f"{noun}s {names} are split"
 
 

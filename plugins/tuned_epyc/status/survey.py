@@ -51,6 +51,7 @@ def take(
     warnings: Warnings,
 ) -> Survey:
     owners = guests.added(plan, owners, defined)
+    nodes = [node for node in plan.topology.nodes if node.cpus]
     free = table.free(plan, owners)
     irqs = interrupts.active(live) if live and (plan.isolated or plan.settings.nic) else []
     return Survey(
@@ -59,7 +60,7 @@ def take(
         workloads={placed.name: placed for placed in workloads},
         guests={domain.name: domain for domain in reversed(defined)},
         free=free,
-        vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in _nodes(plan)],
+        vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in nodes],
         cpus=_cpus(live, plan, owners, irqs) if live else None,
         nics={name: _queues(live, plan, name, irqs) for name in plan.settings.nic} if live else None,
         warnings=Warnings(
@@ -74,10 +75,6 @@ def _overlaps(workloads: Sequence[Placed], owners: List[Owner]) -> Iterator[str]
     for placed in workloads:
         if placed.occupied & taken:
             yield f"{placed.name} shares its cores with {table.holding(others, placed.occupied)}."
-
-
-def _nodes(plan: Plan) -> List[Node]:
-    return [node for node in plan.topology.nodes if node.cpus]
 
 
 def _vacancy(plan: Plan, node: Node, free: CpuSet, memory: Optional[int], pages: Dict[int, int]) -> Vacancy:

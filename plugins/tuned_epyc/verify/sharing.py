@@ -4,7 +4,7 @@ from typing import Dict, List, Sequence
 
 from tuned_epyc.cpulist import NO_CPUS, union
 from tuned_epyc.host import cgroups
-from tuned_epyc.message import Name, say
+from tuned_epyc.message import Name, listed, say
 from tuned_epyc.owners import snapshot
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning import profiles
@@ -63,5 +63,4 @@ def _is_crowded(threads: List[Thread]) -> bool:
 def _describe(cpu: int, threads: List[Thread]) -> str:
     ordered = sorted(threads, key=lambda thread: (-thread.task.priority, thread.task.state != "R"))
     names = [say("{} at real-time priority {}", t, t.task.priority) if t.task.priority else str(t) for t in ordered]
-    more = say(" and {} more", len(names) - _MOST_NAMED) if len(names) > _MOST_NAMED else ""
-    return say("CPU {} is shared by {}{}", cpu, say(", ").join(names[:_MOST_NAMED]), more)
+    return say("CPU {} is shared by {}", cpu, listed(names, _MOST_NAMED))

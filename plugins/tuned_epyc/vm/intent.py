@@ -3,7 +3,7 @@
 from typing import Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.errors import UserError, located, quoted
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.wishes import NONE, Mode, Sev, Wishes
 from tuned_epyc.machine import generations
@@ -46,11 +46,9 @@ def settled(topology: Topology, request: Request, old: Optional[Domain] = None) 
         sev = old.wishes.sev
     if sev == Sev.SNP:  # Private memory comes from guest_memfd, which has no huge pages.
         wishes = wishes._replace(page_size=None)
-    try:
+    with located(f"the guest {quoted(request.name)}"):
         _check_mode(wishes, is_realtime)
         _check_host(topology, request.vcpus, wishes)
-    except UserError as error:
-        raise error.at(f"the guest {quoted(request.name)}") from None
     return request._replace(wishes=wishes)
 
 

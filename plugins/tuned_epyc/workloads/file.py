@@ -5,7 +5,7 @@ import re
 from typing import Any, Callable, Dict, List, Sequence, Tuple
 
 from tuned_epyc import files, units
-from tuned_epyc.errors import UserError, quoted, suggest
+from tuned_epyc.errors import UserError, located, quoted, suggest
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning import hugepages, settings_file, trimming, values
 from tuned_epyc.planning.settings import Entry
@@ -90,12 +90,10 @@ def _refuse_repeats(named: Sequence[Tuple[str, str]], fix: str) -> None:
 def _value(name: str, entry: Entry) -> Any:
     if entry.key not in _READERS:
         raise UserError(f"{entry.place}: unknown key {quoted(entry.key)} in {name}", suggest(entry.key, _READERS))
-    try:
+    with located(f"{entry.place}: {entry.key} of {name}"):
         if "${" in entry.text:
             raise UserError("TuneD's ${...} is not expanded in this file", "Write the value itself.")
         return _READERS[entry.key](entry.text)
-    except UserError as error:
-        raise error.at(f"{entry.place}: {entry.key} of {name}") from None
 
 
 def _count(text: str) -> int:

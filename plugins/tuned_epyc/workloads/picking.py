@@ -4,7 +4,7 @@ from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.errors import UserError
+from tuned_epyc.errors import UserError, located
 from tuned_epyc.machine import allocation
 from tuned_epyc.machine.allocation import Cost, Offer, Slot
 from tuned_epyc.machine.model import CpuSets, in_order
@@ -66,10 +66,8 @@ class Pool:
         """The CPUs that `near` or `node` allow, less the CCXs of guests."""
         topology = self.plan.topology
         nodes = {node.id: node.cpus for node in topology.nodes if node.cpus and node.id is not None}
-        try:
+        with located(f"{workload.place_of('near')}: near of {workload.name}"):
             cpus = topology.require_device(workload.near).cpus if workload.near else topology.online
-        except UserError as error:
-            raise error.at(f"{workload.place_of('near')}: near of {workload.name}") from None
         if workload.node is not None and workload.node not in nodes:
             problem = f"{workload.place_of('node')}: there is no node {workload.node} with CPUs for {workload.name}"
             raise UserError(problem, f"Choose from {cpulist.to_text(nodes)}.")
@@ -80,10 +78,8 @@ class Pool:
         if not workload.hugepages:
             return 0
         taken = pages_by_node(self.plan, self.placed).get(zone.id, 0)
-        try:
+        with located(f"{workload.place_of('hugepages')}: {workload.name}"):
             return hugepages.more(workload.hugepages, self.plan.settings.hugepage_size, zone.node, taken)
-        except UserError as error:
-            raise error.at(f"{workload.place_of('hugepages')}: {workload.name}") from None
 
     def shortage(self, workload: Workload) -> UserError:
         where = f"near {workload.near}" if workload.near else "on any one node"
