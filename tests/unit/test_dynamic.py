@@ -294,13 +294,13 @@ def test_status_shows_the_loan_in_place_of_the_workload(host):
     lending.lend(host, ["feed"])
     host.add_task(900, "make", mask="8-15", cgroup=f"/{BATCH}/night.service")
     plan, workloads = published.read_plan(host), record.read(host)
-    found = survey.take(plan, workloads, table.live(host, plan, workloads), [], host, [])
+    found = survey.take(plan, workloads, table.live(host, plan, workloads), [], host, ())
     data = report.as_json(found)
     assert [(o["name"], o["kind"], o["held"]) for o in data["owners"]] == [
         ("feed", "workload", ""),
         (BATCH, "loan", "8-15"),
     ]
-    assert (data["free"], data["warnings"]) == ("16-31", [])
+    assert (data["free"], data["warnings"]) == ("16-31", ())
     assert "[bbbb]" in report.as_text(found, False) and "; lent" in report.as_text(found, False)
 
 

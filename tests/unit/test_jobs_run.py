@@ -98,6 +98,7 @@ def host(tmp_path):
     """A host with real processes, no load, and a private folder of claims."""
     for folder in (claims.FOLDER, claims.WITHOUT_PACKAGE):
         os.makedirs(f"{tmp_path}{folder}")
+        os.chmod(f"{tmp_path}{folder}", 0o1777)
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/self").symlink_to("/proc/self")
     return Host(str(tmp_path))
@@ -183,8 +184,9 @@ def test_a_second_claim_of_one_process_replaces_the_first(host):
     assert len(host.names(claims.FOLDER)) == 1
 
 
-def test_without_the_package_jobs_still_keep_apart(host, jobs):
-    os.rmdir(host.path(claims.FOLDER))
+@pytest.mark.parametrize("undo", [os.rmdir, lambda path: os.chmod(path, 0o755)], ids=["absent", "unmounted"])
+def test_without_the_packages_folder_jobs_still_keep_apart(host, jobs, undo):
+    undo(host.path(claims.FOLDER))
     assert sorted(jobs(2)) == [0, 8]
     assert len(host.names("/dev/shm")) == 2
 
@@ -223,6 +225,7 @@ def epyc_run(tmp_path):
     """The real `epyc-tune run`, with its claims in a temporary folder."""
     folder, launcher = tmp_path / "claims", tmp_path / "launcher.py"
     folder.mkdir()
+    folder.chmod(0o1777)
     launcher.write_text(LAUNCHER.format(library=f"{ROOT}/plugins", folder=str(folder), script=SCRIPT), "utf-8")
     return functools.partial(epyc_tune, "run", script=launcher)
 

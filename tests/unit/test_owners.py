@@ -45,6 +45,7 @@ class Shell(FakeHost):
         self.put("/proc/self/ns/pid", "")
         self.put("/proc/self/stat", self.read("/proc/1/task/1/stat"))
         os.makedirs(self.path(claims.FOLDER))
+        os.chmod(self.path(claims.FOLDER), 0o1777)
         self.apply(self.plan)
         for module in (options, ownership, pin, run, status, sweep, vm):
             monkeypatch.setattr(module, "Host", lambda: self)

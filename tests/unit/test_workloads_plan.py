@@ -254,8 +254,9 @@ def test_the_readmes_map_is_what_its_file_gives(written):
 
 def test_status_warns_of_a_guest_on_a_workloads_cores(written, tmp_path):
     (tmp_path / "db.xml").write_text(output("vm", "--vcpus", 8, "--memory", "1G", "--format", "libvirt"))
-    status = json.loads(output("status", "--existing", tmp_path / "db.xml", "--format", "json", *written("[a]")))
-    assert status["warnings"] == ["a shares its cores with the guest guest-1 on CPUs 8-15."]
+    for text, expected in (("[a]", []), ("[a]\nccxs = 3", ["a shares its cores with the guest guest-1 on CPUs 8-15."])):
+        status = json.loads(output("status", "--existing", tmp_path / "db.xml", "--format", "json", *written(text)))
+        assert status["warnings"] == expected
 
 
 def test_a_record_of_version_1_opens_whole_and_holds_its_placement():

@@ -7,8 +7,9 @@ from tuned_epyc import cmdline
 from tuned_epyc.bootloader import grub_mkconfig, tuned_variable
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
 
-BY_HAND = "Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot."
+BY_HAND = say("Add the output of `epyc-tune plan --format cmdline` to your boot loader's entry, and reboot.")
 
 
 class Entry(NamedTuple):

@@ -7,6 +7,7 @@ from tuned_epyc import cmdline, process
 from tuned_epyc.bootloader import additions, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Entry, Hidden, Loader, Unknown
 from tuned_epyc.host.system import output_of
+from tuned_epyc.message import say
 
 BOOTED = "/run/ostree-booted"
 
@@ -30,7 +31,7 @@ class Ostree(Loader):
         return Entry(path, words, [word for word in tuned_variable.arguments(self.host) if word in words])
 
     def how_to_add(self, arguments: List[str]) -> str:
-        return (
+        return say(
             "Run `systemctl restart tuned`. TuneD installs the arguments through rpm-ostree from version 2.16, and "
             "through bootc from 2.28. With neither, put those of `epyc-tune plan --format cmdline` in the image."
         )

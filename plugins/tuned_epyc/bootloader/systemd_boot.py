@@ -10,10 +10,11 @@ from tuned_epyc import cmdline
 from tuned_epyc.bootloader import additions, addon, bls, tuned_variable
 from tuned_epyc.bootloader.interface import Damaged, Entry, Loader, Unknown
 from tuned_epyc.host.system import Host
+from tuned_epyc.message import say
 from tuned_epyc.process import Result
 
 LIST = ("bootctl", "list", "--no-pager")
-HOW_TO_ADD = "Run `systemctl restart tuned`. If that does not help, /var/log/tuned/tuned.log says why."
+HOW_TO_ADD = say("Run `systemctl restart tuned`. If that does not help, /var/log/tuned/tuned.log says why.")
 
 _LOADER_INFO = "/sys/firmware/efi/efivars/LoaderInfo-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 

@@ -135,7 +135,7 @@ def _inventory(args: argparse.Namespace, plan: Plan, source: Optional[GuestFile]
     defined, unseen = ownership.with_hosts(args, known, plan.topology, live, bool(asks_libvirt))
     # The active plan decides where the workloads are, whatever profile and settings the guests are planned under.
     active = published.read_plan(live) if live else None
-    # A workload does not make way for a guest that is being audited or moved.
+    # With --topology, the workloads do not make way for a guest that is being audited or moved.
     staying = [each for each in defined if not args.audit and not (source and each.name == source.domain.name)]
     decision = ownership.decision(args, active if active and active.isolated else plan, staying)
     workloads = decision.placement.workloads

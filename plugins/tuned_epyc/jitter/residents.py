@@ -43,13 +43,14 @@ class Residents:
 
     def search(self, is_first: bool = False) -> None:
         """Goes through every thread of the machine. A thread's preemptions count from when it is found."""
-        threads = snapshot.take(self._host, [], self._cpus, but_not=self._host.cpus("online") - self._reserved).threads
+        workloads, others = record.read(self._host), self._host.cpus("online") - self._reserved
+        threads = snapshot.take(self._host, workloads, self._cpus, but_not=others).on(self._cpus, but_not=others)
         settled = [thread for thread in threads if is_first or thread.task.tid in self._threads]
         self._threads = {thread.task.tid: thread for thread in threads}
         self._settled = {thread.task.tid for thread in settled}
         self._pids = {thread.task.pid for thread in settled}
         self._services = {thread.unit for thread in settled if thread.unit.endswith(".service")}
-        self._services.update(unit for placed in record.read(self._host) for unit in placed.workload.units)
+        self._services.update(unit for placed in workloads for unit in placed.workload.units)
         self._counts = {each.task.tid: self._counts.get(each.task.tid, each.preemptions) for each in self.readings()}
 
     def readings(self) -> Iterator[Reading]:

@@ -8,6 +8,7 @@ own user made it. A file lock could not serve, since csh closes every descriptor
 import contextlib
 import os
 import re
+from stat import S_IWOTH
 from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
@@ -39,7 +40,9 @@ class Job(NamedTuple):
 
 
 def folder(host: Host) -> str:
-    return FOLDER if host.exists(FOLDER) else WITHOUT_PACKAGE
+    """A mount that was stopped leaves a folder in which only root could make claims."""
+    is_shared = host.exists(FOLDER) and os.stat(host.path(FOLDER)).st_mode & S_IWOTH
+    return FOLDER if is_shared else WITHOUT_PACKAGE
 
 
 def own_path(host: Host, prefix: str) -> str:

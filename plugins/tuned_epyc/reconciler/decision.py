@@ -8,6 +8,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import FAULTS, UserError, Warnings, one_line
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.message import safe, say
 from tuned_epyc.owners import guests, isolation, table
 from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.planning.plan import Plan
@@ -41,7 +42,10 @@ def decide(host: Host, plan: Plan, path: Optional[str] = None, given: Sequence[D
     try:
         workloads = file.installed(host) if path is None else file.read(path)
         if workloads and path is None and not plan.isolated:
-            workloads, warning = [], f"{plan.profile} isolates no CPU here, so {file.PATH} is not used."
+            workloads, warning = (
+                [],
+                say("{} isolates no CPU here, so {} is not used.", safe(plan.profile), safe(file.PATH)),
+            )
         found = _on_host(host, plan, workloads, earlier, given, functools.partial(placement.place, plan, workloads))
     except UserError as error:
         workloads, refusal = [placed.workload for placed in earlier], error
