@@ -86,6 +86,7 @@ def test_a_full_folder_leaves_run_its_room_and_a_job_starts_with_a_warning(guest
     def used():
         return [int(number) for number in out(guest, "df --output=iused,used /run | tail -1").split()]
 
+    guest.run(f"find {FOLDER} -type l -delete")  # `run` would make room by deleting a claim that has ended.
     before = used()
     assert guest.run("runuser -u ann -- python3 -", input=FILL).stdout == "No space left on device\n" * 2
     assert all(after - earlier < 200 for earlier, after in zip(before, used()))
