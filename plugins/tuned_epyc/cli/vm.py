@@ -15,11 +15,12 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices, guest_files, libvirt_daemon, stored, wishes
 from tuned_epyc.hypervisors.domain import Domain, HypervisorName, number
 from tuned_epyc.hypervisors.guest_files import GuestFile
-from tuned_epyc.hypervisors.wishes import Mode, Sev, Wishes
+from tuned_epyc.hypervisors.wishes import Mode, Wishes
 from tuned_epyc.owners import guests as defined_owners
 from tuned_epyc.owners import table
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import audit, guest, guest_warnings, intent, memory, packing, report, request, sev
 from tuned_epyc.vm.formats import hypervisors

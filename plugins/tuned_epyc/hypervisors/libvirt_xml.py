@@ -9,7 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import MAX_COUNT, Bank, Domain, HypervisorName, Shape, number
-from tuned_epyc.hypervisors.wishes import Sev
+from tuned_epyc.planning.settings import Sev
 
 NAMESPACE = "urn:tuned-profiles-epyc:guest"
 MARK = f"{{{NAMESPACE}}}guest"  # Our element in <metadata>.

@@ -10,9 +10,9 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices, domain
 from tuned_epyc.hypervisors.domain import Bank, Domain, HypervisorName, Shape
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import values
+from tuned_epyc.planning.settings import Sev
 
 SEV_TYPES = {Sev.SEV: "std", Sev.ES: "es", Sev.SNP: "snp"}
 CELL_KEYS = tuple(f"numa{number}" for number in range(8))

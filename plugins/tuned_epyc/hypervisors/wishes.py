@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, FrozenSet, List, Mapping, NamedTuple, Op
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, located, quoted, suggest
 from tuned_epyc.planning import hugepages, values
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.words import Word
 
 _COMMENT = "# tuned-epyc:"
@@ -20,16 +21,6 @@ class Mode(Word):
 class Packing(Word):
     SPREAD = "spread"
     DENSE = "dense"
-
-
-class Sev(Word):
-    OFF = "off"
-    SEV = "sev"
-    ES = "sev-es"
-    SNP = "snp"
-
-    def protects_more_than(self, other: str) -> bool:
-        return list(Sev).index(self) > list(Sev).index(Sev(other))
 
 
 class Wishes(NamedTuple):
@@ -85,15 +76,15 @@ def _page_size(text: str) -> Optional[int]:
 
 
 _PARSERS: Dict[str, Callable[[str], Any]] = {
-    "mode": lambda text: Mode(values.choice(*Mode)(text)),
+    "mode": values.choice(*Mode),
     "threads": _threads,
     "realtime": values.switch,
     "node": _nodes,
-    "sev": lambda text: Sev(values.choice(*Sev)(text)),
+    "sev": values.choice(*Sev),
     "page-size": _page_size,
     "dies": values.switch,
     "exclusive-l3": values.switch,
-    "packing": lambda text: Packing(values.choice(*Packing)(text)),
+    "packing": values.choice(*Packing),
 }
 
 

@@ -38,6 +38,9 @@ class Sev(Word):
     ES = "sev-es"
     SNP = "snp"
 
+    def protects_more_than(self, other: "Sev") -> bool:
+        return list(Sev).index(self) > list(Sev).index(other)
+
 
 class Settings(NamedTuple):
     housekeeping: Union[str, CpuSet] = "auto"

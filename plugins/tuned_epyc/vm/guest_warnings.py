@@ -9,11 +9,11 @@ from tuned_epyc.errors import Warnings, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine.model import DeviceKind, Topology
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm import sizes
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest

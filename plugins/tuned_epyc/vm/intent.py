@@ -5,11 +5,12 @@ from typing import Optional
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, located, quoted
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import NONE, Mode, Sev, Wishes
+from tuned_epyc.hypervisors.wishes import NONE, Mode, Wishes
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats import hypervisors
 from tuned_epyc.vm.request import Request
 
@@ -21,7 +22,7 @@ def defaults(plan: Plan, old: Optional[Domain] = None, is_in_place: bool = True)
     in another format has to be told of both.
     """
     page = plan.hugepages.page_bytes if plan.hugepages else None
-    sev = Sev(plan.settings.sev)
+    sev = plan.settings.sev
     if old is None:
         return NONE._replace(sev=sev, page_size=page)
     is_kept = is_in_place and hypervisors.named(old.hypervisor).keeps_own_settings

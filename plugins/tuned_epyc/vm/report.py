@@ -7,10 +7,10 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import dies
 from tuned_epyc.owners import guests as defined_owners
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.render import layout, svg, terminal, text
 from tuned_epyc.render.layout import Group
 from tuned_epyc.vm.audit import Fault

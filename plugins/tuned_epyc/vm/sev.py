@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.hypervisors import libvirt_xml
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Processor
+from tuned_epyc.planning.settings import Sev
 
 # The SEV policy forbids debugging and key sharing. The SEV-ES policy also requires encrypted registers.
 # The SNP policy allows SMT, and sets reserved bit 17, which must be 1.

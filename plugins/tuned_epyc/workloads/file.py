@@ -172,10 +172,10 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "near": str,
     "node": _node,
     "share_l3": values.switch,
-    "siblings": lambda text: Siblings(values.choice(*Siblings)(text)),
+    "siblings": values.choice(*Siblings),
     "units": lambda text: tuple(dict.fromkeys(map(_service, values.words(text)))),
     "threads": _threads,
-    "other_threads": lambda text: OtherThreads(values.choice(*OtherThreads)(text)),
+    "other_threads": values.choice(*OtherThreads),
     "irqs": lambda text: tuple(map(_glob, values.patterns(text))),
     "hugepages": _amount,
 }

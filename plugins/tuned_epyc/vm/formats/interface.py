@@ -4,10 +4,10 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence
 
 from tuned_epyc.errors import NO_WARNINGS, Warnings
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 

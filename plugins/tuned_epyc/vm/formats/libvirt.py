@@ -8,9 +8,9 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.hypervisors import libvirt_xml, wishes
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm import xmledit
 from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes
 from tuned_epyc.vm.formats.interface import Hypervisor, Result

@@ -8,7 +8,7 @@ from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.wishes import Sev
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats import libvirt_buses
 from tuned_epyc.vm.guest import Guest
 

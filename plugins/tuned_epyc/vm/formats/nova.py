@@ -9,10 +9,11 @@ from typing import Dict, Iterator, List, Optional, Sequence
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import Warnings
-from tuned_epyc.hypervisors.wishes import Mode, Sev
+from tuned_epyc.hypervisors.wishes import Mode
 from tuned_epyc.machine.model import Device, Topology
 from tuned_epyc.owners import table
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 

@@ -9,8 +9,9 @@ from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties, with_property
 from tuned_epyc.hypervisors.proxmox_guests import CELL_KEYS, SEV_TYPES, names_no_device, shape_of
-from tuned_epyc.hypervisors.wishes import Mode, Sev
+from tuned_epyc.hypervisors.wishes import Mode
 from tuned_epyc.machine.model import Topology
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 

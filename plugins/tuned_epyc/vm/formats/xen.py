@@ -6,11 +6,11 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes, xen_domain
-from tuned_epyc.hypervisors.wishes import Sev
 from tuned_epyc.hypervisors.xen_domain import MOST_HVM_VCPUS, Size
 from tuned_epyc.hypervisors.xen_file import File, literal
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.memory import HOST_PERCENT
