@@ -51,15 +51,17 @@ def take(host: Host, workloads: Sequence[Placed], cpus: CpuSet = NO_CPUS, but_no
 
 
 def confirmed(
-    host: Host, workloads: Sequence[Placed], threads: List[Thread], is_wrong: Callable[[Thread], bool]
+    host: Host, workloads: Sequence[Placed], cpus: CpuSet, first: Snapshot, is_wrong: Callable[[Thread], bool]
 ) -> List[Thread]:
-    """The threads that are wrong both now and after a pause. A new process may be about to pin itself, or to exit."""
-    suspects = {thread.task.tid for thread in threads if is_wrong(thread)}
+    """The threads that are wrong both in the first snapshot of these CPUs, and after a pause.
+
+    A new process may be about to pin itself, or to exit.
+    """
+    suspects = {thread.task.tid for thread in first.threads if is_wrong(thread)}
     if not suspects:
         return []
     host.sleep(_SECOND_LOOK_SECONDS)
-    again = take(host, workloads, NO_CPUS.union(*{thread.mask for thread in threads if thread.task.tid in suspects}))
-    return [thread for thread in again.threads if thread.task.tid in suspects and is_wrong(thread)]
+    return [each for each in take(host, workloads, cpus).threads if each.task.tid in suspects and is_wrong(each)]
 
 
 def _is_on(mask: CpuSet, cpus: CpuSet, but_not: CpuSet) -> bool:

@@ -9,6 +9,7 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import Warnings
 from tuned_epyc.host import cgroups, tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.host.tasks import Task
 from tuned_epyc.message import listed
 from tuned_epyc.owners import loans, snapshot
 from tuned_epyc.owners.snapshot import Snapshot
@@ -65,7 +66,6 @@ def on_cpus(plan: Plan, name: str, kind: Kind, cpus: CpuSet) -> Owner:
 def live(host: Host, plan: Plan, workloads: Sequence[Placed], seen: Optional[Snapshot] = None) -> List[Owner]:
     """The owners that /proc and the claims show. `seen` is a snapshot of the isolated CPUs, if the caller has one."""
     seen = seen or snapshot.take(host, workloads, plan.isolated, but_not=plan.housekeeping)
-    names = {task.pid: f"{task.name} (pid {task.pid})" for task in seen.processes}
     jobs = {
         pid: on_cpus(plan, _job_name(host, pid), Kind.JOB, job.cpus)._replace(user=job.user)
         for pid, job in seen.jobs.items()
@@ -73,19 +73,22 @@ def live(host: Host, plan: Plan, workloads: Sequence[Placed], seen: Optional[Sna
     }
     known = with_loan(host, plan, workloads)
     groups: Dict[Owner, List[Thread]] = {owner: [] for owner in [*known, *jobs.values()]}
-    for owner, thread in _by_owner(host, seen.on(plan.isolated, but_not=plan.housekeeping), names, known, jobs):
+    for owner, thread in _by_owner(
+        host, seen.on(plan.isolated, but_not=plan.housekeeping), seen.processes, known, jobs
+    ):
         groups.setdefault(owner, []).append(thread)
     return [_with_threads(plan, owner, group) for owner, group in groups.items()]
 
 
 def _by_owner(
-    host: Host, threads: List[Thread], names: Dict[int, str], known: List[Owner], jobs: Dict[int, Owner]
+    host: Host, threads: List[Thread], processes: List[Task], known: List[Owner], jobs: Dict[int, Owner]
 ) -> Iterator[Tuple[Owner, Thread]]:
     """An ordinary user chooses a thread's mask, its name and the name of its scope. So such a thread never joins a
     guest that root has started, and joins a workload only within that workload's CPUs."""
     by_name = {owner.name: owner for owner in known if owner.kind == Kind.WORKLOAD}
     loan = next((owner for owner in known if owner.kind == Kind.LOAN), Owner(cgroups.BATCH, Kind.LOAN))
-    ordinary = _ordinary_users(host, threads)
+    ordinary = _ordinary_users(host, threads, processes)
+    names = {task.pid: f"{task.name} (pid {task.pid})" for task in processes}
     job_of = functools.lru_cache(maxsize=None)(functools.partial(_job_around, list(jobs.values())))
     user_of = functools.lru_cache(maxsize=None)(functools.partial(tasks.user, host))
     emulators = {thread.task.pid for thread in threads if _VCPU.fullmatch(thread.task.name)}
@@ -102,7 +105,7 @@ def _by_owner(
             yield jobs.get(pid, job) if job else Owner(names[pid], Kind.TASK, user=user), thread
 
 
-def _ordinary_users(host: Host, threads: List[Thread]) -> Dict[int, int]:
+def _ordinary_users(host: Host, threads: List[Thread], processes: List[Task]) -> Dict[int, int]:
     """From pid to uid, for the threads' processes that an ordinary user may have started and pinned.
 
     They run in user.slice, or beside root in a system service, as under cron or a batch system. Only root can set up a
@@ -111,13 +114,13 @@ def _ordinary_users(host: Host, threads: List[Thread]) -> Dict[int, int]:
     groups = {thread.task.pid: thread.cgroup for thread in threads}
     users = {pid: uid for pid, uid in ((pid, tasks.user(host, pid)) for pid in groups) if uid}
     units = {pid: unit_of(groups[pid]) for pid in users if cgroups.top_of(groups[pid]) == "system.slice"}
-    shared = _units_of_root(host) if units else set()
+    shared = _units_of_root(host, processes) if units else set()
     logins = {pid for pid in users if cgroups.top_of(groups[pid]) == "user.slice"}
     return {pid: uid for pid, uid in users.items() if pid in logins or units.get(pid) in shared}
 
 
-def _units_of_root(host: Host) -> Set[str]:
-    pids = (task.pid for task in tasks.processes(host) if not task.is_kernel and tasks.user(host, task.pid) == 0)
+def _units_of_root(host: Host, processes: List[Task]) -> Set[str]:
+    pids = (task.pid for task in processes if not task.is_kernel and tasks.user(host, task.pid) == 0)
     return {unit_of(tasks.cgroup(host, pid, pid)) for pid in pids}
 
 

@@ -42,10 +42,8 @@ def decide(host: Host, plan: Plan, path: Optional[str] = None, given: Sequence[D
     try:
         workloads = file.installed(host) if path is None else file.read(path)
         if workloads and path is None and not plan.isolated:
-            workloads, warning = (
-                [],
-                say("{} isolates no CPU here, so {} is not used.", safe(plan.profile), safe(file.PATH)),
-            )
+            workloads = []
+            warning = say("{} isolates no CPU here, so {} is not used.", safe(plan.profile), safe(file.PATH))
         found = _on_host(host, plan, workloads, earlier, given, functools.partial(placement.place, plan, workloads))
     except UserError as error:
         workloads, refusal = [placed.workload for placed in earlier], error

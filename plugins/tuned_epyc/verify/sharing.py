@@ -24,7 +24,7 @@ def outsiders(context: Context, workloads: Sequence[Placed]) -> List[Thread]:
         is_pinned = thread.mask.isdisjoint(context.plan.housekeeping)
         return (is_confined or is_pinned) and not thread.mask & held <= homes.get(thread.workload, NO_CPUS)
 
-    found = snapshot.confirmed(context.host, workloads, context.seen.threads, is_outsider)
+    found = snapshot.confirmed(context.host, workloads, context.plan.isolated, context.seen, is_outsider)
     return [thread._replace(mask=thread.mask - homes.get(thread.workload, NO_CPUS)) for thread in found]
 
 

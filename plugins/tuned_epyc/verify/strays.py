@@ -84,7 +84,7 @@ def _strays(context: Context) -> List[str]:
         spans = not thread.mask.isdisjoint(plan.isolated) and not thread.mask.isdisjoint(plan.housekeeping)
         return spans and not (exempt and exempt.match(thread.cgroup))
 
-    found = snapshot.confirmed(context.host, [], context.seen.threads, is_stray)
+    found = snapshot.confirmed(context.host, [], plan.isolated, context.seen, is_stray)
     by_process: Dict[int, List[Thread]] = {}
     for thread in sorted(found, key=lambda thread: thread.task.cpu not in plan.isolated):
         by_process.setdefault(thread.task.pid, []).append(thread)
