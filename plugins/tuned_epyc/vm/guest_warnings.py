@@ -10,6 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import DeviceKind, Topology
+from tuned_epyc.message import listed
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
@@ -24,8 +25,7 @@ _MOST_NAMES = 4
 
 
 def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(quoted, names[:_MOST_NAMES])) + more
+    return listed([quoted(name) for name in names], _MOST_NAMES)
 
 
 def _grouped(by_guest: Mapping[str, Iterable[str]]) -> Warnings:

@@ -5,6 +5,7 @@ from typing import Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, quoted
+from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm import choices
 from tuned_epyc.vm.memory import UNKNOWN_BYTES
 from tuned_epyc.vm.pool import Claim, Pool
@@ -134,5 +135,5 @@ def _hints(pool: Pool, request: Request, left: List[_Left]) -> Iterator[str]:
         yield "Memory comes only from nodes in which the guest has a core."
     if wishes.page_size and request.memory > sum(memory):
         yield "For more huge pages, raise the hugepages setting and apply the profile; 1G pages need a reboot."
-    if wishes.sev == "snp" and request.memory > sum(memory):
+    if wishes.sev == Sev.SNP and request.memory > sum(memory):
         yield "An SEV-SNP guest cannot use huge pages, so reserve fewer of them."

@@ -8,6 +8,7 @@ from tuned_epyc.machine import generations
 from tuned_epyc.message import counted, safe, say
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.profiles import EDA, HPC, KVM_HOST, LOWLATENCY
+from tuned_epyc.planning.settings import Sev, Switch
 from tuned_epyc.verify.firmware import dmi, layout, processor
 from tuned_epyc.verify.firmware.processor import on_off
 from tuned_epyc.verify.firmware.rule import Finding, Rule
@@ -88,7 +89,7 @@ def _cores(host: Host, plan: Plan) -> Iterator[Rule]:
     fix = say("Enable SMT in the firmware, and boot without nosmt.") if smt else say("Disable SMT in the firmware.")
     yield Rule("firmware.smt", expected, fix, lambda: processor.smt(host, plan, smt))
     # An explicit boost setting is the site's decision, and replaces the profile's advice.
-    fast = {"on": True, "off": False}.get(plan.settings.boost, _BOOST.get(plan.profile))
+    fast = {Switch.ON: True, Switch.OFF: False}.get(plan.settings.boost, _BOOST.get(plan.profile))
     if fast is not None:
         fix = say("Enable Core Performance Boost in the firmware.")
         if not fast:
@@ -122,7 +123,7 @@ def _protection(host: Host, plan: Plan) -> Iterator[Rule]:
     fix = say("Unless your policy requires encryption, disable TSME in the firmware and boot without mem_encrypt=on.")
     yield Rule("firmware.memory_encryption", say("TSME and SME off"), fix, lambda: processor.encryption(host))
     yield Rule("firmware.svm", say("SVM on"), say("Enable SVM Mode in the firmware."), lambda: processor.svm(host))
-    if plan.settings.sev != "off":
+    if plan.settings.sev != Sev.OFF:
         mode = safe(plan.settings.sev)
         parameter, pool, switches = _SEV[mode]
         expected = say("KVM can run {} guests", mode)
@@ -168,10 +169,10 @@ def _fabric(host: Host, plan: Plan) -> Iterator[Rule]:
 def _checklist(plan: Plan) -> Iterator[str]:
     linked = len(plan.topology.sockets) > 1
     yield from (item for item in _ITEMS[plan.profile] if linked or not item.startswith("xGMI"))
-    if plan.profile in _BOOST_ITEMS and plan.settings.boost != "off":
+    if plan.profile in _BOOST_ITEMS and plan.settings.boost != Switch.OFF:
         yield _BOOST_ITEMS[plan.profile]
     known = generations.generation(plan.topology.processor)
     if plan.profile == LOWLATENCY and known and known.name == "Rome":
         yield _ROME_ITEM
-    if plan.settings.sev != "off":
+    if plan.settings.sev != Sev.OFF:
         yield _SEV_ITEM
