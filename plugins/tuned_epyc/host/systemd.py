@@ -1,5 +1,6 @@
 """Queries and controls systemd, through systemctl."""
 
+import re
 from typing import Dict, List, Sequence
 
 from tuned_epyc.host.system import Host, output_of
@@ -20,6 +21,22 @@ def reclaim_first(workload: str) -> List[str]:
 
 def control(host: Host, *arguments: str) -> str:
     return output_of(host, "systemctl", *arguments)
+
+
+def all_instances(unit: str) -> str:
+    """NAME@*.service for an instance of that template. Any other unit is returned as it is."""
+    return re.sub(r"@.+\.service$", "@*.service", unit)
+
+
+def instances(host: Host, units: Sequence[str]) -> List[str]:
+    """The units, with each NAME@*.service replaced by its loaded instances, which include those that have failed."""
+    # Some versions of systemd take a backslash in a pattern as an escape.
+    patterns = [unit.replace("\\", "?") for unit in units if "*" in unit]
+    options = ("--all", "--full", "--plain", "--no-legend")
+    lines = control(host, "list-units", *options, "--", *patterns).splitlines() if patterns else []
+    loaded = sorted(match[0] for match in (re.search(r"\S+@\S+\.service", line) for line in lines) if match)
+    found = ([name for name in loaded if all_instances(name) == unit] if "*" in unit else [unit] for unit in units)
+    return list(dict.fromkeys(name for names in found for name in names))
 
 
 def show(host: Host, units: Sequence[str], *names: str) -> List[Properties]:

@@ -5,6 +5,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import NO_WARNINGS, Warnings
+from tuned_epyc.host import systemd
 from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry
@@ -29,6 +30,11 @@ class OtherThreads(Word):
 class NamedThread(NamedTuple):
     pattern: str
     priority: int  # The FIFO priority, or 0 to leave the thread's scheduling as the program set it.
+    count: int = 0  # type: ignore[assignment]  # The N of :xN, or 0 without one. It hides tuple.count.
+
+    @property
+    def cores(self) -> int:
+        return self.count or 1
 
 
 class Workload(NamedTuple):
@@ -41,7 +47,9 @@ class Workload(NamedTuple):
     node: Optional[int] = None
     share_l3: bool = False
     siblings: Siblings = Siblings.IDLE
-    units: Tuple[str, ...] = ()
+    units: Tuple[str, ...] = ()  # NAME@*.service stands for every instance of a template.
+    containers: Tuple[str, ...] = ()  # The exact names of podman or Docker containers.
+    users: Tuple[str, ...] = ()  # Names or uids, as they were written.
     threads: Tuple[NamedThread, ...] = ()
     other_threads: OtherThreads = OtherThreads.WORKLOAD
     irqs: Tuple[str, ...] = ()
@@ -60,12 +68,16 @@ class Workload(NamedTuple):
     @property
     def fewest_cores(self) -> int:
         """Each named thread needs a core, and the other threads need one more if they run beside them."""
-        return max(len(self.threads) + (self.other_threads == OtherThreads.WORKLOAD), 1) + self.extra_cores
+        named = sum(thread.cores for thread in self.threads)
+        return max(named + (self.other_threads == OtherThreads.WORKLOAD), 1) + self.extra_cores
 
     @property
     def demand(self) -> object:
         """Everything that decides which cores would do. While this is unchanged, the workload keeps its cores."""
         return self.cores, self.ccxs, self.near, self.node, self.share_l3, bool(self.irqs), self.hugepages
+
+    def has_unit(self, unit: str) -> bool:
+        return unit in self.units or systemd.all_instances(unit) in self.units
 
     def place_of(self, *keys: str) -> str:
         """The line of the first of these keys that is set, or else the line of the section."""
@@ -78,8 +90,9 @@ class Placed(NamedTuple):
     cores: CpuSets
     irq_core: CpuSet  # Empty without `irqs`.
     held: CpuSet  # The isolated CPUs of every CCX that it has a core in. No job or guest is put on them.
-    threads: Dict[str, int]  # From the pattern of each named thread to its CPU.
+    threads: Dict[str, int]  # From the pattern of each named thread to its first CPU.
     pages: int  # The count of huge pages that it adds to its node.
+    pools: Dict[str, List[int]] = {}  # noqa: RUF012  # From each pattern that has a count to all its CPUs.
 
     @property
     def name(self) -> str:
@@ -95,10 +108,15 @@ class Placed(NamedTuple):
         """Its whole cores, with their idle siblings and the core for its IRQs."""
         return union(self.cores) | self.irq_core
 
+    def reserved(self, pattern: str) -> List[int]:
+        """The CPUs that are kept for the threads that match, one for each core."""
+        return list(self.pools.get(pattern) or [self.threads[pattern]])
+
     @property
     def spare(self) -> CpuSet:
         """Those of its CPUs that are not on the core of a named thread."""
-        return self.cpus - union(core for core in self.cores if min(core) in self.threads.values())
+        named = {cpu for pattern in self.threads for cpu in self.reserved(pattern)}
+        return self.cpus - union(core for core in self.cores if core & named)
 
     def start_cpus(self, housekeeping: CpuSet) -> CpuSet:
         """The affinity that its processes start with."""

@@ -1,6 +1,6 @@
 """The isolated cores and the memory that are left as workloads are placed, and the ways to place one more."""
 
-from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
@@ -132,10 +132,16 @@ def same_cores(workload: Workload, zone: Zone, free: Sequence[FreeCcx], earlier:
     return Candidate(zone, cores, union(irq_cores)) if is_whole and len(cores) >= workload.fewest_cores else None
 
 
+def kept_threads(workload: Workload, earlier: Optional[Placed], cpus: CpuSet) -> Dict[str, List[int]]:
+    """For each pattern, as many of its earlier CPUs among `cpus` as it still wants."""
+    had = {pattern: earlier.reserved(pattern) for pattern in earlier.threads} if earlier else {}
+    return {t.pattern: [cpu for cpu in had.get(t.pattern, []) if cpu in cpus][: t.cores] for t in workload.threads}
+
+
 def candidates(workload: Workload, zone: Zone, free: List[FreeCcx], earlier: Optional[Placed]) -> Iterator[Candidate]:
     """The best ways to place the workload in this zone. They keep as much as they can of its earlier cores."""
     had, had_irq = (union(earlier.cores), earlier.irq_core) if earlier else (NO_CPUS, NO_CPUS)
-    named = {cpu for pattern, cpu in earlier.threads.items() if pattern in dict(workload.threads)} if earlier else set()
+    named = {cpu for cpus in kept_threads(workload, earlier, had).values() for cpu in cpus}
     free = sorted(free, key=lambda ccx: (-len(union(ccx.cores) & had), ccx.is_poor))
     for group in _narrowest_groups(workload, free, had):
         offered = [core for ccx in sorted(group, key=lambda ccx: -len(ccx.cores)) for core in ccx.cores]

@@ -1,5 +1,6 @@
 """Places workloads. A pure function of a plan, the workloads, and their earlier placement."""
 
+import itertools
 from typing import Dict, Iterator, List, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
@@ -113,13 +114,17 @@ def _best(pool: Pool, workload: Workload, earlier: Optional[Placed], to_avoid: L
 
 def _placed(pool: Pool, workload: Workload, pick: Candidate, earlier: Optional[Placed]) -> Placed:
     """Each named thread keeps its core if the workload still has that core."""
-    had = earlier.threads if earlier else {}
-    kept = {name: core for name, _ in workload.threads for core in pick.cores if had.get(name) == min(core)}
-    unused = (core for core in pick.cores if core not in kept.values())
-    threads = {name: min(kept.get(name) or next(unused)) for name, _ in workload.threads}
+    firsts = [min(core) for core in pick.cores]
+    reserved = picking.kept_threads(workload, earlier, frozenset(firsts))
+    unused = iter([cpu for cpu in firsts if not any(cpu in cpus for cpus in reserved.values())])
+    for thread in workload.threads:
+        reserved[thread.pattern] += itertools.islice(unused, thread.cores - len(reserved[thread.pattern]))
+    threads = {pattern: cpus[0] for pattern, cpus in reserved.items()}
+    pools = {thread.pattern: reserved[thread.pattern] for thread in workload.threads if thread.count}
     occupied = union(pick.cores) | pick.irq_core
     held = pool.plan.topology.whole_ccxs(occupied) & pool.plan.isolated
-    return Placed(workload, pick.zone.id, pick.cores, pick.irq_core, held, threads, pool.pages(workload, pick.zone))
+    pages = pool.pages(workload, pick.zone)
+    return Placed(workload, pick.zone.id, pick.cores, pick.irq_core, held, threads, pages, pools)
 
 
 def _warnings(plan: Plan, placed: Placed, earlier: Optional[Placed]) -> Iterator[str]:

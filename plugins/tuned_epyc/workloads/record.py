@@ -21,6 +21,7 @@ def to_json(placed: Placed) -> Dict[str, Any]:
         "name": placed.name,
         "cpus": cpulist.to_text(placed.cpus),
         "threads": placed.threads,
+        **({"pools": placed.pools} if placed.pools else {}),
         "node": placed.node,
         "cores": [cpulist.to_text(core) for core in placed.cores],
         "irq_core": cpulist.to_text(placed.irq_core),
@@ -73,6 +74,6 @@ def _placed(data: Any) -> Placed:
         pages=field(data, "hugepages", int),
     )
     has_cores = len(placed.cores) >= placed.workload.fewest_cores and all(placed.cores)
-    if not has_cores or set(threads) != set(dict(placed.workload.threads)):
+    if not has_cores or set(threads) != {thread.pattern for thread in placed.workload.threads}:
         raise ValueError(f"the cores or threads of {placed.name} are missing")
     return placed

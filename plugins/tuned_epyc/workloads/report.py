@@ -12,8 +12,9 @@ from tuned_epyc.workloads.model import OtherThreads, Placed, Placement
 
 def describe(placed: Placed) -> str:
     parts = [f"CPUs {cpulist.to_text(placed.cpus)}, node {placed.node}"]
-    for pattern, priority in placed.workload.threads:
-        parts.append(f"{pattern} on {placed.threads[pattern]}" + (f" at FIFO {priority}" if priority else ""))
+    for pattern, priority, _ in placed.workload.threads:
+        cpus = cpulist.to_text(placed.reserved(pattern))
+        parts.append(f"{pattern} on {cpus}" + (f" at FIFO {priority}" if priority else ""))
     if placed.threads or placed.workload.other_threads == OtherThreads.HOUSEKEEPING:
         parts.append(f"other threads on {cpulist.to_text(placed.start_cpus(NO_CPUS)) or 'housekeeping CPUs'}")
     parts += [f"IRQs on {min(placed.irq_core)}"] if placed.irq_core else []

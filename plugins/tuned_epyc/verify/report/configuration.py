@@ -121,7 +121,7 @@ def _valid_value(text: str, scrubber: Scrubber) -> str:
 def _workload_value(entry: Entry, scrubber: Scrubber) -> str:
     workload = file.build("any", "", [entry])
     if entry.key == "threads":
-        named = ((_thread(pattern, scrubber), priority) for pattern, priority in workload.threads)
+        named = ((_thread(pattern, scrubber), priority) for pattern, priority, _ in workload.threads)
         return " ".join(f"{pattern}:fifo{priority}" if priority else pattern for pattern, priority in named)
     if entry.key in ("units", "irqs"):
         return " ".join(map(scrubber.name, getattr(workload, entry.key)))
