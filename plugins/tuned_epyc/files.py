@@ -1,7 +1,9 @@
 """Reads the files that users name, and writes ours."""
 
 import contextlib
+import fcntl
 import os
+from typing import Iterator
 
 from tuned_epyc.errors import UserError
 from tuned_epyc.units import MIB
@@ -36,6 +38,18 @@ def replace(path: str, text: str, mode: int = 0o644) -> None:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise OSError(error.errno, error.strerror, path) from None  # The error of a full disk names no file.
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Only root may open the file, because any user who can open it could hold the lock for ever."""
+    make_folder(os.path.dirname(path))
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def make_folder(folder: str) -> None:

@@ -12,11 +12,11 @@ PLAN = RUN_FOLDER + "/plan.json"
 REFUSED = RUN_FOLDER + "/refused"  # Why the profile did not load. The unit writes this file.
 
 
-def read_plan(host: Host) -> Optional[Plan]:
+def read_plan(host: Host, path: str = PLAN) -> Optional[Plan]:
     """None when no plan is published."""
     fix = "Run `systemctl restart tuned` to publish the plan again."
     try:
-        return stored_json.load(host.read(PLAN), stored.from_json, PLAN, "plan", fix)
+        return stored_json.load(host.read(path), stored.from_json, path, "plan", fix)
     except FileNotFoundError:
         return None
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "status": "show who owns each CCX, and what is free",
     "cpus": "print the CPUs of a workload, or the housekeeping, isolated or free ones",
     "apply": "make the running machine match the published plan and the workloads file",
+    "keep": "keep workloads and containers placed; epyc-keeper.service runs this",
     "lend": "open free CCXs, or a stopped workload's, to batch work",
     "reclaim": "take back the CCXs that are lent",
     "reset": "take out all tuning, boot arguments included",

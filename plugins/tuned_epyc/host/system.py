@@ -62,6 +62,14 @@ class Host:
         except OSError:
             return None
 
+    def start_of(self, path: str, size: int) -> str:
+        """The first bytes of a file, or nothing if it cannot be read. The kernel then generates little more."""
+        try:
+            with open(self.root + path, "rb", buffering=0) as stream:
+                return stream.read(size).decode("utf-8", "replace")
+        except OSError:
+            return ""
+
     def exists(self, path: str) -> bool:
         return os.path.exists(self.root + path)
 
@@ -154,6 +162,13 @@ class Host:
     def remove_if_empty(self, folder: str) -> None:
         if not os.listdir(self.root + folder):
             os.rmdir(self.root + folder)
+
+    def affinity(self, tid: int) -> CpuSet:
+        """Much cheaper than /proc, and without the CPUs that are offline. Empty for a task that has ended."""
+        try:
+            return frozenset(os.sched_getaffinity(tid))
+        except ProcessLookupError:
+            return cpulist.NO_CPUS
 
     def set_affinity(self, tid: int, cpus: CpuSet) -> None:
         os.sched_setaffinity(tid, cpus)

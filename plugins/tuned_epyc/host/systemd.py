@@ -7,7 +7,7 @@ from tuned_epyc.host.system import Host, output_of
 
 UNIT = "epyc-tune.service"
 LINK_WATCH = "epyc-tune-link.path"
-THREADS = "epyc-threads@{}.service"  # Its instance is the whole name of a workload's service.
+KEEPER = "epyc-keeper.service"
 RECLAIM = "epyc-reclaim@{}.service"  # Its instance is the name of a workload.
 TUNED = "tuned.service"
 

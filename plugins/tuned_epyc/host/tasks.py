@@ -31,6 +31,7 @@ class Task(NamedTuple):
     priority: int  # The real-time priority, which is 0 for a normal task.
     policy: int
     parent: int
+    ticks: int  # The CPU time that it has used.
 
     @property
     def is_kernel(self) -> bool:
@@ -51,8 +52,8 @@ def parse(stat: str, pid: int, tid: int) -> Optional[Task]:
     if not bracket:
         return None
     name, field = head.partition("(")[2], tail.split()
-    numbers = map(int, (*field[36:39], field[1]))
-    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *numbers)
+    numbers, ticks = map(int, (*field[36:39], field[1])), int(field[11]) + int(field[12])
+    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *numbers, ticks)
 
 
 def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:

@@ -9,7 +9,7 @@ from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.host import scope, systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.jobs import claiming, memory
-from tuned_epyc.owners import claims, isolation, snapshot
+from tuned_epyc.owners import claims, isolation, members, snapshot
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.decision import recorded
 from tuned_epyc.workloads import record, report
@@ -21,17 +21,16 @@ def enter(host: Host, plan: Plan, name: str, dry_run: bool) -> Tuple[Placed, War
     placed = _find(host, plan, name)
     if dry_run:
         return placed, _warnings(host, plan, placed)
-    start_cpus = placed.start_cpus(plan.housekeeping - isolation.now(host) or plan.housekeeping)
+    start_cpus = placed.start_cpus(isolation.housekeeping(host, plan))
     if placed.slice and isolation.has_partitions(host, plan):
         scope.enter_slice(host, placed.slice, *systemd.reclaim_first(name))
     scope.enter(host, placed.cpus | start_cpus)
     warnings = list(_warnings(host, plan, placed))
-    warnings += ["When its threads have started, run `sudo epyc-tune apply` to pin them."] if placed.threads else []
     try:
         claiming.take(host, claims.WORKLOAD, name)
     except OSError as error:
         problem = f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
-        warnings.append(f"{problem}, so verify will not know it.")
+        warnings.append(f"{problem}, so its threads are not pinned, and verify will not know it.")
     try:
         memory.apply(memory.Policy(memory.Mode.PREFERRED, frozenset([placed.node])))
     except OSError as error:
@@ -43,8 +42,11 @@ def enter(host: Host, plan: Plan, name: str, dry_run: bool) -> Tuple[Placed, War
 def _warnings(host: Host, plan: Plan, placed: Placed) -> Warnings:
     others = {thread.task.pid for thread in snapshot.take(host, [placed]).threads} - {os.getpid()}
     running = f"{placed.name} is already running, as pid {min(others)}, so the two share its CPUs." if others else None
+    has_priorities = any(named.priority for named in placed.workload.threads)
+    refused = f"Its threads get no real-time priority, since you are not in the `users` of {placed.name}."
+    untrusted = refused if has_priorities and not members.trusts(placed.workload, os.geteuid()) else None
     balancing = report.about_balancing(plan, Placement([placed]))
-    return Warnings(isolation.first_boot_warning(host, plan), balancing, running)
+    return Warnings(isolation.first_boot_warning(host, plan), balancing, running, untrusted)
 
 
 def _find(host: Host, plan: Plan, name: str) -> Placed:

@@ -152,23 +152,28 @@ class Assignment:
             home = cpulist.to_text(self.home)
             yield Pin(task.pid, task.tid, task.started, task.name, self.placed.name, cpu, given, home, *own)
 
+    def needs_spreading(self, unbalanced: CpuSet) -> bool:
+        return len(self.home) > 1 and self.home <= unbalanced & self.placed.cpus
+
     def spreading(self, busy: List[Thread]) -> List[Move]:
-        """Evens out busy threads over the other threads' CPUs, for where the kernel does not balance them.
+        """Evens out busy threads over the other threads' CPUs.
 
         A thread that has a core to itself stays, and so does one that has narrowed its own mask.
         """
         load: Dict[int, List[Thread]] = {cpu: [] for cpu in sorted(self.home)}
-        for thread in sorted(busy, key=_age):
-            load.get(thread.cpu, []).append(thread)
+        busy = [thread for thread in busy if thread.cpu in load and thread.task.tid not in self.cpus]
+        for thread in busy:
+            load[thread.cpu].append(thread)
         cores = {cpu: core & self.home for core in self.placed.cores for cpu in core}
 
         def crowd(cpu: int) -> Tuple[int, int]:
             return len(load[cpu]), sum(len(load[each]) for each in cores[cpu])
 
         moves = []
-        for thread in sorted((t for t in busy if t.mask >= self.home and t.cpu in load), key=_age, reverse=True):
+        for thread in sorted((t for t in busy if t.mask >= self.home), key=_age, reverse=True):
             load[thread.cpu].remove(thread)
-            best = min(load, key=crowd)
+            taken = {each.cpu for each in self.others() if each.task.priority} if thread.task.priority else set()
+            best = min(sorted(load.keys() - taken), key=crowd, default=thread.cpu)
             cpu = best if crowd(best) < crowd(thread.cpu) else thread.cpu
             load[cpu].append(thread)
             moves += [Move(thread, frozenset([cpu]), scheduling_of(thread))] if cpu != thread.cpu else []

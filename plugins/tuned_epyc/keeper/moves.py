@@ -77,14 +77,14 @@ def make(host: Host, move: Move) -> None:
     now = tasks.read(host, task.pid, task.tid)
     if now is None or now.started != task.started:
         raise ProcessLookupError  # Another task may have its id by now.
-    is_rescheduled = move.scheduling != scheduling_of(move.thread)
-    if is_rescheduled and task.priority:
-        host.set_scheduler(task.tid, *NORMAL)
+    # With this flag, the children of a real-time thread start at normal priority.
+    policy |= os.SCHED_RESET_ON_FORK if priority else 0
+    if priority < task.priority:
+        host.set_scheduler(task.tid, policy, priority)
     if move.mask != move.thread.mask:
         _set_mask(host, task.tid, move.mask)
-    if is_rescheduled:
-        # With this flag the thread's children start at normal priority.
-        host.set_scheduler(task.tid, policy | (os.SCHED_RESET_ON_FORK if priority else 0), priority)
+    if priority >= task.priority and move.scheduling != scheduling_of(move.thread):
+        host.set_scheduler(task.tid, policy, priority)
 
 
 def _set_mask(host: Host, tid: int, mask: CpuSet) -> None:

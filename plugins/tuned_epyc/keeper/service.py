@@ -52,12 +52,14 @@ class Keeper:
         self._names: Dict[str, str] = {}  # Of containers, by id.
         self._members: Dict[str, Dict[int, Member]] = {}  # By workload, and then by pid.
         self._assignments: Dict[str, Assignment] = {}
-        self._failed: Set[Tuple[int, str]] = set()  # The tid and the text of each failure that has been told.
+        self._failed: Dict[int, str] = {}  # By tid: the last failure, which is told only once.
 
     def step(self) -> List[Line]:
         with files.locked(self._host.path(_LOCK)):
-            if self._confiner.notices_reset() | (self._stamps != self._read_stamps()):
+            if self._stamps != self._read_stamps():
                 self._load()
+            if self._confiner.notices_reset():
+                self._load()  # Every task is new to a fresh tracker, and so is read at once.
             self._passes += 1
             named, stamp = self._kept.containers, self._host.changed_at(claims.folder(self._host))
             if self._tracker.start_pass() or stamp != self._claims_stamp:
@@ -113,6 +115,8 @@ class Keeper:
             self._unbalanced = cgroups.unbalanced(self._host)
         # A move that has failed is tried again, since the cpuset that refused it may have changed.
         tries_again = bool(self._failed) and self._passes % tracking.TURNS == 0
+        if tries_again:
+            self._failed = {tid: text for tid, text in self._failed.items() if self._host.affinity(tid)}
         for placed in self._workloads:
             name, has_names = placed.name, bool(placed.threads)
             is_new = self._tracker.follow(name, self._members[name], before, has_names, self._is_spread(name))
@@ -141,7 +145,8 @@ class Keeper:
         inherit a pin. Only a thread that is running or waiting to run can be moved in this way."""
         lines = []
         for name in filter(self._is_spread, self._assignments):
-            for move in self._assignments[name].spreading(self._tracker.busy(name)):
+            busy = self._tracker.busy(name)
+            for move in self._assignments[name].spreading(busy) if len(busy) > 1 else ():
                 if move.thread.task.state == "R":
                     lines += self._make([move], then=move.thread.mask)
         return lines
@@ -160,15 +165,13 @@ class Keeper:
             except ProcessLookupError:
                 pass
             except OSError as error:
-                lines += self._once(thread.task.tid, f"{who}: cannot have {move.expected}: {error.strerror}")
+                failure = f"{who}: cannot have {move.expected}: {error.strerror}"
+                lines += [] if self._failed.get(thread.task.tid) == failure else [Line(failure, is_failure=True)]
+                self._failed[thread.task.tid] = failure
+            else:
+                self._failed.pop(thread.task.tid, None)
             self._tracker.read_again(thread)
         return lines
-
-    def _once(self, tid: int, failure: str) -> List[Line]:
-        is_new = (tid, failure) not in self._failed
-        if is_new:
-            self._failed = {each for each in self._failed if self._host.affinity(each[0])} | {(tid, failure)}
-        return [Line(failure, is_failure=True)] if is_new else []
 
 
 def once(host: Host) -> List[Line]:

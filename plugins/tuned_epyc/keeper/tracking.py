@@ -133,13 +133,12 @@ class Tracker:
     def busy(self, workload: str) -> List[Thread]:
         return [followed.thread for followed in self._threads[workload].values() if followed.is_busy]
 
-    def read_again(self, thread: Thread) -> Optional[Thread]:
+    def read_again(self, thread: Thread) -> None:
         """Call this after a move, so that the move does not look like somebody else's change."""
         now = moves.read(self._host, thread.task.pid, thread.task.tid, thread.cgroup)
         known = self._threads.get(thread.workload, {}).get(thread.task.tid)
         if now and known:
             known.thread = thread._replace(task=now.task, mask=now.mask)
-        return now
 
     def close(self) -> None:
         for followed in (each for threads in self._threads.values() for each in threads.values()):

@@ -34,6 +34,11 @@ class Link(NamedTuple):
     started: str
 
 
+class Joined(NamedTuple):
+    workload: str
+    user: int  # The uid that made the claim.
+
+
 class Job(NamedTuple):
     user: int  # The uid that made the claim.
     cpus: CpuSet
@@ -64,9 +69,9 @@ def jobs(host: Host) -> Dict[int, Job]:
     return found
 
 
-def workloads(host: Host) -> Dict[int, str]:
-    """The workload that each process was started as."""
-    return {pid: target for pid, _, target in _of_others(host, WORKLOAD)}
+def workloads(host: Host) -> Dict[int, Joined]:
+    """The processes that were started as a workload, by pid."""
+    return {pid: Joined(target, maker) for pid, maker, target in _of_others(host, WORKLOAD)}
 
 
 def _of_others(host: Host, prefix: str) -> Iterator[Tuple[int, int, str]]:

@@ -1,9 +1,11 @@
 """What the running kernel isolates. Until the next boot, that can differ from the plan."""
 
+from typing import List, Sequence
+from tuned_epyc.workloads.model import Placed
 from tuned_epyc import cmdline, cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError, Warnings
-from tuned_epyc.host.system import Host
+from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.message import say
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
@@ -41,6 +43,19 @@ def not_yet(host: Host, plan: Plan) -> CpuSet:
     """
     isolated = now(host) if plan.profile == profiles.LOWLATENCY and not has_partitions(host, plan) else NO_CPUS
     return (plan.isolated & host.cpus("online")) - isolated if isolated else NO_CPUS
+
+
+def ready(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Placed]:
+    """The workloads that can have their CPUs in this boot."""
+    unready = not_yet(host, plan) | plan.reserved
+    return [placed for placed in workloads if placed.occupied.isdisjoint(unready)]
+
+
+def housekeeping(host: Host, plan: Plan) -> CpuSet:
+    """The CPUs that work may be moved to: the housekeeping CPUs that the running kernel does not isolate."""
+    online = cpulist.parse(host.read(CPU_FOLDER + "/online"))  # Unlike host.cpus, this names the file if it fails.
+    usable = online - now(host) or online
+    return plan.housekeeping & usable or frozenset([min(usable)])
 
 
 def first_boot_warning(host: Host, plan: Plan) -> Warnings:

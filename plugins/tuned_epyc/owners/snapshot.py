@@ -6,18 +6,21 @@ from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
-from tuned_epyc.owners import claims
+from tuned_epyc.owners import claims, kept, members
+from tuned_epyc.owners.kept import Pin
+from tuned_epyc.owners.members import NOBODY, Member
 from tuned_epyc.owners.claims import Job
 from tuned_epyc.owners.threads import Thread, unit_of
 from tuned_epyc.workloads.model import Placed
 
-_SECOND_LOOK_SECONDS = 0.1
+_SECOND_LOOK_SECONDS = 1  # The keeper places a new thread within this time.
 
 
 class Snapshot(NamedTuple):
     processes: List[Task]  # The first thread of each process, kernel threads included.
     threads: List[Thread]  # The live user threads that belong to a workload, or may run on the CPUs that were scanned.
     jobs: Dict[int, Job]  # The claims of `run`, by pid.
+    pins: Dict[int, Pin]  # The keeper's, by tid.
 
     @property
     def is_partial(self) -> bool:
@@ -37,17 +40,23 @@ def take(host: Host, workloads: Sequence[Placed], cpus: CpuSet = NO_CPUS, but_no
     """Finds the workloads' threads, and those that `Snapshot.on` would give. Any other thread costs only one read."""
     processes = tasks.processes(host) if cpus or workloads else []
     users = [task for task in processes if not task.is_kernel]
-    members = _members(host, workloads, users)
-    scanned = [task.pid for task in users if cpus or task.pid in members]
+    pins, containers = kept.read(host)
+    own = members.find(host, workloads, containers, users, lambda pid: tasks.cgroup(host, pid, pid))
+    scanned = [task.pid for task in users if cpus or task.pid in own]
     threads = [
         thread
         for pid in scanned
-        for thread in _threads(host, pid, members.get(pid, ""), lambda mask: _is_on(mask, cpus, but_not))
+        for thread in _threads(host, pid, own.get(pid, NOBODY), lambda mask: _is_on(mask, cpus, but_not))
     ]
     # A job claims its CPUs before it moves to them. So with the claims read last, every job that was seen has one.
     jobs = claims.jobs(host)
-    parents = {task.parent for task in users if task.pid in jobs or task.pid in members}
-    return Snapshot(processes, [each for each in threads if not _only_waits(host, each, parents)], jobs)
+    parents = {task.parent for task in users if task.pid in jobs or task.pid in own}
+    return Snapshot(processes, [each for each in threads if not _only_waits(host, each, parents)], jobs, pins)
+
+
+def later(host: Host, workloads: Sequence[Placed], cpus: CpuSet = NO_CPUS) -> Snapshot:
+    host.sleep(_SECOND_LOOK_SECONDS)
+    return take(host, workloads, cpus)
 
 
 def confirmed(
@@ -60,38 +69,21 @@ def confirmed(
     suspects = {thread.task.tid for thread in first.threads if is_wrong(thread)}
     if not suspects:
         return []
-    host.sleep(_SECOND_LOOK_SECONDS)
-    return [each for each in take(host, workloads, cpus).threads if each.task.tid in suspects and is_wrong(each)]
+    return [each for each in later(host, workloads, cpus).threads if each.task.tid in suspects and is_wrong(each)]
 
 
 def _is_on(mask: CpuSet, cpus: CpuSet, but_not: CpuSet) -> bool:
     return mask.isdisjoint(but_not) and not mask.isdisjoint(cpus)
 
 
-def _threads(host: Host, pid: int, workload: str, is_wanted: Callable[[CpuSet], bool]) -> Iterator[Thread]:
+def _threads(host: Host, pid: int, member: Member, is_wanted: Callable[[CpuSet], bool]) -> Iterator[Thread]:
     cgroup = ""
     for tid in tasks.thread_ids(host, pid):
         mask = tasks.allowed(host, pid, tid)
-        task = tasks.read(host, pid, tid) if mask and (workload or is_wanted(mask)) else None
+        task = tasks.read(host, pid, tid) if mask and (member.workload or is_wanted(mask)) else None
         if mask and task and task.state not in "ZX":
             cgroup = cgroup or tasks.cgroup(host, pid, tid)
-            yield Thread(task, mask, cgroup, workload)
-
-
-def _members(host: Host, workloads: Sequence[Placed], users: List[Task]) -> Dict[int, str]:
-    """From pid to workload: the processes of its units or else what `run --workload` started, with its descendants.
-
-    Any user can start a program that way, so beside the running service it does not count, and gets none of its cores.
-    """
-    by_unit = {unit: placed.name for placed in workloads for unit in placed.workload.units}
-    units = {task.pid: unit_of(tasks.cgroup(host, task.pid, task.pid)) for task in users} if by_unit else {}
-    found = {pid: by_unit[unit] for pid, unit in units.items() if unit in by_unit}
-    stopped = {placed.name for placed in workloads} - set(found.values())
-    by_hand = {pid: name for pid, name in claims.workloads(host).items() if name in stopped} if stopped else {}
-    for task in sorted(users, key=lambda task: (int(task.started), task.pid)):  # A parent starts before its child.
-        if task.parent in by_hand:
-            by_hand.setdefault(task.pid, by_hand[task.parent])
-    return {**by_hand, **found}
+            yield Thread(task, mask, cgroup, *member)
 
 
 def _only_waits(host: Host, thread: Thread, parents: Set[int]) -> bool:

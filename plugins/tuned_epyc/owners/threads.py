@@ -11,6 +11,8 @@ from tuned_epyc.workloads.model import NamedThread, Placed
 
 # libvirt's scope holds the domain's id and name, and Proxmox's the guest's number.
 _GUEST = re.compile(r"/machine-qemu\\x2d[0-9]+\\x2d([^/]*)\.scope|^/qemu\.slice/([0-9]+)\.scope")
+# podman and Docker name a container's cgroup by its id, under either cgroup driver. conmon only monitors a container.
+_CONTAINER = re.compile(r"(?<!conmon)[-/]([0-9a-f]{64})(?:\.scope)?(?:/|$)")
 
 
 class Thread(NamedTuple):
@@ -18,6 +20,7 @@ class Thread(NamedTuple):
     mask: CpuSet
     cgroup: str
     workload: str = ""
+    is_trusted: bool = True  # It may have its workload's real-time priorities.
 
     @property
     def unit(self) -> str:
@@ -46,6 +49,12 @@ def unit_of(cgroup: str) -> str:
     """The system's own unit. A user's or a container's units lie deeper, and may have any name."""
     # systemd puts _ before a name that could be taken for one of the kernel's files.
     return next((part.lstrip("_") for part in cgroup.split("/") if part and not part.endswith(".slice")), "")
+
+
+def container_of(cgroup: str) -> str:
+    """The id of the container, or an empty string. The containers of a Kubernetes pod do not count."""
+    match = _CONTAINER.search(cgroup)
+    return match[1] if match and not cgroup.startswith("/kubepods") else ""
 
 
 def missing(placed: Placed, own: List[Thread]) -> List[str]:

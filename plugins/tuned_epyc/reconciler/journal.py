@@ -60,11 +60,5 @@ def _key(stored: Any) -> Key:
 
 @contextlib.contextmanager
 def locked(host: Host) -> Iterator[Journal]:
-    files.make_folder(host.path(RUN_FOLDER))
-    # Only root may open the file, because any user who can open it could hold the lock for ever.
-    descriptor = os.open(host.path(RUN_FOLDER + "/lock"), os.O_RDONLY | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with files.locked(host.path(RUN_FOLDER + "/lock")):
         yield Journal(host)
-    finally:
-        os.close(descriptor)

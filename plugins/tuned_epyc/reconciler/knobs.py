@@ -26,7 +26,8 @@ class Knob:
     kind = ""
     refusals: Tuple[int, ...] = ()  # The error numbers by which the kernel says that it manages this value itself.
     is_atomic = True  # False if a write takes several steps, so that reading the knob cannot show that all were done.
-    outlasts_boot = False  # True for a file of our own on disk. The journal ends with the boot, so it cannot undo one.
+    # False for what outlasts the plan, such as a file of ours on disk. It is removed by name when the profile is left.
+    is_journaled = True
 
     def __init_subclass__(cls) -> None:
         _KINDS.setdefault(cls.kind, cls)

@@ -151,7 +151,7 @@ class _Run:
             return
         if not error and knob.normalise(self.host, now) != knob.normalise(self.host, value):
             error = OSError(f"it reads back as {knob.show(now)}, and not as {knob.show(value)}")
-        if (restoring or knob.outlasts_boot) and not error:
+        if (restoring or not knob.is_journaled) and not error:
             del entries[knob.key]
         elif knob.is_atomic or not error:
             entries[knob.key] = entries[knob.key]._replace(written=now)

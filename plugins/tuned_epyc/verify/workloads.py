@@ -1,20 +1,23 @@
-"""Checks that each workload runs where it is placed."""
+"""Checks that each workload's threads are where its section puts them, and that nobody else is there."""
 
-from typing import Dict, Iterator, List, Tuple
+from typing import List, Sequence
 
-from tuned_epyc.cpulist import union
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import FAULTS, UserError
+from tuned_epyc.host import cgroups
+from tuned_epyc.keeper import differences
+from tuned_epyc.keeper.assignment import Assignment
+from tuned_epyc.keeper.differences import Difference, Kind
 from tuned_epyc.message import ErrorText, Name, safe, say, why
-from tuned_epyc.owners import loans
-from tuned_epyc.owners.threads import Thread, missing
-from tuned_epyc.reconciler.concerns import drop_ins, unit_order, workloads
+from tuned_epyc.owners import loans, snapshot
+from tuned_epyc.owners.snapshot import Snapshot
+from tuned_epyc.owners.threads import Thread
+from tuned_epyc.reconciler.concerns import unit_order, workloads
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify import sharing, strays
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, none_of, summary, unavailable
+from tuned_epyc.verify import programs, sharing, strays
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, none_of, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed, Placement
-
-Members = Dict[str, List[Thread]]
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -24,28 +27,44 @@ def checks(context: Context, pending: bool) -> List[Check]:
     late = PENDING if pending else FAILED
     if context.seen.is_partial:
         return [*found, unavailable("workloads.placement", say("each workload on its CPUs"), strays.HIDDEN)]
-    own = {each.name: context.seen.of(each) for each in placed}
-    guarded = _without_lent(context)
+    lent = _lent(context)
+    guarded = [each for each in placed if each.held.isdisjoint(lent)]  # Anyone may use the cores that are lent.
     others = sharing.outsiders(context, guarded)
-    restart, stale = _restart(context, late)
+    restart, stale = programs.restart(context, late)
+    assigned = _assignments(context, context.seen)
+    wrong = _lasting(context, assigned)
     return [
         *found,
         *restart,
-        _placement(context, own, stale, late),
-        *_missing(placed, own),
+        *programs.checks(context, lent, stale),
+        *_named(assigned, wrong),
+        _placement(context, [each for each in wrong if each.unit not in stale], late),
         sharing.intruders(context, guarded, others, late),
-        _advice(context, guarded, own, others),
+        _advice(context, guarded, assigned, others),
     ]
 
 
-def _without_lent(context: Context) -> List[Placed]:
-    """Other tasks may use the cores of a workload that is lent."""
-    placed = context.workloads.placement.workloads
+def _lent(context: Context) -> CpuSet:
     try:
-        lent = loans.in_force(context.host, context.plan, placed)
+        return loans.in_force(context.host, context.plan, context.workloads.placement.workloads)
     except UserError:
-        return placed  # The check unit.partitions reports the damaged file.
-    return [each for each in placed if each.held.isdisjoint(lent)]
+        return frozenset()  # The check unit.partitions reports the damaged file.
+
+
+def _assignments(context: Context, seen: Snapshot) -> List[Assignment]:
+    return [differences.assignment(placed, seen, context.targets, context.online) for placed in context.workloads.ready]
+
+
+def _lasting(context: Context, assigned: List[Assignment]) -> List[Difference]:
+    """Leaves out what the keeper mends within its second."""
+    unbalanced = cgroups.unbalanced(context.host)
+    first = {each[:2] for found in assigned for each in differences.of(found, unbalanced)}
+    again = _assignments(context, snapshot.later(context.host, context.workloads.ready)) if first else []
+    return [each for found in again for each in differences.of(found, unbalanced) if each[:2] in first]
+
+
+def _texts(wrong: Sequence[Difference], kind: Kind) -> List[str]:
+    return [each.text for each in wrong if each.kind == kind]
 
 
 def _file(context: Context) -> List[Check]:
@@ -59,71 +78,47 @@ def _file(context: Context) -> List[Check]:
     return [good] if placed else []
 
 
-def _placement(context: Context, own: Members, stale: List[str], late: Status) -> Check:
-    """Leaves out the units that must restart, since workloads.restart fails for them and has the fix."""
-    own = {name: [thread for thread in threads if thread.unit not in stale] for name, threads in own.items()}
+def _named(assigned: List[Assignment], wrong: List[Difference]) -> List[Check]:
+    named = [found for found in assigned if found.placed.threads]
+    expected = say("each named thread on its own CPU, at its priority")
+    fix = say("Do as each line says. `journalctl -u epyc-keeper` gives the reason for a move that failed.")
+    threads = none_of("workloads.threads", expected, _texts(wrong, Kind.NAMED), fix)
+    if not any(found.holders() for found in named):
+        threads = unavailable(threads.id, expected, say("no named thread is running"))
+    fix = say("Compare `threads` with the names that `ps -eLo pid,comm` shows.")
+    missing = none_of("workloads.missing", say("each named thread exists"), _texts(wrong, Kind.MISSING), fix)
+    is_running = any(found.holders() or found.others() for found in named)
+    return [threads, missing] if is_running else [threads] if named else []
+
+
+def _placement(context: Context, wrong: List[Difference], late: Status) -> Check:
     check_id, expected = "workloads.placement", say("each workload's threads on its CPUs")
-    placed, ready = context.workloads.placement.workloads, context.workloads.ready
-    faults: List[str] = [say("the CPUs of {} are not isolated yet", Name(w.name)) for w in placed if w not in ready]
-    faults += [line for each in ready for line in _astray(context, each, own[each.name])]
-    stopped = tuple(say("{} is not running, or must restart", Name(name)) for name in own if not own[name])
-    if not faults and len(stopped) == len(placed):
-        return unavailable(check_id, expected, summary(stopped))
+    waiting = [each for each in context.workloads.placement.workloads if each not in context.workloads.ready]
+    faults = [say("the CPUs of {} are not isolated yet", Name(each.name)) for each in waiting]
+    if not faults and not any(thread.workload for thread in context.seen.threads):
+        return unavailable(check_id, expected, say("no workload is running"))
     fix = say(
         "Restart its service. If it strays again, remove any other CPUAffinity= or AllowedCPUs= of the unit, and have "
-        "the program pin itself only within $EPYC_CPUS. A thread that a named thread starts needs a name in `threads`."
+        "the program pin itself only within $EPYC_CPUS."
     )
-    check = none_of(check_id, expected, faults, fix, late)
-    return check._replace(details=check.details + stopped)
+    return none_of(check_id, expected, [*faults, *_texts(wrong, Kind.OTHER)], fix, late)
 
 
-def _astray(context: Context, placed: Placed, threads: List[Thread]) -> Iterator[str]:
-    """The check workloads.threads covers the named threads. Any other thread may pin itself to a spare CPU."""
-    on_housekeeping = placed.workload.other_threads == "housekeeping" and not placed.slice
-    spare, home = placed.spare, placed.start_cpus(context.plan.housekeeping)
-    for thread in threads:
-        mask = thread.mask & context.online
-        if not (mask <= spare or (on_housekeeping and mask <= home) or thread.role(placed)):
-            yield say("{}: {} may use CPUs {}, and belongs on {}", Name(placed.name), thread, mask, home)
-
-
-def _missing(placed: List[Placed], own: Members) -> List[Check]:
-    running = [each for each in placed if each.threads and own[each.name]]
-    faults = [
-        say("{} has no thread named {}", Name(each.name), Name(pattern))
-        for each in running
-        for pattern in missing(each, own[each.name])
-    ]
-    fix = say("Compare `threads` with the names in `ps -eLo pid,comm`. Run `epyc-tune apply` for a late thread.")
-    return [none_of("workloads.missing", say("each named thread exists"), faults, fix)] if running else []
-
-
-def _restart(context: Context, late: Status) -> Tuple[List[Check], List[str]]:
-    """Also returns the units that must restart."""
-    names, expected = context.workloads.placement.units, say("each service started with its present drop-in")
-    try:
-        stale = drop_ins.must_restart(context.host, names)
-    except FAULTS as error:
-        return [unavailable("workloads.restart", expected, why(error))], []
-    fix = say("When it suits you, run `{}`.", drop_ins.restart_command(stale))
-    faults = [say("{} started before its drop-in changed", Name(name)) for name in stale]
-    return [none_of("workloads.restart", expected, faults, fix, late)] if names else [], stale
-
-
-def _advice(context: Context, guarded: List[Placed], own: Members, others: List[Thread]) -> Check:
+def _advice(context: Context, guarded: List[Placed], assigned: List[Assignment], others: List[Thread]) -> Check:
     placement = Placement(guarded)
     lines = list(workloads.irq_advice(context))
     try:
         lines += unit_order.unordered(context.host, placement.units).values()
     except FAULTS as error:
         lines.append(why(error))
-    for placed in guarded:
-        for named in placed.workload.threads:
-            count = sum(thread.role(placed) == named for thread in own[placed.name])
-            if count > 1:
-                lines.append(
-                    say("{} threads of {} match {}, and share one core", count, Name(placed.name), Name(named.pattern))
-                )
+    for found in assigned:
+        for named in found.placed.workload.threads:
+            cpus = [found.cpus[thread.task.tid] for thread in found.holders() if thread.role(found.placed) == named]
+            subject = say("{} threads of {} match {}", len(cpus), Name(found.placed.name), Name(named.pattern))
+            if any(list(found.cpus.values()).count(cpu) > 1 for cpu in set(cpus)):
+                lines.append(say("{}, and too few cores are left for one each", subject))
+            elif 0 < len(cpus) < named.count:
+                lines.append(say("{}, which has {} cores", subject, named.count))
     empty = placement.held - union(placed.occupied for placed in guarded)
     beside = {t.task.pid: t for t in others if t.mask & empty and t.mask.isdisjoint(context.plan.housekeeping)}
     lines += [say("{} is pinned to the empty rest of a workload's CCX", thread) for thread in beside.values()]

@@ -16,7 +16,7 @@ from tuned_epyc.reconciler.concerns import (
     irqs,
     kthreads,
     limits,
-    named_threads,
+    keeper,
     nic_queues,
     partitions,
     priorities,
@@ -52,7 +52,6 @@ QUEUES = Concern(nic_queues, ["nic-queues"])
 # Each of these is enforced before the next concern is read. irqbalance keeps moving IRQs until it is banned.
 # Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
-NAMED_THREADS = Concern(named_threads, ["named-affinity", "named-priority"])
 KTHREADS = Concern(kthreads, ["thread-affinity"])
 PARTITIONS = Concern(partitions, ["batch-cpus", "partition"])
 REST = [
@@ -69,14 +68,12 @@ REST = [
     Concern(services, ["unit"]),
     Concern(drop_ins, ["drop-in"]),
     Concern(throttling, ["file"]),  # With RT_GROUP_SCHED, a cgroup may refuse a real-time priority until this is done.
-    NAMED_THREADS,  # A thread can have its CPU only once the cpusets allow it.
+    Concern(keeper, ["keeper"]),
 ]
 
 
 def context(host: Host, plan: Plan, journal: Journal, decision: Optional[Decision] = None) -> Context:
-    online = cpulist.parse(host.read(CPU_FOLDER + "/online"))  # Unlike host.cpus, this names the file if it fails.
-    usable = online - isolation.now(host) or online
-    targets = plan.housekeeping & usable or frozenset([min(usable)])
+    online, targets = host.cpus("online"), isolation.housekeeping(host, plan)
     active = interrupts.active(host) if plan.isolated else []
     managed = frozenset(journal.kernel_managed)
     decision = decision or decide(host, plan)

@@ -31,7 +31,7 @@ class DropInKnob(Knob):
 
     kind = "drop-in"
     is_atomic = False
-    outlasts_boot = True
+    is_journaled = False
 
     def read(self, host: Host) -> Optional[str]:
         return host.read_if_present(_PATH.format(self)) or ""

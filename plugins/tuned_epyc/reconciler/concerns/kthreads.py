@@ -34,7 +34,11 @@ class ThreadKnob(Knob):
 
     def task(self, host: Host) -> Optional[Task]:
         task = tasks.read(host, self.pid, self.pid)
-        return task if task and task.started == self.arguments[1] else None
+        return task if task and task.started == self.arguments[1] and not self.is_gone(host) else None
+
+    def is_gone(self, host: Host) -> bool:
+        """Whether the thread is no longer the journal's to restore."""
+        return False
 
     def check_alive(self, host: Host) -> None:
         """The thread may have ended since it was read, and a user's task may now have its pid."""

@@ -15,7 +15,7 @@ class RecordKnob(Knob):
     """The value is the record's text, or empty if there is no record."""
 
     kind = "workloads"
-    outlasts_boot = True
+    is_journaled = False
 
     def __str__(self) -> str:
         return say("workloads")
