@@ -1,6 +1,8 @@
 """As much of systemctl as the unit uses, over a fake tree."""
 
 import os
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tuned_epyc.process import Result
@@ -26,8 +28,13 @@ class FakeSystemd:
 
     def __call__(self, *arguments):
         verb, *names = [word for word in arguments if not word.startswith("-")]
+        if verb == "show" and any("@." in name or "*" in name for name in names):
+            return Result(1, "", "Unit name is neither a valid invocation ID nor unit name.")
         if verb == "show":
             return Result(0, "\n\n".join(map(self._show, names)) + "\n", "")
+        if verb == "list-units":
+            found = [name for name in self.units if "@." not in name and any(fnmatchcase(name, p) for p in names)]
+            return Result(0, "".join(f"{name} loaded {self.units[name]['ActiveState']} - -\n" for name in found), "")
         if verb == "is-active":
             return Result(0, self.units.get(names[0], {}).get("ActiveState", "inactive"), "")
         for each in [[name] for name in names] if verb in ("mask", "unmask", "stop") else [names]:
@@ -41,7 +48,8 @@ class FakeSystemd:
         return os.path.islink(self.host.path(RUNTIME + name))
 
     def _show(self, name):
-        unit = {"Id": name, "LoadState": "loaded", **self.units.get(name, {"LoadState": "not-found"})}
+        unknown = self.units.get(re.sub(r"@.*\.", "@.", name), {"LoadState": "not-found"})  # Its template, if any.
+        unit = {"Id": name, "LoadState": "loaded", **self.units.get(name, unknown)}
         if name in self.seen_masked:  # systemd forgets a masked unit's own links.
             kept = {key: unit[key] for key in ("Id", "ActiveState", "RequiredBy", "WantedBy") if key in unit}
             unit = {**kept, "LoadState": "masked"}

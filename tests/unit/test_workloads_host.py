@@ -73,7 +73,7 @@ def test_without_a_file_there_is_no_new_check_or_file(host):
 
 def test_the_drop_in_and_the_named_threads(running):
     assert drop_in(running).splitlines()[1:] == [
-        *("[Unit]", "After=epyc-tune.service", "Wants=epyc-threads@%n.service"),
+        *("[Unit]", "After=epyc-tune.service"),
         *("[Service]", "LimitMEMLOCK=infinity", "LimitRTPRIO=99", "CPUAffinity=", "CPUAffinity=0-7"),
         *("NUMAPolicy=preferred", "NUMAMask=", "NUMAMask=0"),
         *("Environment=EPYC_WORKLOAD=feed", "Environment=EPYC_CPUS=8,10", "Environment=EPYC_HOUSEKEEPING=0-7"),

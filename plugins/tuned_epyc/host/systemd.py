@@ -28,6 +28,11 @@ def all_instances(unit: str) -> str:
     return re.sub(r"@.+\.service$", "@*.service", unit)
 
 
+def sample(unit: str) -> str:
+    """systemctl shows no template, so this makes up an instance of NAME@*.service. Any other unit stands for itself."""
+    return unit.replace("@*.", "@epyc-tune.")
+
+
 def instances(host: Host, units: Sequence[str]) -> List[str]:
     """The units, with each NAME@*.service replaced by its loaded instances, which include those that have failed."""
     # Some versions of systemd take a backslash in a pattern as an escape.

@@ -93,7 +93,7 @@ def _of_stopped(host: Host, lenders: List[Placed], workloads: List[Placed]) -> C
     # The file must exist before the units are looked at. A unit that starts later then waits for epyc-reclaim@.
     _save(host, loans.read(host))
     for placed in lenders:
-        shown = systemd.show(host, placed.workload.units, "ActiveState", "Job")
+        shown = systemd.show(host, systemd.instances(host, placed.workload.units), "ActiveState", "Job")
         running = [unit["Id"] for unit in shown if systemd.is_running(unit)]
         if running or cgroups.is_populated(host, placed.slice):
             fix = f"Stop {' and '.join(running) or 'the programs in ' + placed.slice} first."

@@ -4,13 +4,12 @@ import hashlib
 import os
 import re
 import shlex
-from typing import Dict, List, Optional, Sequence
+from typing import Iterator, List, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import Warnings
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.host.systemd import Properties
 from tuned_epyc.message import Name, safe, say
 from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
@@ -20,37 +19,39 @@ from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed
 
 _PATH = "/etc/systemd/system/{}.d/zz-tuned-epyc-workload.conf"
-# A service keeps the settings that it started with. If it is running when its drop-in changes, this last line names
+# A service keeps the settings that it started with. If it is running when its drop-in changes, a line at the end names
 # that run and the settings, so that every later run of ours can tell whether it must restart.
 _STARTED_WITH = "\n# The run {} started with the settings {}."
 _MARK = re.compile(_STARTED_WITH.format(r"(\w+)", r"(\w+)"))
 
 
 class DropInKnob(Knob):
-    """The argument is the unit. The value is the drop-in's text, or empty if there is no drop-in."""
+    """The argument is the unit, or NAME@*.service. The value is the drop-in's text, or empty without a drop-in."""
 
     kind = "drop-in"
     is_atomic = False
     is_journaled = False
 
     def read(self, host: Host) -> Optional[str]:
-        return host.read_if_present(_PATH.format(self)) or ""
+        return host.read_if_present(_path(self.arguments[0])) or ""
 
     @staticmethod
     def prepare(host: Host, wants: Sequence[Want]) -> None:
         """Writes all the files before one reload, which is slow."""
         for want in wants:
-            _save(host, _PATH.format(want.knob), want.values[0])
+            _save(host, _path(want.knob.arguments[0]), want.values[0])
         systemd.control(host, "daemon-reload")
 
     def write(self, host: Host, value: str) -> None:
-        path = _PATH.format(self)
+        path = _path(self.arguments[0])
         _save(host, path, value)
         if host.exists("/run/systemd/system"):  # In a chroot, as when an image is built, there is nothing to reload.
-            unit = systemd.show(host, self.arguments, "LoadState", "NeedDaemonReload", "DropInPaths")[0]
-            is_loaded = os.path.basename(path) in unit["DropInPaths"]
-            if unit["LoadState"] == "loaded" and (unit["NeedDaemonReload"] == "yes" or is_loaded != bool(value)):
-                systemd.control(host, "daemon-reload")
+            names = dict.fromkeys([systemd.sample(self.arguments[0]), *systemd.instances(host, self.arguments)])
+            for unit in systemd.show(host, list(names), "LoadState", "NeedDaemonReload", "DropInPaths"):
+                is_loaded = os.path.basename(path) in unit["DropInPaths"]
+                if unit["LoadState"] == "loaded" and (unit["NeedDaemonReload"] == "yes" or is_loaded != bool(value)):
+                    systemd.control(host, "daemon-reload")
+                    return
 
     def show(self, value: str) -> str:
         name, cpus = re.search(r"EPYC_WORKLOAD=(\S+)", value), re.search(r"CPUAffinity=(\S+)", value)
@@ -68,44 +69,54 @@ def _save(host: Host, path: str, text: str) -> None:
 
 
 def installed(host: Host) -> List[str]:
-    """The units that have a drop-in of ours."""
-    return [os.path.basename(os.path.dirname(path))[: -len(".d")] for path in host.glob(_PATH.format("*.service"))]
+    """The units that have a drop-in of ours. A template is given as NAME@*.service."""
+    folders = (os.path.basename(os.path.dirname(path)) for path in host.glob(_PATH.format("*.service")))
+    return [folder[: -len(".d")].replace("@.service", "@*.service") for folder in folders]
 
 
 def state(context: Context) -> List[Statement]:
     host, workloads = context.host, context.workloads
     owners = {unit: placed for placed in workloads.placement.workloads for unit in placed.workload.units}
-    units = _show(host, list(dict.fromkeys([*owners, *installed(host)])))
-    if not units:
+    names = list(dict.fromkeys([*owners, *installed(host)]))
+    if not names:
         return []
-    unordered, wants, stale = unit_order.unordered(host, list(owners)), [], []
-    for name, unit in units.items():
-        # An alias gets no drop-in. systemd would apply it to the real unit, which may be one of the system's own.
-        placed = owners.get(name) if unit["Id"] == name else None
-        if placed is None and not host.exists(_PATH.format(name)):
-            continue
-        knob, text = DropInKnob(name), _text(context, placed, name not in unordered) if placed else ""
-        actual = knob.read(host) or ""
-        started_with = _started_with(unit, actual)
-        is_stale = started_with not in (None, _digest(text))
-        mark = _STARTED_WITH.format(unit["InvocationID"], started_with) if text and is_stale else ""
-        wants.append(Want(knob, actual, bool(text) and _MARK.sub("", actual) == text, [text + mark]))
-        stale += [name] if is_stale and (placed is None or placed in workloads.ready) else []
+    # An alias gets no drop-in. systemd would apply it to the real unit, which may be one of the system's own.
+    shown = zip(owners, systemd.show(host, list(map(systemd.sample, owners))))
+    real = {name: owners[name] for name, unit in shown if unit["Id"] == systemd.sample(name)}
+    unordered, stale = unit_order.unordered(host, list(owners)), []
+    texts = {name: _text(context, placed, name not in unordered) for name, placed in real.items()}
+    names, marks = [name for name in names if name in real or host.exists(_path(name))], dict.fromkeys(texts, "")
+    for name, run, started_with in _runs(host, names):
+        source = name if name in texts else systemd.all_instances(name)
+        if started_with != _digest(texts.get(source, "")):
+            marks[source] = marks.get(source, "") + _STARTED_WITH.format(run, started_with)
+            stale += [name] if source not in real or real[source] in workloads.ready else []
+    wants = [_want(host, name, texts.get(name, ""), marks.get(name, "")) for name in names]
     warnings = Warnings(unordered.values(), say("to finish, run: {}", restart_command(stale)) if stale else None)
     return [Statement("workloads.units", say("each workload's units have their drop-in"), wants, warnings=warnings)]
 
 
+def _want(host: Host, name: str, text: str, marks: str) -> Want:
+    actual = DropInKnob(name).read(host) or ""
+    return Want(DropInKnob(name), actual, bool(text) and _MARK.sub("", actual) == text, [text and text + marks])
+
+
 def must_restart(host: Host, names: List[str]) -> List[str]:
-    found = ((name, unit, DropInKnob(name).read(host) or "") for name, unit in _show(host, names).items())
-    return [name for name, unit, text in found if _started_with(unit, text) not in (None, _digest(text))]
+    """For NAME@*.service, the result names the instances."""
+    return [name for name, _, started_with in _runs(host, names) if started_with != _digest(_in_force(host, name))]
 
 
 def restart_command(names: Sequence[str]) -> str:
     return say("systemctl restart ") + say(" ").join(Name(shlex.quote(name)) for name in names)
 
 
-def _show(host: Host, names: List[str]) -> Dict[str, Properties]:
-    return dict(zip(names, systemd.show(host, names, "ActiveState", "InvocationID")))
+def _path(unit: str) -> str:
+    return _PATH.format(unit.replace("@*.", "@."))
+
+
+def _in_force(host: Host, unit: str) -> str:
+    """An instance's own drop-in hides that of its template, since the two files have the same name."""
+    return DropInKnob(unit).read(host) or DropInKnob(systemd.all_instances(unit)).read(host) or ""
 
 
 def _digest(text: str) -> str:
@@ -113,18 +124,18 @@ def _digest(text: str) -> str:
     return hashlib.sha256(_MARK.sub("", text).partition("[Service]")[2].encode()).hexdigest()[:8]
 
 
-def _started_with(unit: Properties, drop_in: str) -> Optional[str]:
-    """The digest of the settings that the unit's present run started with, or None if it is not running."""
-    if unit["ActiveState"] not in ("active", "activating", "reloading") or not unit["InvocationID"]:
-        return None
-    mark = _MARK.search(drop_in)
-    return mark.group(2) if mark and mark.group(1) == unit["InvocationID"] else _digest(drop_in)
+def _runs(host: Host, units: List[str]) -> Iterator[Tuple[str, str, str]]:
+    """The name of each unit that is running, the id of its run, and the digest of the settings that it started with."""
+    names = systemd.instances(host, units)
+    for name, unit in zip(names, systemd.show(host, names, "ActiveState", "InvocationID")):
+        if unit["ActiveState"] in ("active", "activating", "reloading") and unit["InvocationID"]:
+            text, run = _in_force(host, name), unit["InvocationID"]
+            yield name, run, dict(_MARK.findall(text)).get(run) or _digest(text)
 
 
 def _text(context: Context, placed: Placed, is_ordered: bool) -> str:
     lines = [f"# epyc-tune writes this file from {file.PATH}. Make changes there.", "[Unit]"]
     lines += [f"After={systemd.UNIT}"] if is_ordered else []
-    lines += [f"Wants={systemd.THREADS.format('%n')}"] if placed.threads else []
     in_partition = isolation.has_partitions(context.host, context.plan)
     lines += systemd.reclaim_first(placed.name) if in_partition else []
     lines += ["[Service]", "LimitMEMLOCK=infinity", "LimitRTPRIO=99"]

@@ -14,15 +14,15 @@ def unordered(host: Host, names: List[str]) -> Dict[str, str]:
     boot. A unit that is not installed yet could turn out to be such a unit.
     """
     found: Dict[str, str] = {}
-    later = _later_units(host, names)
-    for name, unit in zip(map(Name, names), systemd.show(host, names, "LoadState")):
+    members = {name: list(dict.fromkeys([systemd.sample(name), *systemd.instances(host, [name])])) for name in names}
+    later = _later_units(host, [member for each in members.values() for member in each])
+    for name, unit in zip(map(Name, names), systemd.show(host, list(map(systemd.sample, names)), "LoadState")):
         if unit["LoadState"] != "loaded":
             found[name] = say("{} is not installed, or is masked; run `epyc-tune apply` when it is there", name)
-        elif unit["Id"] != name:
-            found[name] = say(
-                "{} is only an alias, so it gets no placement; name {} in `units`", name, Name(unit["Id"])
-            )
-        elif not _reached(later, name).isdisjoint([systemd.UNIT, systemd.TUNED]):
+        elif unit["Id"] != systemd.sample(name):
+            real = Name(systemd.all_instances(unit["Id"]) if "*" in name else unit["Id"])
+            found[name] = say("{} is only an alias, so it gets no placement; name {} in `units`", name, real)
+        elif not _reached(later, members[name]).isdisjoint([systemd.UNIT, systemd.TUNED]):
             found[name] = say("{} starts before TuneD, so at a boot it cannot wait for its huge pages and IRQs", name)
     return found
 
@@ -38,9 +38,9 @@ def _later_units(host: Host, names: List[str]) -> Dict[str, List[str]]:
     return later
 
 
-def _reached(later: Dict[str, List[str]], name: str) -> Set[str]:
+def _reached(later: Dict[str, List[str]], names: List[str]) -> Set[str]:
     seen: Set[str] = set()
-    todo = [name]
+    todo = list(names)
     while todo:
         new = set(later[todo.pop()]) - seen
         seen |= new
