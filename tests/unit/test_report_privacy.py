@@ -217,6 +217,19 @@ def test_workloads_get_one_placeholder_in_every_member_and_still_place(host, mem
     assert json.loads(done.stdout)["workloads"] == json.loads(found["workloads.json"])["workloads"]
 
 
+def test_pools_templates_containers_users_and_anchors_are_hidden_and_still_place(host, members, tmp_path):
+    text = "[initech]\nunits = globex@*\nthreads = hooli-*:x2:fifo5 acme#0\ncontainers = umbrella\nusers = milton\n"
+    host.put(file.PATH, text + "[wonka]\nnear = initech")
+    give_log(host, *life_cycle.apply(host).changes)
+    found = members()
+    assert leaks(found, "initech", "globex", "hooli", "acme", "umbrella", "milton", "wonka") == []
+    first, second = record.parse(found["workloads.json"])
+    assert (list(first.pools.values()), second.workload.near) == ([[8, 10]], first.name)
+    copy = file.parse(found["epyc-workloads.conf"], "")[0]
+    assert copy._replace(place="", entries=()) == first.workload._replace(place="", entries=())
+    assert (len(copy.containers), len(copy.users), copy.units[0][-10:]) == (1, 1, "@*.service")
+
+
 @pytest.mark.parametrize("line", [f"key = {PIN}", f"cores = {PHRASE}", "near = hunter2", f"[{PHRASE}]", "[hunter2"])
 def test_a_refused_workloads_file(host, members, line):
     host.put(file.PATH, f"[globex]\n{line}")

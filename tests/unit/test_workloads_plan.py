@@ -149,6 +149,21 @@ def test_random_edits_give_no_overlap_whole_cores_and_no_move(topology, seed):
         ("[a]\nunits = ../x", 2, "not the name of a service"),
         ("[a]\nunits = x%n", 2, "not the name of a service"),
         ("[a]\nunits = x@.service", 2, "x@1.service"),
+        ("[a]\nunits = x@", 2, "x@*.service"),
+        ("[a]\nunits = x*", 2, "gateway@*.service"),
+        ("[a]\nunits = x@a*.service", 2, "gateway@*.service"),
+        ("[a]\nunits = x@{1,2}", 2, "gateway@*.service"),
+        ("[a]\nunits = x@*.socket", 2, "not the name of a service"),
+        ("[a]\nunits = getty@*", 2, "part of the system"),
+        ("[a]\nunits = epyc-keeper", 2, "part of the system"),
+        ("[a]\nunits = x@1\n[b]\nunits = x@*", 2, "already in b"),
+        ("[a]\ncontainers = db\n[b]\ncontainers = db", 4, "already on line 2"),
+        ("[a]\ncontainers = db-*", 2, "whole names"),
+        ("[a]\nusers = @traders", 2, "Groups"),
+        ("[a]\nthreads = w*:x4\ncores = 3", 3, "cores = 4"),
+        ("[a]\nnear = a", 2, "near itself"),
+        ("[a]\nnear = b\n[b]\nnear = a", 2, "in a circle"),
+        ("[feed]\n[b]\nnear = fed", 3, "Did you mean 'feed'?"),
         ("[a]\nunits = sshd", 2, "part of the system"),
         ("[a]\nunits = irqbalance", 2, "part of the system"),
         ("[a]\nunits = x\n[b]\nunits = x.service", 4, "already on line 2"),
@@ -265,3 +280,23 @@ def test_a_record_of_version_1_opens_whole_and_holds_its_placement():
         "settings": {"hugepages": "8M", "irqs": "eth*", "threads": "rx:fifo50 tx", "units": "feed"}}]}"""
     kept = placement.salvage(plan_for(M32), record.parse(stored))
     assert (json.loads(record.to_text(kept.workloads)), kept.warnings) == (json.loads(stored), ())
+
+
+def _of_release_1_5(name, **chosen):
+    """The text of a record that 1.5.0 wrote, and the plan that it was made for."""
+    nic = NIC._replace(cpus=cpulist.parse("32-63"))
+    topology = machine(sockets=2, numbering="adjacent")._replace(devices=(nic,))
+    return Path(ROOT, "tests/unit/data", name).read_text().strip(), plan_for(topology, **chosen)
+
+
+def test_a_file_of_release_1_5_places_as_before_with_and_without_its_record():
+    stored, plan = _of_release_1_5("workloads-1.5.0.json")
+    workloads = file.read(str(Path(ROOT, "tests/unit/data/workloads-1.5.0.conf")))
+    for earlier in ([], record.parse(stored)):
+        assert record.to_text(placement.place(plan, workloads, earlier).workloads) == stored
+
+
+def test_a_record_of_release_1_5_keeps_patterns_that_are_now_refused_or_are_pools():
+    stored, plan = _of_release_1_5("workloads-odd-1.5.0.json", isolation="dynamic")
+    kept = placement.salvage(plan, record.parse(stored)).workloads
+    assert (record.to_text(kept), kept[0].workload.threads[0]) == (stored, ("pool:x4", 5, 0))

@@ -48,11 +48,11 @@ def _edited(rng, sections, topology, step):
     return None if action == "shuffle" else name, dict(rng.sample(sorted(sections.items()), len(sections)))
 
 
-def _text(sections):
+def text_of(sections):
     return "".join(f"[{name}]\n" + "".join(f"{k} = {v}\n" for k, v in keys.items()) for name, keys in sections.items())
 
 
-def _assert_sound(plan, found):
+def assert_sound(plan, found):
     topology = plan.topology
     for placed in found.workloads:
         workload, ccxs = placed.workload, [ccx for ccx in topology.ccxs if ccx & placed.occupied]
@@ -61,7 +61,8 @@ def _assert_sound(plan, found):
         assert bool(placed.irq_core) == bool(workload.irqs) and placed.irq_core not in placed.cores
         assert len(placed.cores) == workload.cores or len(topology.ccxs_in(placed.cpus)) == workload.ccxs
         assert placed.occupied <= next(zone.cpus for zone in zones_of(topology) if zone.id == placed.node)
-        assert not workload.near or placed.occupied <= topology.device(workload.near).cpus
+        is_near_device = workload.near and workload.near not in [other.name for other in found.workloads]
+        assert not is_near_device or placed.occupied <= topology.device(workload.near).cpus
         assert workload.node is None or [node.id for node in topology.nodes_of(placed.occupied)] == [workload.node]
         assert len(topology.cores_in(frozenset(placed.threads.values()) & placed.cpus)) == len(workload.threads)
         for other in (other for other in found.workloads if other is not placed):
@@ -75,14 +76,14 @@ def check_random_edits(plan, seed, steps):
     for step in range(steps):
         touched, edited = _edited(rng, sections, plan.topology, step)
         try:
-            after = place(plan, _text(edited), before)
+            after = place(plan, text_of(edited), before)
         except UserError as error:
             assert touched in edited and "w.conf, line " in error.problem and touched in error.problem
             assert not before or placement.salvage(plan, before.workloads).workloads == before.workloads
             continue
-        _assert_sound(plan, after)
+        assert_sound(plan, after)
         old, new = ({p.name: record.to_json(p) for p in (each.workloads if each else [])} for each in (before, after))
         assert {n: old[n] for n in old if n != touched} == {n: new[n] for n in new if n != touched}
-        assert record.to_text(place(plan, _text(edited), after).workloads) == record.to_text(after.workloads)
+        assert record.to_text(place(plan, text_of(edited), after).workloads) == record.to_text(after.workloads)
         sections, before, taken = edited, after, taken + (touched in edited)
     return taken

@@ -38,8 +38,7 @@ def run(args: argparse.Namespace) -> int:
         placement, refusal, _ = ownership.decision(args, plan, ownership.existing(args, plan.topology))
         if refusal:
             raise refusal
-    reasons = (*plan.reasons, *report.about_balancing(plan, placement))
-    plan = plan._replace(reasons=reasons, warnings=Warnings(plan.warnings, placement.warnings))
+    plan = plan._replace(warnings=Warnings(plan.warnings, placement.warnings))
     owned = report.groups(placement)
     if args.format == "json":
         options.print_json({**stored.to_json(plan), "workloads": [record.to_json(w) for w in placement.workloads]})

@@ -11,6 +11,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.message import as_names, say
 
 _PCI = "/sys/bus/pci/devices"
+_LONGEST_PATTERN = 256  # A longer pattern is a mistake, and fnmatch can take minutes to compile it.
 
 
 class Irq(NamedTuple):
@@ -29,7 +30,7 @@ class Irq(NamedTuple):
 
 def _fits(name: str, pattern: str) -> bool:
     try:
-        return fnmatch.fnmatchcase(name, pattern)
+        return len(pattern) <= _LONGEST_PATTERN and fnmatch.fnmatchcase(name, pattern)
     except re.error:  # Before Python 3.10, a backward range in irq_keep, such as [8-15], raises this.
         return False
 

@@ -12,8 +12,8 @@ from tuned_epyc.jobs import claiming, memory
 from tuned_epyc.owners import claims, isolation, members, snapshot
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.decision import recorded
-from tuned_epyc.workloads import record, report
-from tuned_epyc.workloads.model import Placed, Placement
+from tuned_epyc.workloads import record
+from tuned_epyc.workloads.model import Placed
 
 
 def enter(host: Host, plan: Plan, name: str, dry_run: bool) -> Tuple[Placed, Warnings]:
@@ -45,8 +45,7 @@ def _warnings(host: Host, plan: Plan, placed: Placed) -> Warnings:
     has_priorities = any(named.priority for named in placed.workload.threads)
     refused = f"Its threads get no real-time priority, since you are not in the `users` of {placed.name}."
     untrusted = refused if has_priorities and not members.trusts(placed.workload, os.geteuid()) else None
-    balancing = report.about_balancing(plan, Placement([placed]))
-    return Warnings(isolation.first_boot_warning(host, plan), balancing, running, untrusted)
+    return Warnings(isolation.first_boot_warning(host, plan), running, untrusted)
 
 
 def _find(host: Host, plan: Plan, name: str) -> Placed:

@@ -6,10 +6,10 @@ from typing import Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, to_text, union
-from tuned_epyc.errors import UserError, Warnings
+from tuned_epyc.errors import UserError, Warnings, one_line
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.planning import boot_args, hugepages, kernel_args, split, values
+from tuned_epyc.planning import boot_args, hugepages, kernel_args, patterns, split, values
 from tuned_epyc.planning.hugepages import Reservation
 from tuned_epyc.planning.settings import CPU_KEYS, Entry, Isolation, Settings, build, read_entry, spelled_out
 from tuned_epyc.planning.warnings import about_plan
@@ -57,7 +57,9 @@ def from_entries(topology: Topology, profile: str, written: Sequence[Entry]) -> 
         except UserError as error:
             raise _with_working_line(topology, profile, entry, error) from None
     plan = make(topology, profile, build(profile, entries), entries)
-    return plan._replace(warnings=Warnings(plan.warnings, _about_empty_list(plan, entries)))
+    return plan._replace(
+        warnings=Warnings(plan.warnings, _about_empty_list(plan, entries), _about_irq_keep(plan, entries))
+    )
 
 
 def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
@@ -68,6 +70,15 @@ def _about_empty_list(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
         if entry.key == "isolated_cores" and not entry.text:
             result = f"CPUs {to_text(plan.isolated)} are" if plan.isolated else "nothing is"
             yield f"{entry.place}: isolated_cores is empty, so by default {result} isolated. Name CPUs, or take it out."
+
+
+def _about_irq_keep(plan: Plan, entries: Sequence[Entry]) -> Iterator[str]:
+    """Earlier releases accepted these patterns, and a refusal could leave a host untuned at its next boot."""
+    for entry in (entry for entry in entries if entry.key == "irq_keep" and entry.text):
+        try:
+            patterns.check_irqs(plan.settings.irq_keep, entry.is_cut)
+        except UserError as error:
+            yield f"{entry.place}: irq_keep: {one_line(error)}"
 
 
 def make(topology: Topology, profile: str, settings: Settings, entries: Sequence[Entry] = ()) -> Plan:

@@ -71,6 +71,7 @@ class Entry(NamedTuple):
     key: str
     text: str  # Empty for the default.
     place: str  # For messages: a file and line, or an option.
+    is_cut: bool = False  # A # in the middle of a word has ended the text.
 
 
 CPU_KEYS = ("isolated_cores", "housekeeping", "ccx_map")

@@ -13,6 +13,8 @@ LIMIT_MB = 1
 
 # Turns curly quotes and dashes into ASCII. A CPU list copied from a vendor's PDF often has them.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
+# A # is no part of a name if it starts a word, ends a word, or follows a quote, a priority or a count.
+_BEFORE_COMMENT = re.compile(r"""(?i)(.*?(?:^|[\s,;"']|[^#](?=#+(?!\S))|:\s*(?:fifo|x)\s*[0-9]+))#""")
 _ALTERNATIVES = ("housekeeping", "isolated_cores")
 
 
@@ -57,20 +59,24 @@ def parse(text: str, path: str) -> List[Entry]:
 
 
 def parse_line(line: str, place: str) -> Optional[Entry]:
-    line = line.translate(_TYPOGRAPHY).partition("#")[0].strip()
+    whole = line.translate(_TYPOGRAPHY)
+    line = whole.partition("#")[0].strip()
     if not line or line.startswith(";") or line.lower() == "[variables]":
         return None
     key, equals, text = line.partition("=")
     if not equals:
         raise UserError(f"{place}: {quoted(line)} has no '='", "Write key = value, or start a comment with #.")
     key = re.sub(r"[-\s]+", "_", key.strip().lower())
-    text = text.strip()
+    clear = _BEFORE_COMMENT.match(whole.partition("=")[2])
+    uncut = (clear[1] if clear else whole.partition("=")[2]).strip()
+    text = uncut if key == "threads" else text.strip()  # Programs do name their threads pool#0, pool#1 and so on.
     if key != "ccx_map":
         # " ;" starts a comment, unless a number follows: then it probably separates CPUs, which must not be dropped.
-        text = re.split(r"\s;(?!\s*(?:node)?[0-9])", text)[0].strip()
+        text, uncut = (re.split(r"\s;(?!\s*(?:node)?[0-9])", each)[0].strip() for each in (text, uncut))
+    is_cut = text != uncut
     if len(text) > 1 and text[0] in "\"'" and text.find(text[0], 1) == len(text) - 1:
         text = text[1:-1].strip()
-    return Entry(key, text, place)
+    return Entry(key, text, place, is_cut)
 
 
 def overridden(entries: Iterable[Entry], options: Iterable[str]) -> List[Entry]:

@@ -32,7 +32,8 @@ class Trim(NamedTuple):
     def units(self, profile: str) -> Tuple[str, ...]:
         always = _KSM if profile in _WITHOUT_KSM else ""
         named = [_unit(name) for name in f"{_LEVELS[self.level]} {always}".split()] + list(self.added)
-        return tuple(dict.fromkeys(unit for unit in named if unit not in self.kept))
+        kept = set(self.kept)
+        return tuple(dict.fromkeys(unit for unit in named if unit not in kept))
 
     def __str__(self) -> str:
         return " ".join([self.level, *("+" + unit for unit in self.added), *("-" + unit for unit in self.kept)])
@@ -44,10 +45,11 @@ def parse(text: str, default_level: str) -> Trim:
     if len(levels) > 1:
         raise UserError(f"{' and '.join(levels)} are both levels", "Keep one, as in: safe +cron -cups")
     added, kept = (tuple(sorted({_unit(word[1:]) for word in words if word[0] == sign})) for sign in "+-")
+    both = set(added) & set(kept)
     for unit in added:
         if is_protected(unit):
             raise UserError(f"{unit} cannot be trimmed: the machine needs it to run or be reached", "Take it out.")
-        if unit in kept:
+        if unit in both:
             raise UserError(f"{unit} has both + and -", "Keep one of the two.")
     return Trim(levels[0] if levels else default_level, added, kept)
 

@@ -79,7 +79,8 @@ def patterns(text: str) -> Tuple[str, ...]:
     for word in words(text):
         # The patterns end up on irqbalance's command line, so allow only safe characters.
         if not re.fullmatch(r"[A-Za-z0-9_.:@/*?\[\]+-]+", word):
-            raise UserError(f"{quoted(word)} is not a name or pattern", "Write names or globs, such as vfio-* mlx5_*.")
+            fix = "Write names or globs, such as vfio-* mlx5_comp[0-3]*, with ? for any unusual character."
+            raise UserError(f"{quoted(word)} is not a name or pattern", fix)
     return words(text)
 
 
@@ -112,7 +113,7 @@ class Boost(NamedTuple):
 
 
 def parse_boost(text: str) -> Boost:
-    tight = re.sub(r"(?<=[0-9])\s*mhz\b", "", re.sub(r"\s*[:=]\s*", ":", text.lower()))
+    tight = re.sub(r"(?<=[0-9])\s*mhz\b", "", re.sub(r" ?[:=] ?", ":", " ".join(text.lower().split())))
     if tight in _UNSET:
         return Boost()
     pairs = [part.rpartition(":")[::2] for part in re.split(r"[,;\s]+", tight) if part]

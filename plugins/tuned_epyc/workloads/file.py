@@ -6,17 +6,17 @@ from typing import Any, Callable, Dict, List, Sequence, Tuple
 
 from tuned_epyc import files, units
 from tuned_epyc.errors import UserError, located, quoted, suggest
+from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.planning import hugepages, settings_file, trimming, values
+from tuned_epyc.planning import hugepages, patterns, settings_file, trimming, values
 from tuned_epyc.planning.settings import Entry
-from tuned_epyc.workloads.model import NamedThread, OtherThreads, Siblings, Workload
+from tuned_epyc.workloads import thread_list
+from tuned_epyc.workloads.model import OtherThreads, Siblings, Workload
 
 PATH = "/etc/tuned/epyc-workloads.conf"
 SETS = ("housekeeping", "isolated", "free")  # `epyc-tune cpus` takes these in place of a workload's name.
 
 _SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
-_THREAD_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^,;\s])+""")
-_THREAD_NAME_BYTES = 15
 _NOT_A_SERVICE = re.compile(r"\.(socket|timer|path|target|mount|automount|swap|slice|scope|device)$")
 
 
@@ -45,13 +45,39 @@ def parse(text: str, path: str) -> List[Workload]:
             sections[-1][2].append(entry)
     workloads = [build(*section) for section in sections]
     _refuse_repeats([(f"[{w.name.lower()}]", w.place) for w in workloads], "Rename one, or join the two sections.")
-    for key in ("units", "irqs"):
+    for key in ("units", "containers", "irqs"):
         named = [(name, workload.place_of(key)) for workload in workloads for name in getattr(workload, key)]
         _refuse_repeats(named, "Give it to only one workload.")
+    _refuse_shared_instances(workloads)
     return workloads
 
 
+def _refuse_shared_instances(workloads: Sequence[Workload]) -> None:
+    owners = {unit: workload for workload in workloads for unit in workload.units}
+    for unit, workload in owners.items():
+        other = owners.get(systemd.all_instances(unit), workload)
+        if other is not workload:
+            problem = f"{unit} is already in {other.name}, which has {systemd.all_instances(unit)}"
+            raise UserError(f"{workload.place_of('units')}: {problem}", f"Name each instance of {other.name} instead.")
+
+
 def build(name: str, place: str, entries: Sequence[Entry]) -> Workload:
+    """A section of the file."""
+    return _built(name, place, entries, _value)
+
+
+def restore(name: str, place: str, entries: Sequence[Entry], has_pools: bool) -> Workload:
+    """A section from the record. The release that wrote it may have accepted patterns that `build` refuses."""
+
+    def value(name: str, entry: Entry) -> Any:
+        if entry.key == "threads":
+            return thread_list.parse(entry.text, has_pools)
+        return values.patterns(entry.text) if entry.key == "irqs" else _value(name, entry)
+
+    return _built(name, place, entries, value)
+
+
+def _built(name: str, place: str, entries: Sequence[Entry], value: Callable[[str, Entry], Any]) -> Workload:
     # The name goes into unit files and environment variables, so it has no character that needs quoting.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
         fix = "Use up to 64 letters, digits, _, . and -, and start with a letter or a digit."
@@ -59,7 +85,7 @@ def build(name: str, place: str, entries: Sequence[Entry]) -> Workload:
     if name.lower() in (*SETS, "variables"):
         raise UserError(f"{place}: the name {name} is reserved", "Give the workload another name.")
     _refuse_repeats([(entry.key, entry.place) for entry in entries], "Keep one of the two lines.")
-    chosen = {entry.key: _value(name, entry) for entry in entries if entry.text or entry.key not in _READERS}
+    chosen = {entry.key: value(name, entry) for entry in entries if entry.text or entry.key not in _READERS}
     written = tuple(entry for entry in entries if entry.text)
     chosen.setdefault("other_threads", OtherThreads.HOUSEKEEPING if chosen.get("threads") else OtherThreads.WORKLOAD)
     workload = Workload(name, place, written, **chosen)
@@ -93,6 +119,10 @@ def _value(name: str, entry: Entry) -> Any:
     with located(f"{entry.place}: {entry.key} of {name}"):
         if "${" in entry.text:
             raise UserError("TuneD's ${...} is not expanded in this file", "Write the value itself.")
+        if entry.key == "threads":
+            thread_list.check(entry.text)
+        if entry.key == "irqs":
+            patterns.check_irqs(values.patterns(entry.text), entry.is_cut)
         return _READERS[entry.key](entry.text)
 
 
@@ -113,46 +143,39 @@ def _node(text: str) -> int:
 
 def _service(word: str) -> str:
     name = word if word.endswith(".service") else word + ".service"
-    if _NOT_A_SERVICE.search(word) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@\\-]{0,200}", word):
+    stem = re.sub(r"^([^@]+@)\*(?=\.service$|$)", r"\1", word)
+    if re.search(r"[*?\[{]", stem) and not _NOT_A_SERVICE.search(word):
+        fix = "Name each service, or all the instances of a template, as in gateway@*.service."
+        raise UserError(f"{quoted(word)} is a pattern", fix)
+    if _NOT_A_SERVICE.search(word) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@\\-]{0,200}", stem):
         raise UserError(f"{quoted(word)} is not the name of a service", "Write names such as feed-handler.service.")
     if name.endswith("@.service"):
-        raise UserError(f"{name} is a template", f"Name each instance, as in {name.replace('@.', '@1.')}.")
+        fix = (
+            f"Write {name.replace('@.', '@*.')} for all its instances, or name each, as in {name.replace('@.', '@1.')}."
+        )
+        raise UserError(f"{name} is a template", fix)
     # epyc-tune.service starts or restarts irqbalance and our own units, so they must never wait for it.
-    if trimming.is_protected(name) or re.match(r"irqbalance\.|epyc-(tune|threads|reclaim|metrics)\b", name):
+    if trimming.is_protected(name) or re.match(
+        r"irqbalance\.|epyc-((tune|threads|reclaim|metrics)\b|keeper[.@])", name
+    ):
         raise UserError(f"{name} is part of the system, and stays on housekeeping CPUs", "Take it out.")
     return name
 
 
-def _threads(text: str) -> Tuple[NamedThread, ...]:
-    words = _THREAD_WORD.findall(re.sub(r"(?i) ?: ?fifo(?: (?=[0-9]))?", ":fifo", " ".join(text.split())))
-    threads: Dict[str, NamedThread] = {}
-    for thread in (_thread(re.sub("[\"']", "", word)) for word in words):
-        if thread.pattern in threads:
-            raise UserError(f"{quoted(thread.pattern)} is named twice", "Threads with one name share one core.")
-        threads[thread.pattern] = thread
-    return tuple(threads.values())
+def _services(text: str) -> Tuple[str, ...]:
+    """Leaves out an instance whose whole template is named too."""
+    names = dict.fromkeys(map(_service, values.words(text)))
+    return tuple(name for name in names if "*" in name or "@" not in name or systemd.all_instances(name) not in names)
 
 
-def _thread(word: str) -> NamedThread:
-    match = re.fullmatch(r"(?i)(.*):((?:fifo|rr)(?![a-z]).*)", word)
-    pattern, policy = match.groups() if match else (word, "")
-    if not re.fullmatch(r"|fifo[1-9][0-9]?", policy) or re.fullmatch(r"|.*:[0-9]+", pattern):
-        fix = "Write NAME, or NAME:fifoN with N from 1 to 99. For a colon in the name itself, write ?."
-        raise UserError(f"{quoted(word)} is not a thread's name and priority", fix)
-    if len(re.sub(r"\[[^]]*\]", "?", pattern.replace("*", "")).encode()) > _THREAD_NAME_BYTES:
-        fix = f"Write {quoted(pattern.encode()[:_THREAD_NAME_BYTES].decode(errors='ignore') + '*')}."
-        raise UserError(f"the kernel cuts a thread's name to 15 bytes, so {quoted(pattern)} never matches", fix)
-    return NamedThread(_glob(pattern), int(policy[4:] or 0))
+def _names(form: str, what: str, fix: str) -> Callable[[str], Tuple[str, ...]]:
+    def read(text: str) -> Tuple[str, ...]:
+        for word in values.words(text):
+            if not re.fullmatch(form, word):
+                raise UserError(f"{quoted(word)} is not {what}", fix)
+        return values.words(text)
 
-
-def _glob(pattern: str) -> str:
-    """Refuses [8-15], which is no range of numbers, and any backward range, which stops Python before 3.10."""
-    for inside in re.findall(r"\[(!?.[^]]*)\]", pattern):
-        is_backward = any(first > last for first, last in re.findall(r"(?=(.)-(.))", inside))
-        if is_backward or re.search(r"[0-9]{2}-[0-9]|[0-9]-[0-9]{2}", inside):
-            fix = "Brackets match one character. For 8 to 15, write two patterns, with [8-9] and 1[0-5]."
-            raise UserError(f"{quoted(pattern)} has a range that is not of single characters in order", fix)
-    return pattern
+    return read
 
 
 def _amount(text: str) -> str:
@@ -173,9 +196,17 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "node": _node,
     "share_l3": values.switch,
     "siblings": values.choice(*Siblings),
-    "units": lambda text: tuple(dict.fromkeys(map(_service, values.words(text)))),
-    "threads": _threads,
+    "units": _services,
+    "containers": _names(
+        r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}",
+        "the name of a container",
+        "Write whole names, as `podman ps` or `docker ps` shows them under NAMES.",
+    ),
+    "users": _names(
+        r"\w[\w.@\\-]{0,255}\$?", "a user's name or uid", "Name each user. Groups and patterns are not taken."
+    ),
+    "threads": thread_list.parse,
     "other_threads": values.choice(*OtherThreads),
-    "irqs": lambda text: tuple(map(_glob, values.patterns(text))),
+    "irqs": values.patterns,
     "hugepages": _amount,
 }

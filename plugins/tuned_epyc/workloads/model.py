@@ -1,5 +1,6 @@
 """What a workload asks for, and what it gets."""
 
+import zlib
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
@@ -13,6 +14,7 @@ from tuned_epyc.words import Word
 
 NAME_VARIABLE = "EPYC_WORKLOAD"
 SLICE_PREFIX = "epyc_workload_"
+_LONGEST_SLICE = 253  # systemd keeps the slice's CPUs in the folder NAME.d, and a file's name has up to 255 bytes.
 
 
 class Siblings(Word):
@@ -127,7 +129,12 @@ class Placed(NamedTuple):
     @property
     def slice(self) -> str:
         """Empty outside a partition. A dash is escaped, because it would make the slice a child of another."""
-        return SLICE_PREFIX + self.name.replace("-", "\\x2d") + ".slice" if self.workload.in_partition else ""
+        if not self.workload.in_partition:
+            return ""
+        name = SLICE_PREFIX + self.name.replace("-", "\\x2d") + ".slice"
+        if len(name) <= _LONGEST_SLICE:
+            return name
+        return f"{SLICE_PREFIX}{self.name.replace('-', '_')}_{zlib.crc32(self.name.encode()):08x}.slice"
 
     @property
     def partition(self) -> CpuSet:

@@ -4,13 +4,14 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.errors import UserError, located
+from tuned_epyc.errors import UserError, located, suggest
 from tuned_epyc.machine import allocation
 from tuned_epyc.machine.allocation import Cost, Offer, Slot
 from tuned_epyc.machine.model import CpuSets, in_order
 from tuned_epyc.machine.zones import Zone, zones_of
 from tuned_epyc.planning import hugepages
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads import nearness
 from tuned_epyc.workloads.model import Placed, Workload, pages_by_node
 
 
@@ -26,13 +27,20 @@ class FreeCcx(NamedTuple):
 class Rank(NamedTuple):
     """Compares the ways to place a workload, field by field. Lower is better."""
 
+    gap: Tuple[int, ...] = ()  # How far it is from the node of the workload that it should be near.
     ccxs: int = 0  # With the CCX of its core for IRQs.
+    circle: int = 0  # How far it is from the CCX of that workload.
     cores_moved: int = 0  # How many of its earlier cores it leaves.
     obstacles: int = 0  # How many of the sets of CPUs that it should avoid had to be given up.
     penalty: int = 0
     cost: Cost = Cost()
     poor_ccxs: int = 0
     slack: int = 0
+
+    @property
+    def essentials(self) -> "Rank":
+        """What a workload does not give up to leave room for others."""
+        return Rank(self.gap, self.ccxs, self.circle, self.cores_moved, self.obstacles, self.penalty)
 
 
 class Candidate(NamedTuple):
@@ -43,10 +51,15 @@ class Candidate(NamedTuple):
 
 
 class Pool:
-    def __init__(self, plan: Plan, guests: CpuSet) -> None:
+    def __init__(self, plan: Plan, guests: CpuSet, workloads: Sequence[Workload]) -> None:
         self.plan, self.guests = plan, plan.topology.whole_ccxs(guests)
         self.placed: List[Placed] = []
+        self.names = [workload.name for workload in workloads]
+        self.anchors = nearness.anchors(plan.topology, workloads)
         self._zones, self._slots = zones_of(plan.topology), allocation.slots_of(plan.topology)
+
+    def find(self, name: Optional[str]) -> Optional[Placed]:
+        return next((placed for placed in self.placed if placed.name == name), None)
 
     def free(self, workload: Workload, cpus: CpuSet) -> List[Tuple[Zone, List[FreeCcx]]]:
         """For each zone, the cores among `cpus` that the workload may have."""
@@ -67,11 +80,24 @@ class Pool:
         topology = self.plan.topology
         nodes = {node.id: node.cpus for node in topology.nodes if node.cpus and node.id is not None}
         with located(f"{workload.place_of('near')}: near of {workload.name}"):
-            cpus = topology.require_device(workload.near).cpus if workload.near else topology.online
+            cpus = self._near(workload)
         if workload.node is not None and workload.node not in nodes:
             problem = f"{workload.place_of('node')}: there is no node {workload.node} with CPUs for {workload.name}"
             raise UserError(problem, f"Choose from {cpulist.to_text(nodes)}.")
         return (cpus if workload.node is None else nodes[workload.node]) - self.guests
+
+    def _near(self, workload: Workload) -> CpuSet:
+        topology, near = self.plan.topology, workload.near
+        if not near or workload.name in self.anchors:
+            return topology.online
+        try:
+            return topology.require_device(near).cpus
+        except UserError as error:
+            if near == workload.name:
+                raise UserError("a workload cannot be near itself", "Name a device or another workload.") from None
+            others = [name for name in self.names if name != workload.name]
+            fix = f"{error.fix} Or do you mean a workload? {suggest(near, others)}" if others else error.fix
+            raise UserError(f"{error.problem}, and no such workload", fix) from None
 
     def pages(self, workload: Workload, zone: Zone) -> int:
         """The count of the workload's huge pages. Raises UserError if the zone has no room for them."""
@@ -82,7 +108,7 @@ class Pool:
             return hugepages.more(workload.hugepages, self.plan.settings.hugepage_size, zone.node, taken)
 
     def shortage(self, workload: Workload) -> UserError:
-        where = f"near {workload.near}" if workload.near else "on any one node"
+        where = f"near {workload.near}" if workload.near and workload.name not in self.anchors else "on any one node"
         where = where if workload.node is None else f"on node {workload.node}"
         size = units.count(workload.ccxs, "CCX") if workload.ccxs else units.count(workload.cores, "core")
         size += f" with {workload.fewest_cores} cores" if workload.ccxs and workload.threads else ""

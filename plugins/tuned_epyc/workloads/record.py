@@ -63,7 +63,9 @@ def _from_json(data: Any) -> List[Placed]:
 
 def _placed(data: Any) -> Placed:
     texts, threads = field(data, "settings", dict), field(data, "threads", dict)
-    workload = file.build(field(data, "name", str), PATH, [Entry(key, field(texts, key, str), PATH) for key in texts])
+    pools = field(data, "pools", dict) if "pools" in data else {}
+    entries = [Entry(key, field(texts, key, str), PATH) for key in texts]
+    workload = file.restore(field(data, "name", str), PATH, entries, bool(pools))
     placed = Placed(
         workload=workload.partitioned("slice" in data),
         node=field(data, "node", int),
@@ -72,8 +74,10 @@ def _placed(data: Any) -> Placed:
         held=cpulist.parse(field(data, "held", str)),
         threads={pattern: field(threads, pattern, int) for pattern in threads},
         pages=field(data, "hugepages", int),
+        pools={pattern: field(pools, pattern, List[int]) for pattern in pools},
     )
     has_cores = len(placed.cores) >= placed.workload.fewest_cores and all(placed.cores)
-    if not has_cores or set(threads) != {thread.pattern for thread in placed.workload.threads}:
+    sizes = {pattern: len(placed.pools.get(pattern, [])) for pattern in [*threads, *pools]}
+    if not has_cores or sizes != {t.pattern: t.count for t in workload.threads} or not set(pools) <= set(threads):
         raise ValueError(f"the cores or threads of {placed.name} are missing")
     return placed

@@ -4,7 +4,6 @@ from typing import List
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, union
-from tuned_epyc.planning.plan import Plan
 from tuned_epyc.render import layout
 from tuned_epyc.render.layout import Group
 from tuned_epyc.workloads.model import OtherThreads, Placed, Placement
@@ -26,12 +25,3 @@ def groups(placement: Placement) -> List[Group]:
     found = layout.lettered((placed.name, placed.occupied) for placed in placement.workloads)
     found = [group._replace(detail=describe(placed)) for group, placed in zip(found, placement.workloads)]
     return found + layout.kept_empty(placement.held - union(group.cpus for group in found))
-
-
-def about_balancing(plan: Plan, placement: Placement) -> List[str]:
-    is_partitioned = plan.is_dynamic and not plan.settings.load_balance
-    unbalanced = placement.held if is_partitioned else plan.boot_cpus("isolcpus", "domain")
-    inside = [placed for placed in placement.workloads if placed.workload.other_threads == OtherThreads.WORKLOAD]
-    names = [placed.name for placed in inside if len(placed.spare & unbalanced) > 1]
-    advice = "Name them in `threads`, have the program pin them within $EPYC_CPUS, or set load_balance = true."
-    return [f"The kernel does not spread the threads of {', '.join(names)} over their CPUs. {advice}"] if names else []

@@ -13,14 +13,13 @@ from tuned_epyc.planning import plan, profiles, settings, settings_file, stored
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry, Settings
 from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
-from tuned_epyc.workloads import file, record
+from tuned_epyc.workloads import file, record, thread_list
 from tuned_epyc.workloads.model import Placed, Workload
 
 _ARGUMENT_LISTS = ("boot_args_add", "boot_args_drop")
 # The parsers refuse the angle brackets, so a line that was refused on the machine is refused elsewhere too.
 _REFUSED = f"<{REMOVED}>"
 _SECTION = re.compile(r"\s*\[([^\]]*)\]\s*(?:[#;].*)?")
-_THREAD_NAME_BYTES = 15
 
 
 def published_plan(made: Plan, scrubber: Scrubber) -> Plan:
@@ -67,7 +66,10 @@ def workloads_text(host: Host, scrubber: Scrubber) -> str:
         section = _SECTION.fullmatch(line)
         if section:
             return f"[{scrubber.name(section.group(1).strip())}]"
-        return _line(line, Workload._fields, lambda entry: _workload_value(entry, scrubber), scrubber)
+        return _line(line, Workload._fields, value, scrubber)
+
+    def value(entry: Entry) -> str:
+        return _workload_value(entry, file.build("any", "", [entry]), scrubber)
 
     return _copy(host.path(file.PATH), "workloads file", copied)
 
@@ -118,24 +120,27 @@ def _valid_value(text: str, scrubber: Scrubber) -> str:
     return text if scrubber.is_public(text) else scrubber.text(text)
 
 
-def _workload_value(entry: Entry, scrubber: Scrubber) -> str:
-    workload = file.build("any", "", [entry])
+def _workload_value(entry: Entry, workload: Workload, scrubber: Scrubber) -> str:
     if entry.key == "threads":
-        named = ((_thread(pattern, scrubber), priority) for pattern, priority, _ in workload.threads)
-        return " ".join(f"{pattern}:fifo{priority}" if priority else pattern for pattern, priority in named)
-    if entry.key in ("units", "irqs"):
+        return " ".join(
+            _thread(pattern, scrubber) + (f":x{count}" if count else "") + (f":fifo{priority}" if priority else "")
+            for pattern, priority, count in workload.threads
+        )
+    if entry.key in ("units", "containers", "users", "irqs"):
         return " ".join(map(scrubber.name, getattr(workload, entry.key)))
     return scrubber.name(entry.text) if entry.key == "near" else _valid_value(entry.text, scrubber)
 
 
 def _thread(pattern: str, scrubber: Scrubber) -> str:
     name = scrubber.name(pattern)
-    return name if name == pattern or len(name) <= _THREAD_NAME_BYTES else scrubber.placeholder(pattern)
+    return name if name == pattern or len(name) <= thread_list.NAME_BYTES else scrubber.placeholder(pattern)
 
 
 def _placed(placed: Placed, scrubber: Scrubber) -> Placed:
-    entries = tuple(entry._replace(text=_workload_value(entry, scrubber)) for entry in placed.workload.entries)
+    workload = placed.workload
+    entries = tuple(entry._replace(text=_workload_value(entry, workload, scrubber)) for entry in workload.entries)
     return placed._replace(
-        workload=placed.workload._replace(name=scrubber.name(placed.name), entries=entries),
+        workload=workload._replace(name=scrubber.name(placed.name), entries=entries),
         threads={_thread(pattern, scrubber): cpu for pattern, cpu in placed.threads.items()},
+        pools={_thread(pattern, scrubber): cpus for pattern, cpus in placed.pools.items()},
     )
