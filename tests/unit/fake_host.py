@@ -46,6 +46,7 @@ class FakeHost(Host):
         self.most_pages = 10**9
         self.used_pages = {}  # From the path of a node's nr_hugepages to the count that programs use.
         self.on_sleep = lambda: None
+        self.slept = 0
         self._populate()
 
     def _populate(self):
@@ -165,7 +166,11 @@ class FakeHost(Host):
     def is_root(self):
         return True
 
+    def clock(self):
+        return super().clock() + self.slept
+
     def sleep(self, seconds):
+        self.slept += seconds
         self.on_sleep()
 
     def run(self, *command, stdin=""):

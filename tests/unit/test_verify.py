@@ -537,3 +537,23 @@ def test_verify_waits_for_the_plan_of_a_tuned_that_has_just_started(booted, upti
     host.put("/proc/uptime", f"{uptime}.00 1.00")
     host.on_sleep = lambda: host.put(published.PLAN, plan)
     assert verdict(host)[0] == status
+
+
+@pytest.mark.parametrize("published_after", [0, 60, 120])
+@pytest.mark.parametrize("answer_seconds", [0, 2])
+def test_all_the_waiting_ends_after_90_seconds_however_slowly_systemd_answers(booted, answer_seconds, published_after):
+    host = booted()
+    plan = host.read(published.PLAN)
+    host.remove(published.PLAN)
+    host.systemd.add("tuned.service", ActiveEnterTimestampMonotonic="30000000")
+    host.systemd.add("epyc-tune.service", Job="13")
+    host.put("/proc/uptime", "31.00 1.00")
+
+    def slow_systemctl(*words):
+        host.slept += answer_seconds if "--property=Id,Job" in words else 0
+        return host.systemd(*words)
+
+    host.slept, host.tools["systemctl"] = 0, slow_systemctl
+    host.on_sleep = lambda: host.slept > published_after and host.put(published.PLAN, plan)
+    verdict(host)
+    assert 60 < host.slept < 94

@@ -118,6 +118,9 @@ class Host:
     def is_root(self) -> bool:
         return os.geteuid() == 0
 
+    def clock(self) -> float:
+        return time.monotonic()
+
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 

@@ -6,11 +6,9 @@ from tuned_epyc import cmdline
 from tuned_epyc.bridge import active_profile, published, waiting
 from tuned_epyc.bridge.active_profile import Active
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
-from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns
-from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.verify import (
     boot,
@@ -45,7 +43,7 @@ class Result(NamedTuple):
 
 def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     waived = waivers.read(host, waive)
-    had_plan = host.exists(published.PLAN)
+    had_plan, deadline = host.exists(published.PLAN), host.clock() + waiting.SECONDS
     # `tuned-adm profile` returns before the unit has run. Wait, so as not to check a half-applied profile.
     waiting.for_jobs(host)
     active = active_profile.load(host)
@@ -53,7 +51,7 @@ def verify(host: Host, waive: Sequence[str] = ()) -> Result:
     if active.plan is None:
         return Result(active.names, None, checks + boot.damage(host))
     if not had_plan:
-        waiting.for_first_plan(host)
+        waiting.for_first_plan(host, deadline - host.clock())
     plan = published.read_plan(host)
     checks.append(profile.published_check(host, plan))
     if plan is None:
@@ -69,7 +67,6 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
     )
     plan = published_plan._replace(boot_args=tuple(cmdline.split(" ".join(arguments))))
     checks, pending = boot.check(host, plan)
-    waiting.for_jobs(host, [systemd.THREADS.format(unit) for unit in drop_ins.installed(host)])
     # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
     context = concerns.context(host, published_plan, Journal(host))
     return [
