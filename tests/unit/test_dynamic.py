@@ -1,14 +1,16 @@
 """isolation = dynamic on a fake host: partitions, loans, and what verify, status, run and jitter make of them."""
 
+import itertools
 import os
+import shlex
 import signal
 
 import pytest
 
 from fake_host import KSWAPD, RCU, Killed
-from machines import GUEST, M32, plan_for
+from machines import GUEST, M32, ROOT, plan_for
 from planner import refusal
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, process
 from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import cgroups
@@ -212,6 +214,64 @@ def test_a_workload_that_started_without_reclaiming_fails_verify_until_apply(hos
     assert set(faults(host, 1)) == {"partitions.batch", "partitions.state"}
     life_cycle.apply(host)
     assert split(host) == ("0-7", {SLICE: "8-15"})
+
+
+def is_killed(host, step, action, *arguments):
+    host.changes, host.die_after = [], step
+    try:
+        action(host, *arguments)
+    except Killed:
+        return True
+    host.die_after = None
+    return False
+
+
+def assert_no_loan_returns_when_feed_stops(host):
+    host.cgroups.populate(SLICE, False)
+    assert life_cycle.apply(host).failures == []
+    assert (split(host), loans.read(host), faults(host, 0)) == (("0-7", {SLICE: "8-15"}), frozenset(), {})
+
+
+def test_no_loan_returns_after_a_reclaim_that_was_killed_at_any_point(host):
+    for step in itertools.count():
+        lending.lend(host, ["feed"])
+        if step and not is_killed(host, step, lending.reclaim, ["feed"]):  # Step 0 is a kill before any change.
+            break
+        host.cgroups.populate(SLICE)
+        life_cycle.apply(host)
+        assert_no_loan_returns_when_feed_stops(host)
+    assert step > 6
+
+
+@pytest.mark.parametrize("mend", [life_cycle.apply, lambda host: lending.reclaim(host, ["other"])])
+def test_no_loan_returns_after_the_run_that_ends_it_was_killed_at_any_point(host, mend):
+    enact(host, FEED + "[other]")
+    for step in itertools.count(1):
+        lending.lend(host, ["feed"])
+        host.cgroups.populate(SLICE)
+        was_killed, has_left = is_killed(host, step, mend), split(host)[0] == "0-7"
+        host.cgroups.populate(SLICE, False)
+        assert life_cycle.apply(host).failures == []
+        assert split(host)[0] == "0-7" or not has_left
+        if not was_killed:
+            break
+    assert has_left and step > 6
+
+
+def test_a_loan_of_cpus_that_became_housekeeping_does_not_return_with_them(host):
+    enact(host, "")
+    lending.lend(host, [])
+    activate(host, PROFILE, DYNAMIC + "housekeeping = 0-15")
+    activate(host, PROFILE, DYNAMIC)
+    assert split(host)[0] == "16-31"
+
+
+@pytest.mark.parametrize(("result", "runs"), [("success", 0), ("exit-code", 0), ("signal", 1), ("timeout", 1)])
+def test_the_reclaim_unit_runs_again_only_after_a_kill(result, runs):
+    with open(os.path.join(ROOT, "systemd/epyc-reclaim@.service"), encoding="utf-8") as stream:
+        line = stream.read().partition("ExecStopPost=")[2].splitlines()[0]
+    words = shlex.split(line.replace("$$", "$").replace("%i", "feed").replace("/usr/bin/epyc-tune", "echo"))
+    assert process.run(words, {"SERVICE_RESULT": result}) == (0, "reclaim feed\n" * runs, "")
 
 
 def test_a_damaged_loan_is_named_and_reclaim_mends_it(host):

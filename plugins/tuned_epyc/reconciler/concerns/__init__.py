@@ -53,7 +53,7 @@ QUEUES = Concern(nic_queues, ["nic-queues"])
 # Only a write shows that the kernel manages an IRQ, and the thread of such an IRQ must then stay where it is.
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
 KTHREADS = Concern(kthreads, ["thread-affinity"])
-PARTITIONS = Concern(partitions, ["batch-cpus", "partition"])
+PARTITIONS = Concern(partitions, ["loan", "batch-cpus", "partition"])
 REST = [
     Concern(workloads, ["workloads"]),
     Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.

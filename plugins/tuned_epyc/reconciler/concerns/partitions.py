@@ -23,6 +23,25 @@ class BatchKnob(SliceKnob):
     kind = "batch-cpus"
 
 
+class LoanKnob(Knob):
+    """The value is the list of the CPUs that are lent."""
+
+    kind = "loan"
+    outlasts_boot = True  # The file ends with the boot, but the journal must never put an earlier loan back.
+
+    def __str__(self) -> str:
+        return say("the loan")
+
+    def read(self, host: Host) -> Optional[str]:
+        return cpulist.to_text(loans.read(host)) if host.exists(loans.PATH) else None
+
+    def write(self, host: Host, value: str) -> None:
+        host.save(loans.PATH, value + "\n")
+
+    def show(self, value: str) -> str:
+        return say("CPUs {}", cpulist.parse(value)) if value else say("none")
+
+
 class PartitionKnob(Knob):
     """The argument is the slice. The value is the kind of partition and its CPUs, or empty for an ordinary slice.
 
@@ -116,16 +135,18 @@ def state(context: Context) -> List[Statement]:
     lent = loans.in_force(host, plan, workloads)
     # Batch work leaves a CCX before its partition is formed. A workload that is lent gets no want, so that the
     # restore dissolves its partition before batch work enters.
-    found = [_batch(context, lent or plan.housekeeping)]
+    found = [_batch(context, lent)]
     wants = [_want(context, placed) for placed in workloads if placed.held.isdisjoint(lent)]
     return found + ([Statement("partitions.state", say("each workload has a valid partition"), wants)] if wants else [])
 
 
-def _batch(context: Context, cpus: CpuSet) -> Statement:
-    knob, value = BatchKnob(cgroups.BATCH), cpulist.to_text(cpus)
-    actual = knob.read(context.host) or ""
-    want = Want(knob, actual, actual == value, [value])
-    return Statement("partitions.batch", say("batch work on CPUs {}", cpus), [want])
+def _batch(context: Context, lent: CpuSet) -> Statement:
+    """CPUs that batch work loses are first struck off the loan, or they would be lent again when a workload stops."""
+    cpus, wants = lent or context.plan.housekeeping, []
+    for knob, value in ((LoanKnob(), cpulist.to_text(lent)), (BatchKnob(cgroups.BATCH), cpulist.to_text(cpus))):
+        actual = knob.read(context.host)
+        wants += [] if actual is None else [Want(knob, actual, actual == value, [value])]
+    return Statement("partitions.batch", say("batch work on CPUs {}", cpus), wants)
 
 
 def _want(context: Context, placed: Placed) -> Want:
