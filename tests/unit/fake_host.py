@@ -130,7 +130,7 @@ class FakeHost(Host):
         """Every file but our own records, and what runs."""
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
         found = {path[len(self.root) :]: self.read(path[len(self.root) :]) for path in paths}
-        skipped = ("/lock", "/plan.json", "/journal.json", "/effective_affinity_list")
+        skipped = ("/lock", "/plan.json", "/enacted", "/journal.json", "/effective_affinity_list")
         return {path: text for path, text in found.items() if not path.endswith(skipped)}, self.systemd.running()
 
     def apply(self, plan=None):

@@ -19,7 +19,7 @@ from tuned_epyc.cli.main import main
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
-from tuned_epyc.reconciler import journal, life_cycle
+from tuned_epyc.reconciler import edits, journal, life_cycle
 
 HOUSEKEEPING = frozenset(range(8))
 PLAN = plan_for(M32)
@@ -47,7 +47,9 @@ def test_everything_movable_ends_on_housekeeping(host):
 def test_a_second_run_writes_nothing_and_a_rollback_leaves_no_trace(host, profile):
     before, plan = host.state(), plan_for(M32, profile, hugepages=16)
     assert host.apply(plan).changes
-    assert (host.apply(plan).changes, host.changes) == ([], [])
+    assert (host.apply(plan).changes, host.changes) == ([], [edits.PATH])  # The plan was published anew.
+    host.changes = []
+    assert (life_cycle.apply(host).changes, host.changes) == ([], [])
     assert host.apply().failures == []
     assert host.state() == before
     assert not host.has_journal()
@@ -119,7 +121,7 @@ def test_a_managed_irq_is_no_fault_and_is_tried_once(host, refusal):
     assert host.apply(PLAN).failures == []
     assert "refused IRQ 32" in host.changes
     host.apply(PLAN)
-    assert host.changes == []
+    assert host.changes == [edits.PATH]
 
 
 def test_a_full_cpu_makes_way_for_another(host):
@@ -186,7 +188,7 @@ def test_a_plan_that_returns_in_time_moves_nothing(host):
     host.apply(PLAN)
     plan_file = host.read(published.PLAN)
     host.on_sleep = lambda: host.put(published.PLAN, plan_file)
-    assert (host.apply().changes, host.changes) == ([], [])
+    assert (host.apply().changes, host.changes) == ([], [edits.PATH])
 
 
 @pytest.mark.parametrize(

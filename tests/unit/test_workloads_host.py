@@ -120,7 +120,7 @@ def test_a_running_unit_is_named_until_it_restarts_or_the_edit_is_taken_back(run
         ),
         (lambda host: host.add_task(900, "backup", mask="9"), "workloads.intruders", "CPUs 9 of feed"),
         (lambda host: drop_ins.DropInKnob("feed.service").write(host, ""), "workloads.units", "no drop-in"),
-        (lambda host: host.put(file.PATH, FEED + "[new]"), "workloads.applied", "feed on CPUs 8,10"),
+        (lambda host: host.put(file.PATH, FEED + "[new]"), "workloads.applied", "new is not placed"),
         (lambda host: host.put(file.PATH, FEED + "cores = 99"), "workloads.file", "line 4: feed needs 99 cores"),
     ],
 )

@@ -75,7 +75,7 @@ def activate(host, names, settings=None):
         host.put("/proc/sys/" + name.replace(".", "/"), value.lstrip(">"))
     host.put(THP, f"[{active.options('vm').get('transparent_hugepages', 'madvise')}] other")
     messages = start_plugin(active.options("epyc")["plan"])
-    life_cycle.apply(host)
+    life_cycle.apply(host, is_unattended=True)
     return messages
 
 

@@ -1,6 +1,6 @@
 """Make the running machine match the plan that TuneD published: IRQs, kernel threads, workqueues,
 huge pages and services. Enact the workloads file, and name the units that must restart. With no
-plan, put back what was changed. epyc-tune.service runs this."""
+plan, put back what was changed. epyc-tune.service runs this with --unattended."""
 
 import argparse
 
@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
     mode.add_argument("--after-tuned", action="store_true", help="if TuneD is starting or stopping, wait for it first")
+    mode.add_argument(
+        "--unattended", action="store_true", help="enact no edit of the workloads file, unless TuneD has just loaded"
+    )
     mode.add_argument("--bls-entries", action="store_true", help="for grub2-mkconfig: only mend GRUB's BLS entries")
     mode.add_argument("--hand-over", action="store_true", help="for TuneD: put values back before another profile")
     mode.add_argument(
@@ -39,4 +42,4 @@ def run(args: argparse.Namespace) -> int:
         return outcomes.show(life_cycle.hand_over(host))
     if args.after_tuned:
         waiting.for_jobs(host, [systemd.TUNED], _TUNED_SECONDS)
-    return outcomes.show(life_cycle.apply(host))
+    return outcomes.show(life_cycle.apply(host, args.unattended))

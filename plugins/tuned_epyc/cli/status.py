@@ -16,6 +16,7 @@ from tuned_epyc.owners import isolation
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.decision import decide
+from tuned_epyc.reconciler.edits import NOT_APPLIED
 from tuned_epyc.render import terminal
 from tuned_epyc.status import report, survey
 from tuned_epyc.workloads import record
@@ -65,7 +66,7 @@ def _about_host(host: Host, plan: Plan) -> Iterator[str]:
     decision, unready = decide(host, plan), isolation.not_yet(host, plan)
     yield from decision.about_refusal
     if record.to_text(decision.placement.workloads) != record.to_text(record.read(host)):
-        yield "The workloads file has changes that are not applied. Run `epyc-tune apply`."
+        yield NOT_APPLIED
     if unready:
         yield f"CPUs {cpulist.to_text(unready)} are not isolated until the next boot."
     for unit, partition in cgroups.partitions(host).items():

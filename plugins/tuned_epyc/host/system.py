@@ -75,7 +75,10 @@ class Host:
 
     def changed_at(self, path: str) -> int:
         """In nanoseconds since 1970, or 0 for a file that does not exist."""
-        return os.stat(self.root + path).st_mtime_ns if self.exists(path) else 0
+        try:
+            return os.stat(self.root + path).st_mtime_ns
+        except OSError:
+            return 0
 
     def names(self, folder: str) -> List[str]:
         """Lists a folder. An absent folder, such as that of a task that has just ended, counts as empty."""

@@ -59,6 +59,14 @@ def recorded(host: Host, plan: Plan) -> Decision:
     return Decision(Placement(workloads), None, ready)
 
 
+def kept(host: Host, plan: Plan) -> Decision:
+    """The recorded placement, whatever the file says. Only a workload that has lost its CPUs moves."""
+    earlier = record.read(host)
+    workloads = [placed.workload for placed in earlier]
+    found = _on_host(host, plan, workloads, earlier, (), functools.partial(placement.salvage, plan))
+    return Decision(found, None, _ready(found.workloads, isolation.not_yet(host, plan)))
+
+
 def offline(plan: Plan, workloads: Sequence[Workload], given: Sequence[Domain]) -> Placement:
     """The first placement on another machine, which has the given guests."""
     return _around(guests.added(plan, [], given), [], NO_CPUS, functools.partial(placement.place, plan, workloads))

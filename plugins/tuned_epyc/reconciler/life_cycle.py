@@ -7,7 +7,7 @@ from tuned_epyc.errors import UserError, one_line
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.owners import loans
-from tuned_epyc.reconciler import journal
+from tuned_epyc.reconciler import edits, journal
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.reconciler.reconcile import reconcile
@@ -25,21 +25,24 @@ def dry_run(host: Host) -> Outcome:
     return outcome
 
 
-def apply(host: Host) -> Outcome:
+def apply(host: Host, is_unattended: bool = False) -> Outcome:
+    """An unattended run enacts an edit of the workloads file only if TuneD has published the plan anew."""
     # A restart of TuneD withdraws the plan and publishes it again. Waiting for the new plan means that nothing moves.
     # At a boot, the wait keeps the workloads' services from starting before a TuneD that is slow to publish.
     if host.exists(journal.PATH) or _has_workloads(host):
         waiting.until(host, lambda: host.exists(published.PLAN), GRACE_SECONDS)
     outcome = Outcome([], [], [])
     with journal.locked(host) as locked:
+        published_at = host.changed_at(published.PLAN)
         plan = published.read_plan(host)
-        if not (plan and plan.is_dynamic):
-            _end_loans(host, outcome)
         if plan:
+            if not plan.is_dynamic:
+                _end_loans(host, outcome)
             with outcome.attempt("load the HSMP driver"):
                 limits_driver.load(host, plan)
-        reconcile(host, plan, locked, outcome)
-        if plan is None:
+            reconcile(host, plan, locked, outcome, edits.decide(host, plan, published_at, is_unattended, outcome))
+        else:
+            _put_back(host, locked, outcome)
             with outcome.attempt("record why there is no plan"):
                 _explain_absence(host, outcome)
     return outcome
@@ -52,9 +55,15 @@ def hand_over(host: Host) -> Outcome:
     with journal.locked(host) as locked:
         if host.exists(published.PLAN):
             raise UserError("a profile of ours is still applied", "Leave it with `tuned-adm profile OTHER`.")
-        _end_loans(host, outcome)
-        reconcile(host, None, locked, outcome)
+        _put_back(host, locked, outcome)
     return outcome
+
+
+def _put_back(host: Host, locked: journal.Journal, outcome: Outcome) -> None:
+    _end_loans(host, outcome)
+    reconcile(host, None, locked, outcome)
+    with outcome.attempt("forget which workloads file was enacted"):
+        host.remove(edits.PATH)
 
 
 def _end_loans(host: Host, outcome: Outcome) -> None:
@@ -136,8 +145,7 @@ def reset(host: Host) -> Outcome:
         published.withdraw(host)
         host.remove(published.REFUSED)
     with outcome.attempt("restore the original values"), journal.locked(host) as locked:
-        _end_loans(host, outcome)
-        reconcile(host, None, locked, outcome)
+        _put_back(host, locked, outcome)
     _forget(host, outcome)
     host.run("systemctl", "stop", systemd.UNIT, systemd.LINK_WATCH)
     host.run("systemctl", "reset-failed", systemd.UNIT)

@@ -14,11 +14,19 @@ from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Wa
 from tuned_epyc.reconciler.outcome import Outcome
 
 
-def reconcile(host: Host, plan: Optional[Plan], journal: Journal, outcome: Outcome, dry_run: bool = False) -> None:
+def reconcile(
+    host: Host,
+    plan: Optional[Plan],
+    journal: Journal,
+    outcome: Outcome,
+    workloads: Optional[decision.Decision] = None,
+    dry_run: bool = False,
+) -> None:
+    """Without `workloads`, it goes by the workloads file."""
     run = _Run(host, journal, outcome, dry_run)
     statements: List[Statement] = []
     if plan:
-        context = concerns.context(host, plan, journal)
+        context = concerns.context(host, plan, journal, workloads)
         outcome.notes.extend(context.workloads.placement.warnings)
         outcome.failures.extend(context.workloads.about_refusal)
         earlier = len(outcome.changes)

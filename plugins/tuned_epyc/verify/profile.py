@@ -93,6 +93,7 @@ def unit_checks(host: Host, active: Active) -> List[Check]:
     ran = unit["LoadState"] == "loaded" and unit["ActiveState"] != "failed"
     state = say("{}, {}", safe(unit["LoadState"]), safe(unit["ActiveState"]))
     fix = say("See `journalctl -u epyc-tune`; unmask the unit if need be, and run `systemctl restart epyc-tune`.")
+    fix += say(" If you have edited the workloads file, run `epyc-tune apply` first.")
     found = [judged("services.tuned", good, say("TuneD runs, and starts at boot"), actual, _ENABLE)]
     found.append(judged("services.unit", ran, say("{} ran", safe(systemd.UNIT)), state, fix, ADVICE))
     if ppd.can_switch(host):

@@ -12,6 +12,7 @@ from tuned_epyc.reconciler import concerns
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.verify import (
     boot,
+    edits,
     firmware,
     irqs,
     kernel,
@@ -68,11 +69,12 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
     plan = published_plan._replace(boot_args=tuple(cmdline.split(" ".join(arguments))))
     checks, pending = boot.check(host, plan)
     # The unit never sees a child profile's boot arguments, so its work is checked against the published plan.
-    context = concerns.context(host, published_plan, Journal(host))
+    in_force, unapplied = edits.in_force(host, published_plan)
+    context = concerns.context(host, published_plan, Journal(host), in_force)
     return [
         *checks,
         *kernel.checks(context._replace(plan=plan), pending),
-        *run_time.checks(context),
+        *{check.id: check for check in [*run_time.checks(context), *unapplied]}.values(),
         *irqs.checks(context),
         *strays.checks(context, pending),
         *sharing.crowding(context),

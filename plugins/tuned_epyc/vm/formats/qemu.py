@@ -29,7 +29,7 @@ echo "$pid"
 
 _UNTHROTTLE = """
 # Under epyc-kvm-host this turns real-time throttling off, now that the host has a real-time guest.
-epyc-tune apply >&2 || true"""
+epyc-tune apply --unattended >&2 || true"""
 
 _Options = Iterator[Tuple[str, str]]
 

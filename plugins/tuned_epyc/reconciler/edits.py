@@ -1,0 +1,55 @@
+"""Decides whether a run enacts the workloads file, so that a saved edit never goes live at a device's event.
+
+TuneD publishes the plan anew at each activation, start and boot, and the first run after that enacts the file. The
+unit therefore need not know who started it, and loses nothing when a restart cuts a run short.
+"""
+
+import hashlib
+from typing import List
+
+from tuned_epyc import files
+from tuned_epyc.errors import FAULTS, UserError
+from tuned_epyc.host.system import RUN_FOLDER, Host
+from tuned_epyc.planning import settings_file
+from tuned_epyc.planning.plan import Plan
+from tuned_epyc.reconciler import decision, journal
+from tuned_epyc.reconciler.decision import Decision
+from tuned_epyc.reconciler.outcome import Outcome
+from tuned_epyc.workloads import file, record
+
+PATH = RUN_FOLDER + "/enacted"  # When the plan was published, and a digest of the file that was last enacted under it.
+NOT_APPLIED = "The workloads file has changes that are not applied. Run `epyc-tune apply`."
+
+
+def decide(host: Host, plan: Plan, published_at: int, is_unattended: bool, outcome: Outcome) -> Decision:
+    """`published_at` must be read before the plan, so that a plan which TuneD publishes later counts as new."""
+    mark = (host.get(PATH) or "").split() or _mark_of_earlier_release(host, published_at)
+    if not is_unattended or mark[:1] != [str(published_at)]:
+        mark = [str(published_at), _digest(host)]
+        with outcome.attempt("record that the workloads file is enacted"):
+            host.provide(PATH, " ".join(mark) + "\n")
+    found = decision.decide(host, plan)
+    # The digest is taken after the file is read, so that an edit which was saved in between is noticed.
+    if not is_unattended or mark[1:] == [_digest(host)]:
+        return found
+    try:
+        kept = decision.kept(host, plan)
+    except FAULTS:
+        return found  # The record is damaged, so only the file can keep the services on isolated CPUs.
+    if found.refusal or record.to_text(found.placement.workloads) != record.to_text(kept.placement.workloads):
+        outcome.notes.append(NOT_APPLIED)
+    return kept
+
+
+def _mark_of_earlier_release(host: Host, published_at: int) -> List[str]:
+    """Release 1.5 leaves a journal and no mark. A file that is newer than the plan may then be a draft."""
+    is_edited = host.exists(journal.PATH) and host.changed_at(file.PATH) > published_at
+    return [str(published_at)] if is_edited else []
+
+
+def _digest(host: Host) -> str:
+    try:
+        data = files.read_limited(host.path(file.PATH), "workloads file", settings_file.LIMIT_MB)
+    except UserError:
+        return "unread"
+    return hashlib.sha256(data).hexdigest()
