@@ -157,3 +157,10 @@ def test_verify_judges_a_running_workload_by_the_placement_in_force(host):
     host.add_task(500, "feed", mask="10", cgroup="/system.slice/feed.service")
     host.put(file.PATH, EDIT)
     assert set(failed(host)) == {"workloads.applied", "workloads.placement"}
+
+
+def test_a_mark_that_cannot_be_saved_is_named_and_stops_no_enactment(host):
+    os.mkdir(host.path("/run/tuned-epyc/.enacted.new"))
+    host.put(file.PATH, EDIT)
+    assert any(edits.PATH in note for note in life_cycle.apply(host).notes)
+    assert (device_event(host).changes, placed(host)) == ([], {"feed": "8,10"})

@@ -26,8 +26,10 @@ def decide(host: Host, plan: Plan, published_at: int, is_unattended: bool, outco
     mark = (host.get(PATH) or "").split() or _mark_of_earlier_release(host, published_at)
     if not is_unattended or mark[:1] != [str(published_at)]:
         mark = [str(published_at), _digest(host)]
-        with outcome.attempt("record that the workloads file is enacted"):
+        try:
             host.provide(PATH, " ".join(mark) + "\n")
+        except OSError as error:
+            outcome.notes.append(f"cannot save {PATH} ({error.strerror}), so a device's event may enact a later edit")
     found = decision.decide(host, plan)
     # The digest is taken after the file is read, so that an edit which was saved in between is noticed.
     if not is_unattended or mark[1:] == [_digest(host)]:
