@@ -208,7 +208,9 @@ def test_a_published_plan_that_the_same_settings_no_longer_give_fails(booted):
     plan = published.read_plan(host)
     published.publish(host, plan._replace(boot_args=plan.boot_args[1:]))
     check = verdict(host)[1]["plan.settings"]
-    assert (check.status, check.actual) == ("failed", "the same settings now give another plan")
+    cpus = "housekeeping CPUs 0-31"
+    actual = f"the same settings now give {cpus} with {plan.boot_args[0]}, and gave {cpus}"
+    assert (check.status, check.actual) == ("failed", actual)
 
 
 @pytest.mark.parametrize("state", [{"ActiveState": "inactive"}, {"UnitFileState": "disabled"}])

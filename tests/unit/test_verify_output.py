@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import jsonschema
 import pytest
@@ -10,9 +11,11 @@ from fake_host import busy_host
 from machines import ROOT, epyc_tune
 from tuned_epyc import VERSION
 from tuned_epyc.bridge import hooks
+from tuned_epyc.cli import verify
+from tuned_epyc.cli.main import main
 from tuned_epyc.verify import output, run
 from tuned_epyc.verify.check import FAILED, Check
-from tuned_host import activate, install, load, reboot
+from tuned_host import activate, boot, install, load, reboot
 
 
 @pytest.fixture
@@ -22,7 +25,9 @@ def results(tmp_path, monkeypatch):
     found = {"none": run.verify(host)}
     activate(host, "epyc-lowlatency")
     found["pending"] = run.verify(host)
+    found["pending, strict"] = run.verify(host, ["firmware.smt", "firmware.boost"], is_strict=True)
     reboot(host)
+    found["strict"] = run.verify(host, ["firmware.boost"], is_strict=True)
     found["passed"] = run.verify(host)
     host.add_task(500, "\x1b[2Jevil")
     host.put("/proc/sys/vm/swappiness", "60")
@@ -60,6 +65,41 @@ def test_a_failure_shows_its_fix_and_a_waiver_its_reason(results):
     assert "sysctl.vm.swappiness (failed): ticket 7" in text
     assert "fix:      Confine the task with `taskset -apc 0-7 PID`" in text
     assert "\x1b" not in text
+
+
+def test_the_summary_leads_with_what_passed(results):
+    for name, start in (("passed", r"Verified: \d+ passed, 3 advice"), ("failed", r"FAILED: \d+ passed, 1 failed, ")):
+        assert re.match(start, output.to_text(results[name], False, False).splitlines()[-1])
+
+
+def test_strict_fails_advice_that_is_not_waived_and_every_format_says_why(results):
+    result = results["strict"]
+    data, text, metrics = output.to_json(result), output.to_text(result, False, False), output.to_prometheus(result)
+    assert (data["strict"], data["result"], data["exit_status"]) == (True, "failed", 1)
+    assert [(c["id"], c["by_strict"]) for c in data["checks"] if c["status"] == "failed"] == [("firmware.smt", True)]
+    assert [data["counts"][status] for status in ("failed", "advice", "waived")] == [1, 1, 1]
+    assert "firmware.smt (advice, which --strict fails)\n    expected: SMT off\n    actual:   SMT is on" in text
+    assert "1 failed (1 only through --strict)" in text
+    assert 'epyc_verify_check{id="firmware.smt",status="failed"} 1' in metrics
+    assert metrics.endswith('gauge\nepyc_verify_failed_by_strict{id="firmware.smt"} 1')
+
+
+def test_a_pending_reboot_stays_3_under_strict(results):
+    assert results["pending, strict"].exit_status == 3
+
+
+def test_the_checklist_and_counters_since_boot_stay_advice(tmp_path, monkeypatch):
+    host = boot(tmp_path, monkeypatch, "epyc-hpc")
+    host.put("/proc/vmstat", "numa_miss 5")
+    advice = {check.id for check in run.verify(host, is_strict=True).checks if check.status == "advice"}
+    assert advice == {"firmware.checklist", "memory.pressure"}
+
+
+def test_the_command_is_strict_on_request_and_an_unused_waiver_can_be_waived(tmp_path, monkeypatch):
+    host = boot(tmp_path, monkeypatch)
+    monkeypatch.setattr(verify, "Host", lambda: host)
+    words = ["verify", "--waive=firmware.smt", "--waive=firmware.boost", "--waive=services.ppd"]
+    assert [main(words + more) for more in ([], ["--strict"], ["--strict", "--waive=waivers.unused"])] == [0, 1, 0]
 
 
 def test_the_command_tells_its_version():

@@ -108,7 +108,7 @@ def test_a_running_unit_is_named_until_it_restarts_or_the_edit_is_taken_back(run
 @pytest.mark.parametrize(
     ("fault", "check", "words"),
     [
-        (lambda host: host.set_affinity(RX, {16}), "workloads.threads", "rx (pid 501): 16"),
+        (lambda host: host.set_affinity(RX, {16}), "workloads.threads", "rx (pid 501): 16; expected 8"),
         (lambda host: host.set_scheduler(RX, 0, 0), "workloads.threads", "normal 0"),
         (lambda host: host.set_affinity(MAIN, {8}), "workloads.placement", "may use CPUs 8, and belongs on 0-7"),
         (lambda host: host.set_affinity(MAIN, {16}), "workloads.placement", "may use CPUs 16"),

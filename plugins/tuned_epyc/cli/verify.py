@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_format(parser, "text", "json", "prometheus")
     options.add_output(parser)
     parser.add_argument("-v", "--verbose", action="store_true", help="show every check in full")
+    parser.add_argument("--strict", action="store_true", help="fail for advice too, and for a stopped or lent workload")
     parser.add_argument(
         "--waive",
         metavar="ID",
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options.check_output(args.output)
-    result = verify(Host(), args.waive)
+    result = verify(Host(), args.waive, args.strict)
     if args.format == "json":
         text = json.dumps(output.to_json(result), indent=2)
     elif args.format == "prometheus":

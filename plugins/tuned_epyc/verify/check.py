@@ -9,7 +9,7 @@ from tuned_epyc.words import Word
 class Status(Word):
     FAILED = "failed"
     PENDING = "pending"  # Wrong now, but the next boot will correct it.
-    ADVICE = "advice"  # Never fails a run.
+    ADVICE = "advice"  # Fails a run only under --strict.
     UNAVAILABLE = "unavailable"  # The check could not be made, and `actual` says why.
     PASSED = "passed"
 
@@ -27,6 +27,8 @@ class Check(NamedTuple):
     fix: str = ""
     details: Tuple[str, ...] = ()  # One line for each IRQ, task or CPU concerned.
     waiver: str = ""  # The site's reason, when it has waived this check.
+    stays_advice: bool = False  # Even under --strict: for a checklist that is done by hand, or a counter since boot.
+    by_strict: bool = False  # It was advice, and has failed only through --strict.
 
 
 def judged(check_id: str, good: bool, expected: str, actual: str, fix: str, otherwise: Status = FAILED) -> Check:
@@ -37,6 +39,11 @@ def judged(check_id: str, good: bool, expected: str, actual: str, fix: str, othe
 
 def _fix(status: Status, fix: str) -> str:
     return say("Reboot.") if status == PENDING else fix
+
+
+def made_strict(check: Check) -> Check:
+    fails = check.status == ADVICE and not (check.stays_advice or check.waiver)
+    return check._replace(status=FAILED, by_strict=True) if fails else check
 
 
 def unavailable(check_id: str, expected: str, reason: str) -> Check:

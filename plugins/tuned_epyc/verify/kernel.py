@@ -150,4 +150,5 @@ def memory_pressure(host: Host, plan: Plan) -> List[Check]:
     totals = {label: sum(int(n) for name, n in counters if name.startswith(sign)) for sign, label in _PRESSURE.items()}
     actual = say(", ").join(say("{} {}", total, safe(label)) for label, total in totals.items()) + say(" since boot")
     fix = say("Fit each rank in its node's memory, and drop caches between jobs with the Slurm epilog.")
-    return [judged("memory.pressure", not any(totals.values()), say("no memory pressure"), actual, fix, ADVICE)]
+    check = judged("memory.pressure", not any(totals.values()), say("no memory pressure"), actual, fix, ADVICE)
+    return [check._replace(stays_advice=True)]

@@ -8,7 +8,7 @@ from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, EXIT_REBOOT
 from tuned_epyc.render import terminal
 from tuned_epyc.render.metrics import Sample, family
 from tuned_epyc.render.terminal import paint, printable, wrap
-from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, UNAVAILABLE, Check, Status
+from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, UNAVAILABLE, Check
 from tuned_epyc.verify.run import Result
 
 SCHEMA_VERSION = 1
@@ -27,7 +27,7 @@ def _shown_as(check: Check) -> str:
 
 def _counts(result: Result) -> Dict[str, int]:
     found = Counter(map(_shown_as, result.checks))
-    return {status: found[status] for status in (*Status, _WAIVED)}
+    return {status: found[status] for status in (PASSED, FAILED, PENDING, ADVICE, UNAVAILABLE, _WAIVED)}
 
 
 def to_text(result: Result, verbose: bool, colour: bool) -> str:
@@ -45,7 +45,9 @@ def to_text(result: Result, verbose: bool, colour: bool) -> str:
         elif checks:
             lines += _in_brief(label, status, checks)
     verdict = _VERDICTS[result.exit_status]
-    counts = ", ".join(f"{count} {status}" for status, count in _counts(result).items() if count)
+    by_strict = sum(check.by_strict for check in result.checks)
+    notes: Dict[str, str] = {FAILED: f" ({by_strict} only through --strict)"} if by_strict else {}
+    counts = ", ".join(f"{n} {status}{notes.get(status, '')}" for status, n in _counts(result).items() if n)
     headline = paint(_HEADLINES[verdict], _COLOURS[verdict], colour)
     return "\n".join([*lines, "", f"{headline}: {counts}." + ("" if verbose else " -v shows everything.")])
 
@@ -72,7 +74,8 @@ def _in_full(label: str, check: Check, verbose: bool) -> List[str]:
     fields = [("expected:", check.expected), ("actual:", check.actual), *(("", detail) for detail in shown)]
     fields += [("fix:", check.fix), ("waived:", check.waiver)]
     rows = (wrap(printable(text), f"{_INDENT}{name:<10}", _INDENT + " " * 10) for name, text in fields)
-    return [f"{label} {printable(check.id)}", *(line for row in rows for line in row)]
+    cause = " (advice, which --strict fails)" if check.by_strict else ""
+    return [f"{label} {printable(check.id)}{cause}", *(line for row in rows for line in row)]
 
 
 def to_json(result: Result) -> Dict[str, Any]:
@@ -81,13 +84,19 @@ def to_json(result: Result) -> Dict[str, Any]:
         "schema_version": SCHEMA_VERSION,
         "result": _VERDICTS[result.exit_status],
         "exit_status": result.exit_status,
+        "strict": result.is_strict,
         "active_profiles": result.active,
         "profile": plan and plan.profile,
         "housekeeping": plan and cpulist.to_text(plan.housekeeping),
         "isolated": plan and cpulist.to_text(plan.isolated),
         "counts": _counts(result),
-        "checks": [{**c._asdict(), "details": list(c.details), "waiver": c.waiver or None} for c in result.checks],
+        "checks": list(map(_as_json, result.checks)),
     }
+
+
+def _as_json(check: Check) -> Dict[str, Any]:
+    fields = {name: value for name, value in check._asdict().items() if name != "stays_advice"}
+    return {**fields, "details": list(check.details), "waiver": check.waiver or None}
 
 
 def to_prometheus(result: Result) -> str:
@@ -101,4 +110,7 @@ def to_prometheus(result: Result) -> str:
             [({"id": c.id, "status": _shown_as(c)}, 1) for c in result.checks],
         ),
     }
+    if result.is_strict:
+        samples: List[Sample] = [({"id": check.id}, 1) for check in result.checks if check.by_strict]
+        metrics["failed_by_strict"] = ("1 for each check that failed only through --strict.", samples)
     return "\n".join(family(f"epyc_verify_{name}", "gauge", *rest) for name, rest in metrics.items())

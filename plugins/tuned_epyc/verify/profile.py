@@ -10,6 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.message import ErrorText, as_names, safe, say, why
 from tuned_epyc.planning import profiles, settings
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.verify import arguments
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, Check, judged, unavailable
 
 ACTIVE, PUBLISHED = "profile.active", "profile.published"
@@ -65,10 +66,15 @@ def plan_checks(plan: Plan, fresh: Plan) -> List[Check]:
     was, now = ({"profile": p.profile, **settings.to_text(p.settings)} for p in (plan, fresh))
     changes = [say("{} is '{}', and was '{}'", safe(key), now[key], was[key]) for key in now if now[key] != was[key]]
     if not changes and same_machine and (plan.housekeeping, plan.boot_args) != (fresh.housekeeping, fresh.boot_args):
-        changes = [say("the same settings now give another plan")]
+        changes = [say("the same settings now give {}, and gave {}", _outcome(fresh, plan), _outcome(plan, fresh))]
     expected = say("the plan follows {}", safe(profiles.settings_path(fresh.profile)))
     actual = say("; ").join(changes) or say("as expected")
     return [judged("plan.settings", not changes, expected, actual, _RELOAD), machine]
+
+
+def _outcome(plan: Plan, other: Plan) -> str:
+    own = arguments.listed([word for word in plan.boot_args if word not in other.boot_args])
+    return say("housekeeping CPUs {}", plan.housekeeping) + (say(" with {}", own) if own else "")
 
 
 def _layout(plan: Plan) -> object:

@@ -1,6 +1,6 @@
 """Runs every check, and works out the exit status."""
 
-from typing import List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from tuned_epyc import cmdline
 from tuned_epyc.bridge import active_profile, published, waiting
@@ -26,13 +26,14 @@ from tuned_epyc.verify import (
     waivers,
     workloads,
 )
-from tuned_epyc.verify.check import FAILED, PENDING, Check
+from tuned_epyc.verify.check import FAILED, PENDING, Check, made_strict
 
 
 class Result(NamedTuple):
     active: List[str]  # TuneD's profile names.
     plan: Optional[Plan]
     checks: List[Check]
+    is_strict: bool = False
 
     @property
     def exit_status(self) -> int:
@@ -42,8 +43,12 @@ class Result(NamedTuple):
         return EXIT_REBOOT if PENDING in statuses else EXIT_OK
 
 
-def verify(host: Host, waive: Sequence[str] = ()) -> Result:
-    waived = waivers.read(host, waive)
+def verify(host: Host, waive: Sequence[str] = (), is_strict: bool = False) -> Result:
+    result = _run(host, waivers.read(host, waive))
+    return result._replace(checks=list(map(made_strict, result.checks)), is_strict=True) if is_strict else result
+
+
+def _run(host: Host, waived: Dict[str, str]) -> Result:
     had_plan, deadline = host.exists(published.PLAN), host.clock() + waiting.SECONDS
     # `tuned-adm profile` returns before the unit has run. Wait, so as not to check a half-applied profile.
     waiting.for_jobs(host)

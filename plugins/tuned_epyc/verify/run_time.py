@@ -45,7 +45,9 @@ def _judge(statement: Statement) -> Check:
     if not statement.wants and statement.id != "services.trimmed":
         reason = _WHY_NOTHING.get(statement.id, "nothing was found to check")
         return unavailable(statement.id, statement.expected, safe(reason))
-    wrong = [_describe(want) for want in statement.wants if not want.complies]
+    # Each workload has values of its own, which the statement's `expected` cannot give.
+    with_value = statement.id.startswith(("workloads.", "partitions."))
+    wrong = [_describe(want, with_value) for want in statement.wants if not want.complies]
     if not wrong:
         count = len(statement.wants)
         actual = say("{} of {} as expected", count, count) if count else say("no installed service needs trimming")
@@ -54,5 +56,8 @@ def _judge(statement: Statement) -> Check:
     return Check(statement.id, status, statement.expected, summary(wrong), _FIX, (*wrong, *statement.warnings))
 
 
-def _describe(want: Want) -> str:
-    return say("{}: {}", want.knob, want.knob.show(want.actual)) + (say("; {}", want.warning) if want.warning else "")
+def _describe(want: Want, with_value: bool) -> str:
+    actual, expected = want.knob.show(want.actual), want.knob.show(want.values[0])
+    text = say("{}: {}", want.knob, actual)
+    text += say("; expected {}", expected) if with_value and expected != actual else ""
+    return text + (say("; {}", want.warning) if want.warning else "")

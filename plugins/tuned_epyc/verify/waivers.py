@@ -13,6 +13,7 @@ from tuned_epyc.verify.check import ADVICE, PASSED, Check
 PATH = "/etc/tuned/epyc-waivers.conf"
 
 _OPTION = "--waive"
+_UNUSED = "waivers.unused"
 _ID = "Give a check's whole id, such as firmware.smt; `epyc-verify -v` lists them."
 _LINE = re.compile(r"([a-z]+\.[^\s=]+?):?(?:(?:\s*=\s*|\s+)(.*))?", re.IGNORECASE)
 
@@ -40,9 +41,10 @@ def read(host: Host, from_options: Sequence[str] = ()) -> Dict[str, str]:
 def applied(checks: List[Check], waivers: Dict[str, str]) -> List[Check]:
     marked = [c if c.status == PASSED else c._replace(waiver=waivers.get(c.id.lower(), "")) for c in checks]
     ids = [check.id.lower() for check in checks]
-    unused = sorted(set(waivers) - set(ids))
+    unused = sorted(set(waivers) - {*ids, _UNUSED})
     if not unused:
         return marked
     actual = say("no check is called {}", say(", ").join(map(Name, unused)))
     fix = suggest(unused[0], ids)
-    return [*marked, Check("waivers.unused", ADVICE, say("each waiver names a check"), actual, fix)]
+    expected = say("each waiver names a check")
+    return [*marked, Check(_UNUSED, ADVICE, expected, actual, fix, waiver=waivers.get(_UNUSED, ""))]

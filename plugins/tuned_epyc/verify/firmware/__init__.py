@@ -29,4 +29,4 @@ def _judge(rule: Rule) -> Check:
         return unavailable(rule.id, rule.expected, why(error))
     if found.good:
         return Check(rule.id, PASSED, rule.expected, found.actual, details=found.details)
-    return Check(rule.id, ADVICE, rule.expected, found.actual, rule.fix, found.details)
+    return Check(rule.id, ADVICE, rule.expected, found.actual, rule.fix, found.details, stays_advice=rule.is_by_hand)

@@ -80,7 +80,7 @@ def rules(host: Host, plan: Plan) -> List[Rule]:
     items = tuple(map(safe, _checklist(plan)))
     finding = Finding(False, say("{} that Linux cannot see", counted(len(items), "firmware setting")), items)
     fix = say("Go through the list in the firmware's set-up, then waive this check.")
-    return [*wanted, Rule("firmware.checklist", say("checked by hand"), fix, lambda: finding)]
+    return [*wanted, Rule("firmware.checklist", say("checked by hand"), fix, lambda: finding, is_by_hand=True)]
 
 
 def _cores(host: Host, plan: Plan) -> Iterator[Rule]:

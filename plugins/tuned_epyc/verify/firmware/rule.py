@@ -20,3 +20,4 @@ class Rule(NamedTuple):
     expected: str
     fix: str
     look: Callable[[], Finding]  # May raise Unseen.
+    is_by_hand: bool = False  # Only a person can check it, so --strict does not fail it.
