@@ -74,6 +74,7 @@ class FakeHost(Host):
         self.add_task(61, "ksoftirqd/9", PER_CPU, "9")
         self.systemd.add("tuned.service")
         self.systemd.add("epyc-tune.service")
+        self.systemd.add("epyc-keeper.service", active=False)
 
     def put(self, path, text):
         os.makedirs(os.path.dirname(self.path(path)), exist_ok=True)
@@ -90,6 +91,7 @@ class FakeHost(Host):
         self.put(folder + "/stat", f"{tid or pid} ({name}) {' '.join(fields)}")
         allowed = f"Cpus_allowed_list:\t{mask or self.everywhere}\nMems_allowed:\t1"
         self.put(folder + "/status", f"Name:\t{name}\nUid:\t0\t0\t0\t0\n{allowed}")
+        self.put(folder + "/comm", name)
         self.put(folder + "/cgroup", "0::" + cgroup)
 
     def set_user(self, pid, real, effective=None):
@@ -130,7 +132,16 @@ class FakeHost(Host):
         """Every file but our own records, and what runs."""
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.root) for name in names)
         found = {path[len(self.root) :]: self.read(path[len(self.root) :]) for path in paths}
-        skipped = ("/lock", "/plan.json", "/enacted", "/journal.json", "/effective_affinity_list")
+        skipped = (
+            "/lock",
+            "/plan.json",
+            "/enacted",
+            "/keeper.lock",
+            "/keeper-plan.json",
+            "/kept.json",
+            "/journal.json",
+            "/effective_affinity_list",
+        )
         return {path: text for path, text in found.items() if not path.endswith(skipped)}, self.systemd.running()
 
     def apply(self, plan=None):
@@ -227,19 +238,28 @@ class FakeHost(Host):
     def end_process(self, pid):
         shutil.rmtree(self.path(f"/proc/{pid}"))
 
-    def change_task(self, tid, **changes):
+    def change_task(self, tid, name=None, state=None, **changes):
         task, pid = tasks.read(self, tid, tid), self.leaders.get(tid, tid)
         now = {"mask": self.mask_of(tid), "policy": task.policy, "priority": task.priority, "started": task.started}
-        now.update(tid=tid, parent=task.parent, cgroup=tasks.cgroup(self, tid, tid))
-        self.add_task(pid, task.name, task.flags, **{**now, **changes})
+        now.update(tid=tid, parent=task.parent, cgroup=tasks.cgroup(self, tid, tid), cpu=task.cpu)
+        user, path = tasks.user(self, pid), f"/proc/{pid}/task/{tid}/stat"
+        self.add_task(pid, name or task.name, task.flags, **{**now, **changes})
+        self.put(path, self.read(path).replace(") S ", f") {state or task.state} "))
+        if user:
+            self.set_user(pid, user)
+
+    def affinity(self, tid):
+        return (tasks.allowed(self, tid, tid) or frozenset()) & self.cpus("online")
 
     def set_affinity(self, tid, cpus):
         assert tasks.read(self, tid, tid).is_movable
-        self.change_task(tid, mask=cpulist.to_text(cpus))
+        task = tasks.read(self, tid, tid)
+        moved = {"cpu": min(cpus)} if task.state == "R" and task.cpu not in cpus else {}
+        self.change_task(tid, mask=cpulist.to_text(cpus), **moved)
         self.changed(f"task {tid}")
 
     def set_scheduler(self, tid, policy, priority):
-        self.change_task(tid, policy=policy, priority=priority)
+        self.change_task(tid, policy=policy & ~os.SCHED_RESET_ON_FORK, priority=priority)
         self.changed(f"task {tid}")
 
 

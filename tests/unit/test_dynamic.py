@@ -16,7 +16,7 @@ from tuned_epyc.errors import UserError
 from tuned_epyc.host import cgroups
 from tuned_epyc.jitter import preflight
 from tuned_epyc.jobs import pool
-from tuned_epyc.owners import loans, table
+from tuned_epyc.owners import loans
 from tuned_epyc.reconciler import lending, life_cycle
 from tuned_epyc.reconciler.concerns import pins
 from tuned_epyc.status import report, survey
@@ -354,7 +354,7 @@ def test_status_shows_the_loan_in_place_of_the_workload(host):
     lending.lend(host, ["feed"])
     host.add_task(900, "make", mask="8-15", cgroup=f"/{BATCH}/night.service")
     plan, workloads = published.read_plan(host), record.read(host)
-    found = survey.take(plan, workloads, table.live(host, plan, workloads), [], host, ())
+    found = survey.take(plan, workloads, [], host, ())
     data = report.as_json(found)
     assert [(o["name"], o["kind"], o["held"]) for o in data["owners"]] == [
         ("feed", "workload", ""),

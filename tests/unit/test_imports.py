@@ -16,6 +16,7 @@ LAYERS = [
     {"bridge"},
     {"workloads", "hypervisors"},
     {"owners"},
+    {"keeper"},
     {"reconciler"},
     {"verify", "vm", "jobs", "jitter", "telecom"},
     {"status"},

@@ -46,7 +46,7 @@ def test_the_queues_are_set_once_and_their_new_irqs_placed_in_the_same_run(tmp_p
     assert (outcome.failures, outcome.changes[0]) == ([], "eth0: queues combined 16 -> queues combined 8")
     assert cpulist.union(host.irq_cpus(40 + queue) for queue in range(8)) == cpulist.parse("0-7")
     assert (life_cycle.apply(host).changes, host.resets) == ([], 1)
-    (shown,) = report.as_json(survey.take(plan("housekeeping", nic), [], [], [], host, []))["nics"]
+    (shown,) = report.as_json(survey.take(plan("housekeeping", nic), [], [], host, []))["nics"]
     assert (shown["name"], shown["irqs"][1]) == (nic, {"number": 41, "name": "eth0-TxRx-1", "cpus": "1"})
 
 

@@ -1,4 +1,4 @@
-"""Workloads on a fake host: apply, the pinning unit, verify, and leaving."""
+"""Workloads on a fake host: apply, verify, and leaving."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.cli import main, options
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import tasks
-from tuned_epyc.reconciler import journal, life_cycle, threads_unit
+from tuned_epyc.reconciler import journal, life_cycle
 from tuned_epyc.reconciler.concerns import drop_ins, irqbalance
 from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
@@ -62,7 +62,7 @@ def faults(host, status=1, kind="failed"):
 def running(host):
     assert enact(host, FEED).failures == []
     start(host)
-    threads_unit.pin(host, "feed.service")
+    life_cycle.pin_threads(host, "feed.service")
     return host
 
 
@@ -337,25 +337,18 @@ def test_a_thread_that_cannot_be_pinned_gets_no_real_time_priority(host, monkeyp
 
     start(host)
     monkeypatch.setattr(host, "set_affinity", refuse)
-    assert "Restart its unit" in enact(host, FEED).failures[0]
+    assert "its cpuset does not allow that" in enact(host, FEED).failures[0]
     assert place_of(host, RX) == ("0-7", 0)
 
 
-def test_the_pinning_unit_waits_for_late_threads_and_enacts_no_edit(host, monkeypatch):
+def test_pinning_one_units_threads_enacts_no_edit(host):
     enact(host, FEED)
     host.put(file.PATH, BATCH + FEED.replace("fifo50", "fifo9"))
-    start(host, names=["rx"])
-    seen = []
-    host.on_sleep = lambda: seen.append(place_of(host, RX)) or (len(seen) == 3 and start(host, pid=600, names=["tx"]))
-    assert threads_unit.pin(host, "feed.service").notes == []
-    assert (seen[0], place_of(host, 601), drop_in(host, "batch")) == (("8", 50), ("10", 0), None)
-    host.on_sleep = lambda: None
-    host.end_process(600)
-    monkeypatch.setattr(threads_unit, "SECONDS", 0.05)
-    assert threads_unit.pin(host, "feed.service").notes == ["after 0.05 s, feed has no thread named tx"]
-    assert not any("601" in key for key in journal.Journal(host).entries)
+    start(host)
+    assert life_cycle.pin_threads(host, "feed.service").failures == []
+    assert (place_of(host, RX), drop_in(host, "batch")) == (("8", 50), None)
     with pytest.raises(UserError, match="belongs to no workload"):
-        threads_unit.pin(host, "batch.service")
+        life_cycle.pin_threads(host, "batch.service")
 
 
 def left_behind(host):
@@ -369,7 +362,7 @@ def left_behind(host):
 
 def test_stopping_tuned_keeps_the_placement_and_leaving_removes_it_even_in_a_later_boot(running):
     running.apply(None)
-    assert (len(left_behind(running)), place_of(running, RX)) == (3, ("0-7", 0))
+    assert (len(left_behind(running)), place_of(running, RX)) == (3, ("8", 50))
     active_profile.forget(running)
     assert len(life_cycle.dry_run(running).changes) == 2 and len(left_behind(running)) == 3
     assert not running.has_journal()

@@ -8,7 +8,7 @@ from tuned_epyc.bridge import waiting
 from tuned_epyc.cli import outcomes
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.reconciler import life_cycle, threads_unit
+from tuned_epyc.reconciler import life_cycle
 
 EXAMPLE = "epyc-tune apply --dry-run"
 
@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     mode.add_argument("--bls-entries", action="store_true", help="for grub2-mkconfig: only mend GRUB's BLS entries")
     mode.add_argument("--hand-over", action="store_true", help="for TuneD: put values back before another profile")
-    mode.add_argument(
-        "--threads-of", metavar="UNIT", help="only pin this service's named threads, waiting 30 s for them"
-    )
+    mode.add_argument("--threads-of", metavar="UNIT", help="only place the threads, without waiting for the keeper")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         return outcomes.show(life_cycle.dry_run(host))
     outcomes.require_root(host, "apply")
     if args.threads_of is not None:
-        return outcomes.show(threads_unit.pin(host, args.threads_of))
+        return outcomes.show(life_cycle.pin_threads(host, args.threads_of))
     if args.bls_entries:
         return outcomes.show(life_cycle.mend_bls_entries(host))
     if args.hand_over:

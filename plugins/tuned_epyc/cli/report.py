@@ -12,7 +12,6 @@ from tuned_epyc.errors import EXIT_OK, NO_WARNINGS, UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.message import say
-from tuned_epyc.owners import table
 from tuned_epyc.status import report, survey
 from tuned_epyc.verify.report import archive
 from tuned_epyc.verify.report.collect import collect
@@ -42,7 +41,7 @@ def status(host: Host) -> Dict[str, Any]:
     if plan is None:
         raise UserError(say("no plan is published"), "Run `epyc-verify`, which says why.")
     workloads = record.read(host)
-    return report.as_json(survey.take(plan, workloads, table.live(host, plan, workloads), [], host, NO_WARNINGS))
+    return report.as_json(survey.take(plan, workloads, [], host, NO_WARNINGS))
 
 
 def _create(path: str, data: bytes) -> None:

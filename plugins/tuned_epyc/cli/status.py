@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     defined, unseen = ownership.with_hosts(args, given, plan.topology, live, has_libvirt)
     workloads = ownership.in_force(args, plan, defined)
     warnings = Warnings(_about_host(live, plan) if live and args.workloads is None else None, unseen)
-    found = survey.take(plan, workloads, ownership.running(args, plan, workloads), defined, live, warnings)
+    found = survey.take(plan, workloads, defined, live, warnings)
     if args.format == "json":
         options.print_json(report.as_json(found))
     else:

@@ -52,8 +52,8 @@ def parse(stat: str, pid: int, tid: int) -> Optional[Task]:
     if not bracket:
         return None
     name, field = head.partition("(")[2], tail.split()
-    numbers, ticks = map(int, (*field[36:39], field[1])), int(field[11]) + int(field[12])
-    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *numbers, ticks)
+    numbers = [*map(int, field[36:39]), int(field[1]), int(field[11]) + int(field[12])]
+    return Task(pid, tid, name, field[0], int(field[6]), int(field[17]), field[19], *numbers)
 
 
 def allowed(host: Host, pid: int, tid: int) -> Optional[CpuSet]:

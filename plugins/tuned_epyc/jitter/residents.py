@@ -39,7 +39,9 @@ class Residents:
 
     def includes(self, pid: int, unit: str) -> bool:
         """Whether the process has a thread here, or is a workload's. A service still counts after a restart."""
-        return pid in self._pids or unit in self._services
+        return (
+            pid in self._pids or unit in self._services or any(each.workload.has_unit(unit) for each in self._workloads)
+        )
 
     def search(self, is_first: bool = False) -> None:
         """Goes through every thread of the machine. A thread's preemptions count from when it is found."""
@@ -50,7 +52,7 @@ class Residents:
         self._settled = {thread.task.tid for thread in settled}
         self._pids = {thread.task.pid for thread in settled}
         self._services = {thread.unit for thread in settled if thread.unit.endswith(".service")}
-        self._services.update(unit for placed in workloads for unit in placed.workload.units)
+        self._workloads = workloads
         self._counts = {each.task.tid: self._counts.get(each.task.tid, each.preemptions) for each in self.readings()}
 
     def readings(self) -> Iterator[Reading]:

@@ -13,7 +13,9 @@ from tuned_epyc.owners.threads import container_of
 
 def names(host: Host, processes: List[Process], known: Dict[str, str]) -> Dict[str, str]:
     """From the id of each running container to its name. `known` is the last result."""
-    ids = {container_of(process.cgroup) for process in processes if not process.cgroup.startswith("/user.slice/")} - {""}
+    ids = {container_of(process.cgroup) for process in processes if not process.cgroup.startswith("/user.slice/")} - {
+        ""
+    }
     found = {key: name for key, name in known.items() if key in ids}
     if ids - set(found):
         found.update(_of_podman(host, processes))

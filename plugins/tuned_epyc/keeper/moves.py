@@ -31,12 +31,21 @@ class Move(NamedTuple):
         return (self.mask, self.scheduling) != (self.thread.mask, scheduling_of(self.thread))
 
     @property
+    def subject(self) -> str:
+        thread = self.thread
+        return f"{thread.workload or thread.unit}: {thread.task.name} (pid {thread.task.tid})"
+
+    @property
     def actual(self) -> str:
-        return _place(self.thread.mask, scheduling_of(self.thread))
+        return place_of(self.thread)
 
     @property
     def expected(self) -> str:
         return _place(self.mask, self.scheduling)
+
+
+def place_of(thread: Thread) -> str:
+    return _place(thread.mask, scheduling_of(thread))
 
 
 def _place(mask: CpuSet, scheduling: Scheduling) -> str:

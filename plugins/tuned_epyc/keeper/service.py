@@ -5,7 +5,7 @@ no edit of the workloads file reaches it. It saves a pin before it makes it, so 
 """
 
 import json
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import files
 from tuned_epyc.bridge import published
@@ -154,8 +154,7 @@ class Keeper:
     def _make(self, due: Iterable[Move], then: Optional[CpuSet] = None) -> List[Line]:
         lines = []
         for move in (move for move in due if move.is_due):
-            thread = move.thread
-            who = f"{thread.workload or thread.unit}: {thread.task.name} (pid {thread.task.tid})"
+            thread, who = move.thread, move.subject
             try:
                 moves.make(self._host, move)
                 if then and self._host.affinity(thread.task.tid) == move.mask:

@@ -6,7 +6,7 @@ new, renamed, pinned or busy, and for the rest in turn.
 
 import os
 import time
-from typing import Collection, Dict, List, NamedTuple, Optional
+from typing import Collection, Dict, List, NamedTuple
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host

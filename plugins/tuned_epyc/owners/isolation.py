@@ -1,7 +1,7 @@
 """What the running kernel isolates. Until the next boot, that can differ from the plan."""
 
 from typing import List, Sequence
-from tuned_epyc.workloads.model import Placed
+
 from tuned_epyc import cmdline, cpulist
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import UserError, Warnings
@@ -9,6 +9,7 @@ from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.message import say
 from tuned_epyc.planning import profiles
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.workloads.model import Placed
 
 _NOT_YET = say("No CPU is isolated until the next boot, so the system still runs on the CPUs that are used here.")
 

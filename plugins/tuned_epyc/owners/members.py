@@ -27,7 +27,11 @@ def find(
     `containers` leads from a container's id to its workload, and `cgroup` from a pid to its cgroup.
     """
     sections = {placed.name: placed.workload for placed in workloads}
-    groups = {task.pid: cgroup(task.pid) for task in users} if any(w.units or w.containers for w in sections.values()) else {}
+    groups = (
+        {task.pid: cgroup(task.pid) for task in users}
+        if any(w.units or w.containers for w in sections.values())
+        else {}
+    )
     owners = {path: _owner(sections, containers, path) for path in set(groups.values())}
     found = {pid: Member(owners[path]) for pid, path in groups.items() if owners[path]}
     running = set(owners.values())

@@ -7,10 +7,10 @@ from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.owners import claims, kept, members
+from tuned_epyc.owners.claims import Job
 from tuned_epyc.owners.kept import Pin
 from tuned_epyc.owners.members import NOBODY, Member
-from tuned_epyc.owners.claims import Job
-from tuned_epyc.owners.threads import Thread, unit_of
+from tuned_epyc.owners.threads import Thread
 from tuned_epyc.workloads.model import Placed
 
 _SECOND_LOOK_SECONDS = 1  # The keeper places a new thread within this time.

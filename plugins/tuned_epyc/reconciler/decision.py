@@ -48,15 +48,14 @@ def decide(host: Host, plan: Plan, path: Optional[str] = None, given: Sequence[D
     except UserError as error:
         workloads, refusal = [placed.workload for placed in earlier], error
         found = _on_host(host, plan, workloads, earlier, given, functools.partial(placement.salvage, plan))
-    ready = _ready(found.workloads, isolation.not_yet(host, plan))
+    ready = isolation.ready(host, plan, found.workloads)
     return Decision(found._replace(warnings=Warnings(warning, found.warnings)), refusal, ready)
 
 
 def recorded(host: Host, plan: Plan) -> Decision:
     """What the last `apply` decided."""
     workloads = record.read(host)
-    ready = _ready(workloads, isolation.not_yet(host, plan) | plan.reserved)
-    return Decision(Placement(workloads), None, ready)
+    return Decision(Placement(workloads), None, isolation.ready(host, plan, workloads))
 
 
 def kept(host: Host, plan: Plan) -> Decision:
@@ -64,7 +63,7 @@ def kept(host: Host, plan: Plan) -> Decision:
     earlier = record.read(host)
     workloads = [placed.workload for placed in earlier]
     found = _on_host(host, plan, workloads, earlier, (), functools.partial(placement.salvage, plan))
-    return Decision(found, None, _ready(found.workloads, isolation.not_yet(host, plan)))
+    return Decision(found, None, isolation.ready(host, plan, found.workloads))
 
 
 def offline(plan: Plan, workloads: Sequence[Workload], given: Sequence[Domain]) -> Placement:
@@ -85,12 +84,15 @@ def _on_host(
         return found
     owners = guests.and_others(host, plan, earlier, given)
     # A service that is about to become a workload may have been pinned by hand, and is in nobody's way.
-    units = {unit for workload in workloads for unit in workload.units}
-    others = [owner for owner in table.unplanned(owners) if units.isdisjoint(thread.unit for thread in owner.threads)]
+    others = [owner for owner in table.unplanned(owners) if not _is_listed(owner, workloads)]
     # A workload that was moved earlier runs on its old cores until its service is restarted.
     settled = [owner for owner in owners if owner.kind == Kind.WORKLOAD and owner.name in staying]
     others += [owner._replace(held=owner.held - staying[owner.name]) for owner in settled]
     return _around(others, earlier, unready, place)
+
+
+def _is_listed(owner: Owner, workloads: Sequence[Workload]) -> bool:
+    return any(workload.has_unit(unit) for unit in {thread.unit for thread in owner.threads} for workload in workloads)
 
 
 def _around(others: List[Owner], earlier: List[Placed], unready: CpuSet, place: Placer) -> Placement:
@@ -109,7 +111,3 @@ def _about_crowd(placed: Placed, others: List[Owner]) -> str:
     users = table.holding(others, placed.occupied | placed.partition)
     evicted = " Its partition takes those CPUs from them." if placed.partition else ""
     return f"The cores of {placed.name} are in use by {users}.{evicted}"
-
-
-def _ready(workloads: Sequence[Placed], unready: CpuSet) -> List[Placed]:
-    return [placed for placed in workloads if placed.occupied.isdisjoint(unready)]

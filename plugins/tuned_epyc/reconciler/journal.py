@@ -1,9 +1,7 @@
 """The original of every value that we changed, saved before the change so that a kill at any point can be undone."""
 
 import contextlib
-import fcntl
 import json
-import os
 from typing import Any, Dict, Iterator, List, Set
 
 from tuned_epyc import files, stored_json

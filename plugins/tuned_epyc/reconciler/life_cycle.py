@@ -3,14 +3,15 @@
 from tuned_epyc.bootloader import additions, boot_record, grub, grub_mkconfig, loaders
 from tuned_epyc.bridge import active_profile, last_good, limits_driver, published, waiting
 from tuned_epyc.bridge.active_profile import Active
-from tuned_epyc.errors import UserError, one_line
+from tuned_epyc.errors import UserError, one_line, quoted
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
+from tuned_epyc.keeper import service
 from tuned_epyc.owners import loans
 from tuned_epyc.reconciler import edits, journal
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
-from tuned_epyc.reconciler.reconcile import reconcile
+from tuned_epyc.reconciler.reconcile import place_threads, reconcile
 from tuned_epyc.workloads import record
 
 GRACE_SECONDS = 15
@@ -78,6 +79,7 @@ def _has_workloads(host: Host) -> bool:
 def _forget(host: Host, outcome: Outcome) -> None:
     """Removes what would bring the tuning back at the next start of our profile."""
     _remove_workloads(host, outcome)
+    place_threads(host, outcome, service.stop)
     with outcome.attempt("remove the copy of the settings"):
         last_good.forget(host)
 
@@ -117,6 +119,14 @@ def _explain_absence(host: Host, outcome: Outcome) -> None:
 def _is_ours(host: Host, active: Active) -> bool:
     """Treats a profile that is missing or broken as ours while our boot arguments are still installed."""
     return active.is_ours or (active.error is not None and boot_record.is_installed(host))
+
+
+def pin_threads(host: Host, unit: str) -> Outcome:
+    if not any(placed.workload.has_unit(unit) for placed in record.read(host)):
+        raise UserError(f"{quoted(unit)} belongs to no workload", "Name it in `units`, and run `epyc-tune apply`.")
+    outcome = Outcome([], [], [])
+    place_threads(host, outcome)
+    return outcome
 
 
 def mend_bls_entries(host: Host) -> Outcome:

@@ -7,8 +7,12 @@ from typing import Callable, Dict, Iterable, Iterator, List, Optional, Set
 from tuned_epyc import units
 from tuned_epyc.errors import FAULTS, one_line
 from tuned_epyc.host.system import Host
+from tuned_epyc.keeper import service
+from tuned_epyc.keeper.service import Line
+from tuned_epyc.owners import kept
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import concerns, decision, knobs, stalls
+from tuned_epyc.reconciler.concerns import keeper
 from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.reconciler.knobs import Context, Entry, Key, Knob, Statement, Want
 from tuned_epyc.reconciler.outcome import Outcome
@@ -25,6 +29,9 @@ def reconcile(
     """Without `workloads`, it goes by the workloads file."""
     run = _Run(host, journal, outcome, dry_run)
     statements: List[Statement] = []
+    if keeper.has_pins(journal.entries) and not dry_run:
+        with outcome.attempt("adopt the named threads"):
+            service.once(host)
     if plan:
         context = concerns.context(host, plan, journal, workloads)
         outcome.notes.extend(context.workloads.placement.warnings)
@@ -39,6 +46,17 @@ def reconcile(
         statements = [statement for concern in concerns.REST for statement in run.read(context, concern)]
     run.restore_unwanted(lambda kind: not plan or kind not in concerns.QUEUES.kinds)
     run.enforce(statements)
+    if plan and dry_run:
+        outcome.changes.extend(keeper.due(context))
+    elif plan and (service.is_needed(plan, context.workloads.ready) or host.exists(kept.PATH)):
+        place_threads(host, outcome)
+
+
+def place_threads(host: Host, outcome: Outcome, step: Callable[[Host], List[Line]] = service.once) -> None:
+    """Comes last, since a thread can have its CPU only once the cpusets allow it."""
+    with outcome.attempt("place the workloads' threads"):
+        for text, is_failure in step(host):
+            (outcome.failures if is_failure else outcome.changes).append(text)
 
 
 def reconcile_part(host: Host, plan: Plan, journal: Journal, outcome: Outcome, concern: concerns.Concern) -> None:

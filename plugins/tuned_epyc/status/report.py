@@ -5,13 +5,14 @@ from typing import Any, Dict, List, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.interrupts import Irq
+from tuned_epyc.keeper import moves
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.render import layout, svg, text
 from tuned_epyc.render.layout import Group
-from tuned_epyc.render.terminal import BOLD, paint, printable, wrap
-from tuned_epyc.status.survey import Survey, Vacancy
+from tuned_epyc.render.terminal import BOLD, RED, paint, printable, wrap
+from tuned_epyc.status.survey import Interrupt, Survey, Vacancy
 from tuned_epyc.workloads import report as workload_report
 
 SCHEMA_VERSION = 1
@@ -29,12 +30,33 @@ def _groups(survey: Survey) -> List[Group]:
 
 def _description(survey: Survey, owner: Owner) -> str:
     if owner.kind == Kind.WORKLOAD:
-        state = "" if survey.cpus is None or owner.threads else "; no thread is there now"
-        state = state if owner.held else "; lent"
-        return f"workload on {workload_report.describe(survey.workloads[owner.name])}{state}"
+        return "workload on " + _workload(survey, owner)
     guest = survey.guests.get(owner.name) if owner.kind == Kind.GUEST else None
     size = f" of {units.count(len(guest.allowed), 'vCPU')} and {units.human_size(guest.memory)}" if guest else ""
     return f"{owner.kind}{size} on CPUs {cpulist.to_text(owner.cpus)}"
+
+
+def _workload(survey: Survey, owner: Owner) -> str:
+    """For a running workload this says where its threads are, and for any other where they will be."""
+    placed, running = survey.workloads[owner.name], survey.running.get(owner.name)
+    if running is None:
+        state = "" if survey.cpus is None else "; no thread is there now" if owner.held else "; lent"
+        return workload_report.describe(placed) + state
+    found = running.assignment
+    named = [f"{t.task.name} on {moves.place_of(t)}" for t in found.holders() + found.surplus]
+    others = union({thread.mask for thread in found.others()})
+    rest = [f"other threads on {cpulist.to_text(others)}"] if others and placed.threads else []
+    return workload_report.describe(placed, _listed(named) + rest)
+
+
+def _differences(survey: Survey, owner: Owner) -> List[str]:
+    running = survey.running.get(owner.name) if owner.kind == Kind.WORKLOAD else None
+    return running.differences if running else []
+
+
+def _interrupt(found: Interrupt) -> str:
+    fired = f"has fired here {units.count(found.times, 'time')}" if found.times else "has never fired here"
+    return f"{found.irq}: managed by the kernel, and {fired}" if found.is_managed else f"{found.irq}: {fired}"
 
 
 def _vacancy(vacancy: Vacancy) -> str:
@@ -60,13 +82,15 @@ def as_text(survey: Survey, colour: bool) -> str:
     lines += [f"  H  housekeeping: {cpulist.to_text(survey.plan.reserved) or 'none'}"]
     for group, owner in zip(groups[1:], survey.owners):
         lines += wrap(printable(f"{owner.name}: {_description(survey, owner)}"), f"  {group.glyph}  ", " " * 7)
+        for difference in _listed(_differences(survey, owner)):
+            lines += [paint(line, RED, colour) for line in wrap(printable(difference), "     ! ", " " * 7)]
     lines += [f"  {g.glyph}  {g.label}: {cpulist.to_text(g.cpus)}" for g in groups[1 + len(survey.owners) :]]
     lines += [f"  .  free: {cpulist.to_text(survey.free) or 'none'}", "", paint("Free", BOLD, colour)]
     lines += ["  " + _vacancy(vacancy) for vacancy in survey.vacancies]
     if survey.cpus:
         lines += ["", paint("Isolated CPUs", BOLD, colour)]
         for cpu, (threads, irqs) in survey.cpus.items():
-            rows = _listed([_thread(thread) for thread in threads]) + _listed([str(irq) for irq in irqs])
+            rows = _listed([_thread(thread) for thread in threads]) + _listed([_interrupt(irq) for irq in irqs])
             lines += [f"  {'' if row else cpu:<5} {printable(item)}" for row, item in enumerate(rows)]
         unused = [cpu for cpu, found in survey.cpus.items() if not any(found)]
         lines += [f"  No pinned thread or IRQ: {cpulist.to_text(unused)}"] if unused else []
@@ -79,14 +103,16 @@ def as_text(survey: Survey, colour: bool) -> str:
 def as_svg(survey: Survey) -> str:
     groups = _groups(survey)
     for index, owner in enumerate(survey.owners, 1):
-        groups[index] = groups[index]._replace(detail=_description(survey, owner))
+        groups[index] = groups[index]._replace(
+            detail="; ! ".join([_description(survey, owner), *_listed(_differences(survey, owner))])
+        )
     notes = [f"Free on {_vacancy(vacancy)}" for vacancy in survey.vacancies]
     return svg.cpu_map(survey.plan.topology, groups, "Owners", [*notes, *survey.warnings])
 
 
 def as_json(survey: Survey) -> Dict[str, Any]:
     cpus = [
-        {"cpu": cpu, "threads": [_thread_json(thread) for thread in threads], "irqs": [irq._asdict() for irq in irqs]}
+        {"cpu": cpu, "threads": [_thread_json(thread) for thread in threads], "irqs": [*map(_irq_json, irqs)]}
         for cpu, (threads, irqs) in (survey.cpus or {}).items()
     ]
     return {
@@ -112,7 +138,12 @@ def _owner_json(survey: Survey, owner: Owner) -> Dict[str, Any]:
         "held": cpulist.to_text(owner.held),
         "vcpus": len(guest.allowed) if guest else None,
         "memory_bytes": guest.memory if guest else None,
+        "differences": _differences(survey, owner),
     }
+
+
+def _irq_json(found: Interrupt) -> Dict[str, Any]:
+    return {**found.irq._asdict(), "managed": found.is_managed, "count": found.times}
 
 
 def _vacancy_json(vacancy: Vacancy) -> Dict[str, Any]:

@@ -6,17 +6,22 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet
 from tuned_epyc.errors import Warnings
-from tuned_epyc.host import interrupts
+from tuned_epyc.host import cgroups, interrupts
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.keeper import differences
+from tuned_epyc.keeper.assignment import Assignment
 from tuned_epyc.machine.model import Node
-from tuned_epyc.owners import guests, table
+from tuned_epyc.owners import guests, isolation, snapshot, table
+from tuned_epyc.owners.snapshot import Snapshot
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.owners.threads import Thread
 from tuned_epyc.planning.hugepages import SIZES
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns.hugepages import path_of
+from tuned_epyc.reconciler.concerns.irqs import knob as irq_knob
+from tuned_epyc.reconciler.journal import Journal
 from tuned_epyc.vm import guest_warnings
 from tuned_epyc.vm import memory as guest_memory
 from tuned_epyc.workloads.model import Placed, pages_by_node
@@ -30,6 +35,24 @@ class Vacancy(NamedTuple):
     hugepages: Dict[int, int]  # From the size of a page to the count of free pages.
 
 
+class Running(NamedTuple):
+    assignment: Assignment
+    differences: List[str]
+
+
+class Interrupt(NamedTuple):
+    """An IRQ on one CPU."""
+
+    irq: Irq
+    is_managed: bool  # The kernel places it, and nobody can move it.
+    times: int  # How often it has fired on that CPU since the boot.
+
+
+class Occupants(NamedTuple):
+    threads: List[Thread]
+    irqs: List[Interrupt]
+
+
 class Survey(NamedTuple):
     plan: Plan
     owners: List[Owner]
@@ -37,19 +60,17 @@ class Survey(NamedTuple):
     guests: Dict[str, Domain]
     free: CpuSet
     vacancies: List[Vacancy]
-    cpus: Optional[Dict[int, Tuple[List[Thread], List[Irq]]]]  # For each isolated CPU. None for another machine.
+    running: Dict[str, Running]  # By the name of each workload that has a thread.
+    cpus: Optional[Dict[int, Occupants]]  # For each isolated CPU. None for another machine.
     nics: Optional[Dict[str, List[Tuple[Irq, CpuSet]]]]  # The IRQs of each nic, with their CPUs. None as above.
     warnings: Warnings
 
 
 def take(
-    plan: Plan,
-    workloads: Sequence[Placed],
-    owners: List[Owner],
-    defined: Sequence[Domain],
-    live: Optional[Host],
-    warnings: Warnings,
+    plan: Plan, workloads: Sequence[Placed], defined: Sequence[Domain], live: Optional[Host], warnings: Warnings
 ) -> Survey:
+    seen = snapshot.take(live, workloads, plan.isolated, but_not=plan.housekeeping) if live else None
+    owners = table.live(live, plan, workloads, seen) if live else table.of_workloads(workloads)
     owners = guests.added(plan, owners, defined)
     nodes = [node for node in plan.topology.nodes if node.cpus]
     free = table.free(plan, owners)
@@ -61,6 +82,7 @@ def take(
         guests={domain.name: domain for domain in reversed(defined)},
         free=free,
         vacancies=[_vacancy(plan, node, free, *_memory(plan, node, workloads, defined, live)) for node in nodes],
+        running=_running(live, plan, workloads, seen) if live and seen else {},
         cpus=_cpus(live, plan, owners, irqs) if live else None,
         nics={name: _queues(live, plan, name, irqs) for name in plan.settings.nic} if live else None,
         warnings=Warnings(
@@ -103,13 +125,22 @@ def _memory(
     return None if node.memory is None else max(node.memory - taken, 0), pages
 
 
-def _cpus(host: Host, plan: Plan, owners: List[Owner], irqs: List[Irq]) -> Dict[int, Tuple[List[Thread], List[Irq]]]:
-    found: Dict[int, Tuple[List[Thread], List[Irq]]] = {cpu: ([], []) for cpu in sorted(plan.isolated)}
+def _running(host: Host, plan: Plan, workloads: Sequence[Placed], seen: Snapshot) -> Dict[str, Running]:
+    ready = [placed for placed in isolation.ready(host, plan, workloads) if seen.of(placed)]
+    housekeeping, online, unbalanced = isolation.housekeeping(host, plan), host.cpus("online"), cgroups.unbalanced(host)
+    found = (differences.assignment(placed, seen, housekeeping, online) for placed in ready)
+    return {each.placed.name: Running(each, [d.text for d in differences.of(each, unbalanced)]) for each in found}
+
+
+def _cpus(host: Host, plan: Plan, owners: List[Owner], irqs: List[Irq]) -> Dict[int, Occupants]:
+    found = {cpu: Occupants([], []) for cpu in sorted(plan.isolated)}
     for thread in (thread for owner in owners for thread in owner.threads if thread.cpu in found):
-        found[thread.cpu][0].append(thread)
+        found[thread.cpu].threads.append(thread)
+    refused = Journal(host).kernel_managed if irqs else set()
     for irq in irqs:
         for cpu in (interrupts.effective(host, irq.number) or NO_CPUS) & plan.isolated:
-            found[cpu][1].append(irq)
+            is_managed = irq_knob(irq).key in refused or interrupts.is_read_only(host, irq.number)
+            found[cpu].irqs.append(Interrupt(irq, is_managed, interrupts.counts(host, irq.number).get(cpu, 0)))
     return found
 
 

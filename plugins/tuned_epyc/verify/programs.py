@@ -6,7 +6,7 @@ from typing import Dict, Iterator, List, NamedTuple, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import FAULTS, UserError
+from tuned_epyc.errors import FAULTS
 from tuned_epyc.host import cgroups, systemd, tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.systemd import Properties
@@ -62,7 +62,11 @@ def checks(context: Context, lent: CpuSet, stale: List[str]) -> List[Check]:
         )
         for placed in context.workloads.placement.workloads
     ]
-    settled = [each for each in found if each.placed in context.workloads.ready and not any(unit["Id"] in stale for unit in each.units)]
+    settled = [
+        each
+        for each in found
+        if each.placed in context.workloads.ready and not any(unit["Id"] in stale for unit in each.units)
+    ]
     return [_running(context.host, found, lent), _reach(context, settled), _memory(context.host, settled)]
 
 
@@ -106,7 +110,9 @@ def _escaped(context: Context, program: _Program) -> Iterator[Tuple[str, str]]:
     host, placed = context.host, {thread.task.pid for thread in context.seen.threads if thread.workload}
     mains = {int(unit["MainPID"] or 0) for unit in program.units}
     login = say("Start the program with User= in its unit, and not through su, sudo or systemd-run.")
-    outside = [t for t in context.seen.processes if t.pid not in placed and (t.pid in mains or t.parent in program.processes)]
+    outside = [
+        t for t in context.seen.processes if t.pid not in placed and (t.pid in mains or t.parent in program.processes)
+    ]
     for task in (task for task in outside if task.state not in "ZX"):
         cgroup = tasks.cgroup(host, task.pid, task.pid)
         is_outside = cgroup != "/" and not any(cgroup == each.cgroup for each in program.processes.values())
@@ -146,7 +152,7 @@ def _memory(host: Host, programs: List[_Program]) -> Check:
     faults = []
     for each in programs:
         node, running = each.placed.node, [unit for unit in each.units if unit["ActiveState"] == "active"]
-        asked = [(Name(unit["Id"]), cpulist.parse(unit["NUMAMask"])) for unit in running]
+        asked: List[Tuple[str, CpuSet]] = [(Name(unit["Id"]), cpulist.parse(unit["NUMAMask"])) for unit in running]
         asked += [(str(thread), _nodes(host, pid, node)) for pid, thread in each.processes.items()]
         wrong = [(who, nodes) for who, nodes in asked if nodes - {node}]
         faults += [say("{} should use node {}, but {} is set to node {}", each.name, node, *pair) for pair in wrong[:1]]

@@ -3,9 +3,8 @@
 from types import ModuleType
 from typing import List, NamedTuple, Optional, Tuple
 
-from tuned_epyc import cpulist
 from tuned_epyc.host import interrupts
-from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.host.system import Host
 from tuned_epyc.owners import isolation, snapshot
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import (
@@ -14,9 +13,9 @@ from tuned_epyc.reconciler.concerns import (
     hugepages,
     irqbalance,
     irqs,
+    keeper,
     kthreads,
     limits,
-    keeper,
     nic_queues,
     partitions,
     priorities,

@@ -1,15 +1,15 @@
 """Starts epyc-keeper.service. It ends by itself when there is nothing to keep, and outlasts a stop of TuneD."""
 
-from typing import List, Optional
+from typing import Iterable, Iterator, List, Optional
 
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
-from tuned_epyc.keeper import service
+from tuned_epyc.keeper import differences, service
 from tuned_epyc.message import safe, say
 from tuned_epyc.owners import kept
 from tuned_epyc.reconciler.concerns.kthreads import AffinityKnob, ThreadKnob
 from tuned_epyc.reconciler.concerns.priorities import PriorityKnob
-from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
+from tuned_epyc.reconciler.knobs import Context, Key, Knob, Statement, Want
 
 _RUNNING, _STOPPED = "running", "stopped"
 
@@ -22,7 +22,9 @@ class KeeperKnob(Knob):
         return safe(systemd.KEEPER)
 
     def read(self, host: Host) -> Optional[str]:
-        return _RUNNING if systemd.is_running(systemd.show(host, [systemd.KEEPER], "ActiveState", "Job")[0]) else _STOPPED
+        return (
+            _RUNNING if systemd.is_running(systemd.show(host, [systemd.KEEPER], "ActiveState", "Job")[0]) else _STOPPED
+        )
 
     def write(self, host: Host, value: str) -> None:
         if value == _RUNNING:
@@ -47,6 +49,19 @@ class _NamedAffinityKnob(_NamedThreadKnob, AffinityKnob):
 
 class _NamedPriorityKnob(_NamedThreadKnob, PriorityKnob):
     kind = "named-priority"
+
+
+def has_pins(journal: Iterable[Key]) -> bool:
+    return any(key[0] in (_NamedAffinityKnob.kind, _NamedPriorityKnob.kind) for key in journal)
+
+
+def due(context: Context) -> Iterator[str]:
+    """The moves that the keeper would make for this placement."""
+    for placed in context.workloads.ready:
+        found = differences.assignment(placed, context.seen, context.targets, context.online)
+        yield from (
+            f"{move.subject}: {move.actual} -> {move.expected}" for move in found.moves_out() + found.moves_in()
+        )
 
 
 def state(context: Context) -> List[Statement]:

@@ -47,7 +47,10 @@ def _interrupt(row: str, cpus: int, scrubber: Scrubber) -> str:
 
 def status(data: Dict[str, Any], scrubber: Scrubber) -> Any:
     """`data` is what `status --format json` prints."""
-    safe = scrubber.tree({**data, "warnings": []}, "profile", "kind")
+    owners = [{**owner, "differences": []} for owner in data["owners"]]
+    safe = scrubber.tree({**data, "warnings": [], "owners": owners}, "profile", "kind")
+    for shown, owner in zip(safe["owners"], data["owners"]):
+        shown["differences"] = list(map(scrubber.show, owner["differences"]))
     return {**safe, "warnings": [scrubber.show(ErrorText(warning)) for warning in data["warnings"]]}
 
 
