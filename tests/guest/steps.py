@@ -69,9 +69,9 @@ def boot_isolated(guest):
     guest.run("systemctl stop irqbalance")
 
 
-def verify(guest, status, prefix=""):
+def verify(guest, status, prefix="", options=""):
     """The checks by id, after seeing that verify ended with this status."""
-    done = guest.run(f"{prefix} epyc-verify --format json", check=False)
+    done = guest.run(f"{prefix} epyc-verify {options} --format json", check=False)
     assert done.stdout, done.stderr
     checks = {check["id"]: check for check in json.loads(done.stdout)["checks"]}
     assert done.returncode == status, [check for check in checks.values() if check["status"] in ("failed", "pending")]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import steps
+from keeping import eventually
 from services import FILE, OWN_CPUS, SERVICE, UNIT, enact, pid_of, planned, status, threads
 from steps import HOUSEKEEPING, ISOLATED, activate, failed, out, verify
 from tuned_epyc import cpulist
@@ -36,7 +37,7 @@ def assert_in_its_partition(guest, feed):
     steps.wait_for_jobs(guest)
     hot = feed["threads"]["hot"]
     rest = (cpulist.to_text(cpulist.parse(feed["cpus"]) - {hot}), 0)
-    assert threads(guest, "feed") == {"vendor": rest, "log": rest, "hot": (str(hot), 50)}
+    eventually(lambda: threads(guest, "feed"), {"vendor": rest, "log": rest, "hot": (str(hot), 50)})
     assert out(guest, f"cat {PARTITION}") == "isolated"
 
 
@@ -175,7 +176,7 @@ def test_loans_work_beside_a_real_time_thread_that_never_sleeps_and_keep_other_p
     guest.write("/etc/systemd/system/spin.service", UNIT.format("/usr/bin/yes", "StandardOutput=null"))
     guest.run("systemctl daemon-reload; systemctl start spin")
     pinned = steps.start(guest, "pinned", "taskset -c 1 sleep infinity", "--slice=machine.slice")
-    steps.wait_for_jobs(guest)
+    eventually(lambda: threads(guest, "spin"), {"yes": (str(free), 50)})
     guest.run("epyc-tune lend feed-a && epyc-tune reclaim")
     found = threads(guest, "spin"), steps.affinity(guest, pinned)
     guest.run("systemctl stop spin pinned")

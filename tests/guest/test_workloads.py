@@ -6,6 +6,7 @@ import json
 import pytest
 
 import steps
+from keeping import eventually
 from services import FILE, OWN_CPUS, SERVICE, UNIT, enact, pid_of, planned, status, threads
 from steps import activate, failed, out, verify
 from tuned_epyc import cpulist
@@ -39,12 +40,13 @@ def assert_as_planned(guest, plan, *plain):
     steps.wait_for_jobs(guest)
     if "feed" in plan:
         hot, elsewhere = plan["feed"]["threads"], (steps.HOUSEKEEPING, 0)
-        assert threads(guest, "feed") == {
+        expected = {
             "vendor": elsewhere,
             "fh-log": elsewhere,
             "fh-rx": (str(hot["fh-rx"]), 50),
             "fh-decode": (str(hot["fh-dec*"]), 40),
         }
+        eventually(lambda: threads(guest, "feed"), expected)
     for name in plain:
         assert threads(guest, name) == {"sleep": (plan[name]["cpus"], 0)}
         assert memory_policy(guest, name) == f"prefer:{plan[name]['node']}"
@@ -115,12 +117,13 @@ def test_status_shows_who_is_where_and_interrupts_no_isolated_cpu(guest, first_p
 
 def test_verify_fails_on_a_stray_thread_and_on_an_intruder(guest, first_plan):
     hot = first_plan["feed"]["threads"]["fh-rx"]
+    guest.run("systemctl kill -s STOP epyc-keeper")
     guest.run(f"taskset -pc {steps.HOUSEKEEPING} $(ps -eLo tid,comm | awk '$2 == \"fh-rx\" {{print $1}}')")
     guest.run(f"taskset -pc {steps.HOUSEKEEPING} {pid_of(guest, 'strategy')}")
     sibling = max(next(core for core in map(cpulist.parse, first_plan["feed"]["cores"]) if hot in core))
     steps.start(guest, "backup", f"taskset -c {sibling} sleep infinity")
     checks = verify(guest, 1)
-    guest.run("systemctl stop backup; systemctl restart strategy; epyc-tune apply")
+    guest.run("systemctl kill -s CONT epyc-keeper; systemctl stop backup; systemctl restart strategy; epyc-tune apply")
     assert failed(checks) == {"workloads.threads", "workloads.placement", "workloads.intruders"}
     assert "backup.service" in checks["workloads.intruders"]["actual"]
     assert_as_planned(guest, first_plan, "strategy")
@@ -132,7 +135,7 @@ def test_a_missing_thread_fails_verify_and_does_not_stop_the_service(guest, firs
     checks = verify(guest, 1)
     assert (failed(checks), out(guest, "systemctl is-active feed")) == ({"workloads.missing"}, "active")
     assert threads(guest, "feed")["fh-rx"] == (str(first_plan["feed"]["threads"]["fh-rx"]), 50)
-    assert "no thread named fh-gone" in out(guest, "journalctl -b -u 'epyc-threads@*'")
+    assert "no thread named fh-gone" in checks["workloads.missing"]["actual"]
     enact(guest, FEED + STRATEGY)
 
 
@@ -192,7 +195,7 @@ def test_irqs_get_a_core_beside_the_workload_and_go_back(guest):
 
 def test_an_ordinary_user_runs_a_workload_and_apply_pins_its_threads(guest):
     guest.run("systemctl stop strategy")
-    enact(guest, "[hand]\nthreads = hot:fifo10\n")
+    enact(guest, "[hand]\nthreads = hot:fifo10\nusers = trader\n")
     guest.run("systemd-run -q --collect --unit=hand --uid=trader epyc-tune run --workload hand -- vendor hot cold")
     steps.wait_for(guest, f"grep -qx cold /proc/{pid_of(guest, 'hand')}/task/*/comm")
     guest.run("epyc-tune apply")
