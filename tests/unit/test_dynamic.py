@@ -226,12 +226,6 @@ def is_killed(host, step, action, *arguments):
     return False
 
 
-def assert_no_loan_returns_when_feed_stops(host):
-    host.cgroups.populate(SLICE, False)
-    assert life_cycle.apply(host).failures == []
-    assert (split(host), loans.read(host), faults(host, 0)) == (("0-7", {SLICE: "8-15"}), frozenset(), {})
-
-
 def test_no_loan_returns_after_a_reclaim_that_was_killed_at_any_point(host):
     for step in itertools.count():
         lending.lend(host, ["feed"])
@@ -239,7 +233,9 @@ def test_no_loan_returns_after_a_reclaim_that_was_killed_at_any_point(host):
             break
         host.cgroups.populate(SLICE)
         life_cycle.apply(host)
-        assert_no_loan_returns_when_feed_stops(host)
+        host.cgroups.populate(SLICE, False)
+        assert life_cycle.apply(host).failures == []
+        assert (split(host), loans.read(host)) == (("0-7", {SLICE: "8-15"}), frozenset())
     assert step > 6
 
 

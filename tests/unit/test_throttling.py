@@ -49,6 +49,8 @@ def test_a_host_that_asks_for_no_real_time_keeps_throttling(host):
 
 def test_a_fifo_thread_in_the_workloads_file_turns_it_off_until_the_line_goes(host):
     host.put(file.PATH, "[feed]\nunits = feed\nthreads = rx:fifo50")
+    assert (status(host), applied(host)) == (None, "-1")  # A file that is only saved asks for nothing.
+    host.put(RUNTIME, DEFAULT)
     assert (status(host), applied(host), status(host)) == ("failed", "-1", "passed")
     host.put(file.PATH, "[feed]\nunits = feed\nthreads = rx")
     assert applied(host) == DEFAULT

@@ -14,6 +14,7 @@ from tuned_epyc.cli import apply
 from tuned_epyc.cli.main import main
 from tuned_epyc.machine.model import Device, DeviceKind
 from tuned_epyc.reconciler import edits, life_cycle
+from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
 from tuned_host import activate, boot, reboot, verdict
 
@@ -164,3 +165,9 @@ def test_a_mark_that_cannot_be_saved_is_named_and_stops_no_enactment(host):
     host.put(file.PATH, EDIT)
     assert any(edits.PATH in note for note in life_cycle.apply(host).notes)
     assert (device_event(host).changes, placed(host)) == ([], {"feed": "8,10"})
+
+
+def test_a_report_hides_the_names_and_values_of_a_saved_edit(host):
+    host.put(file.PATH, FEED + "irqs = globex-rx\n[initech]")
+    shown = " ".join(map(Scrubber([]).show, failed(host)["workloads.applied"].details))
+    assert "expected irqs = " in shown and "globex" not in shown and "initech" not in shown
