@@ -13,7 +13,7 @@ from tuned_epyc import cpulist
 
 Seen = namedtuple("Seen", "name cpus priority state cpu")
 UNIT = "[Service]\nEnvironment=ORDERS=/run/%N.orders\nExecStart={}\n{}\n"
-_SHOW = """awk 'FNR == 1 && FILENAME ~ /stat$/ { task = $2 " " $40 " " $3 " " $39 } /^Cpus_allowed_list/ { print task, $2 }'"""
+_SHOW = """awk 'FILENAME ~ /stat$/ { task = $2 " " $40 " " $3 " " $39 } /^Cpus_allowed_list/ { print task, $2 }'"""
 
 
 def install_program(guest):
@@ -65,8 +65,10 @@ def places(guest, pid):
 def eventually(read, expected, seconds=15):
     """The benchmark times the keeper. An emulated CPU is too slow for that."""
     deadline = time.monotonic() + seconds
-    while (found := read()) != expected and time.monotonic() < deadline:
+    found = read()
+    while found != expected and time.monotonic() < deadline:
         time.sleep(0.3)
+        found = read()
     assert found == expected
 
 

@@ -58,9 +58,9 @@ def test_the_runtimes_widen_no_service_and_cost_no_job_or_workload_its_cpus(gues
 @RUNTIMES
 def test_another_container_stays_on_housekeeping_unless_it_names_cpus(guest, runtime):
     cpu = out(guest, "epyc-tune cpus free").split("-")[0]
-    for options, cpus in (("", HOUSEKEEPING), (f"--cpuset-cpus {cpu}", cpu)):
-        if cpus == cpu and runtime == "docker" and "slice" in planned(guest)["feed"]:
-            options += " --cgroup-parent machine.slice"  # system.slice has only the housekeeping CPUs there.
+    # With partitions, system.slice has only the housekeeping CPUs.
+    parent = "--cgroup-parent machine.slice" if "slice" in planned(guest)["feed"] else ""
+    for options, cpus in (("", HOUSEKEEPING), (f"--cpuset-cpus {cpu} {parent}", cpu)):
         pid = start(guest, runtime, "other", options)
         guest.run("sleep 3")
         settles(guest, [("program", cpus, 0), ("rx", cpus, 0)], pid)

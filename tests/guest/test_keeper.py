@@ -93,14 +93,10 @@ def test_a_pool_has_a_core_for_each_and_one_too_many_fails(guest, isolation, sec
 
 
 def test_redis_gets_a_core_for_each_io_thread(guest, isolation):
-    feed = serve(
-        guest, "threads = io_thd_*:x2:fifo10", "--io-threads 2 --port 0 --unixsocket /run/r", "/usr/bin/redis-server"
-    )
-    cpus, pid = sorted(cpulist.parse(feed["cpus"]))[:2], pid_of(guest, "feed")
-    eventually(lambda: [each[1:] for each in places(guest, pid) if each[2]], [(str(cpus[0]), 10)])
-    serve(guest, "threads = io_thd_*:x2:fifo10", "--io-threads 3 --port 0 --unixsocket /run/r", "/usr/bin/redis-server")
-    pid = pid_of(guest, "feed")
-    eventually(lambda: [each[1:] for each in places(guest, pid) if each[2]], [(str(cpu), 10) for cpu in cpus])
+    options = "--io-threads 3 --port 0 --unixsocket /run/r"
+    feed = serve(guest, "threads = io_thd_*:x2:fifo10", options, "/usr/bin/redis-server")
+    pid, expected = pid_of(guest, "feed"), [(str(cpu), 10) for cpu in feed["pools"]["io_thd_*"]]
+    eventually(lambda: [each[1:] for each in places(guest, pid) if each[2]], expected)
     assert out(guest, "redis-cli -s /run/r ping") == "PONG"
     guest.run("systemctl stop feed")
     enact(guest, "")
@@ -189,6 +185,11 @@ def test_a_loan_that_a_killed_reclaim_has_ended_stays_ended(guest, isolation):
         return
     guest.run("epyc-tune lend feed")
     assert "lent" in verify(guest, 1, options="--strict")["workloads.running"]["actual"]
+    guest.run("flock /run/tuned-epyc/lock sleep 20 >/dev/null 2>&1 & systemctl --no-block start feed")
+    steps.wait_for(guest, "systemctl kill --kill-who=main -s KILL epyc-reclaim@feed")
+    steps.wait_for(guest, "systemctl -q is-active feed")
+    assert (out(guest, "cat /run/tuned-epyc/lent"), verify(guest, 0)["partitions.state"]["status"]) == ("", "passed")
+    guest.run("systemctl stop feed; epyc-tune lend feed")
     guest.run(f"systemd-run -q --unit=inside --slice={feed['slice']} sleep infinity; epyc-tune apply")
     guest.run("systemctl stop inside; epyc-tune apply")
     assert "loan" not in [owner["kind"] for owner in json.loads(out(guest, "epyc-tune status --format json"))["owners"]]

@@ -136,6 +136,7 @@ class FakeHost(Host):
             "/lock",
             "/plan.json",
             "/enacted",
+            "/chosen",
             "/keeper.lock",
             "/keeper-plan.json",
             "/kept.json",

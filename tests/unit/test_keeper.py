@@ -382,7 +382,7 @@ def test_status_shows_what_is_and_which_irqs_are_managed(host, keep):
     text, data = shown(host)
     assert "rx on CPU 8 at FIFO 50" in text and "!" not in text
     assert "IRQ 50 (nvme0q3): managed by the kernel, and has fired here 5 times" in text
-    assert [(irq["managed"], irq["count"]) for cpu in data["isolated_cpus"] for irq in cpu["irqs"]][0] == (True, 5)
+    assert [(irq["managed"], irq["count"]) for irq in data["isolated_cpus"][1]["irqs"]] == [(True, 5)]
     host.change_task(501, mask="0-7", policy=0, priority=0)
     assert "rx on CPUs 0-7;" in shown(host)[0] and "! feed: rx (pid 501)" in shown(host)[0]
 

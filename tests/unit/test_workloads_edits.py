@@ -9,14 +9,14 @@ import pytest
 from fake_host import Killed
 from machines import M32, ROOT
 from tuned_epyc import cpulist
-from tuned_epyc.bridge import published
+from tuned_epyc.bridge import hooks, last_good, published
 from tuned_epyc.cli import apply
 from tuned_epyc.cli.main import main
 from tuned_epyc.machine.model import Device, DeviceKind
 from tuned_epyc.reconciler import edits, life_cycle
 from tuned_epyc.verify.report.scrub import Scrubber
 from tuned_epyc.workloads import file, record
-from tuned_host import activate, boot, reboot, verdict
+from tuned_host import activate, boot, during, reboot, start_plugin, verdict
 
 FEED = "[feed]\nunits = feed\ncores = 1\n"
 EDIT = FEED.replace("1", "2")
@@ -36,9 +36,8 @@ def device_event(host):
     return life_cycle.apply(host, is_unattended=True)
 
 
-def publish_again(host):
-    """As the plugin of any release does at an activation, a start or a boot."""
-    published.publish(host, published.read_plan(host))
+def choose_again(host):
+    start_plugin(last_good.Loaded(published.read_plan(host), "", None, is_chosen=True).packed())
 
 
 def placed(host):
@@ -77,12 +76,25 @@ def test_an_activation_and_a_boot_enact_an_edit(host, enact):
     assert placed(host) == {"feed": "8,10"}
 
 
+@pytest.mark.parametrize(("method", "cpus"), [(None, "8"), ("switch_profile", "8,10")])
+def test_a_start_of_tuned_enacts_no_edit_and_a_users_choice_does(host, method, cpus):
+    host.put(file.PATH, EDIT)
+    host.apply(None)
+
+    def load():
+        return hooks.call(["plan", "lowlatency"])
+
+    start_plugin(during(method, load, "epyc-lowlatency") if method else load())
+    device_event(host)
+    assert placed(host) == {"feed": cpus}
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_device_event_finishes_an_enactment_that_was_cut_short_at_any_point(host, by_hand):
     for step in itertools.count(1):
         host.put(file.PATH, EDIT if step % 2 else FEED)
         if not by_hand:
-            publish_again(host)
+            choose_again(host)
         host.changes, host.die_after = [], step
         try:
             life_cycle.apply(host, is_unattended=not by_hand)
@@ -112,10 +124,11 @@ def test_a_device_that_came_after_the_plan_gets_its_workload_when_tuned_plans_ag
 
 def test_after_an_upgrade_a_draft_waits_for_the_next_activation(host):
     host.remove(edits.PATH)
+    host.remove(published.CHOSEN)
     host.put(file.PATH, EDIT)
     device_event(host)
     assert placed(host) == {"feed": "8"}
-    publish_again(host)
+    choose_again(host)
     device_event(host)
     assert placed(host) == {"feed": "8,10"}
 

@@ -74,7 +74,8 @@ def activate(host, names, settings=None):
     for name, value in active.options("sysctl").items():
         host.put("/proc/sys/" + name.replace(".", "/"), value.lstrip(">"))
     host.put(THP, f"[{active.options('vm').get('transparent_hugepages', 'madvise')}] other")
-    messages = start_plugin(active.options("epyc")["plan"])
+    loaded = last_good.unpack(active.options("epyc")["plan"])
+    messages = start_plugin(loaded._replace(is_chosen=True).packed())
     life_cycle.apply(host, is_unattended=True)
     return messages
 

@@ -99,6 +99,8 @@ def activate(packed: str, expand: Callable[[str], str], originals: Originals) ->
     host, loaded = Host(), last_good.unpack(packed)
     plan = loaded.plan
     published.publish(host, plan)
+    if loaded.is_chosen:
+        host.save(published.CHOSEN, "")
     refused = f"{last_good.about(loaded.refusal)}. {loaded.refusal.fix}" if loaded.refusal else None
     about_plan = Warnings(refused, plan.warnings, ppd.warning(host), boot_record.damage(host))
     not_copied = _attempt("keep a copy of the settings", last_good.keep, host, loaded)

@@ -22,18 +22,19 @@ class Loaded(NamedTuple):
     plan: Plan
     settings: str  # As they were written, since a word such as `all` means other CPUs on other hardware.
     refusal: Optional[UserError]  # What is wrong with the settings file, if the last good settings stand in for it.
+    is_chosen: bool = False  # A user has just chosen the profile, and TuneD is not merely starting.
 
     def packed(self) -> str:
         """Encodes it all as base64, because TuneD would take JSON's braces and colons for its own syntax."""
         refusal = self.refusal and [self.refusal.problem, self.refusal.fix]
-        data = [stored.to_json(self.plan), self.settings, refusal]
+        data = [stored.to_json(self.plan), self.settings, refusal, self.is_chosen]
         return base64.b64encode(zlib.compress(json.dumps(data).encode())).decode()
 
 
 def unpack(packed: str) -> Loaded:
     try:
-        plan, settings, refusal = json.loads(zlib.decompress(base64.b64decode(packed)).decode())
-        return Loaded(stored.from_json(plan), settings, refusal and UserError(*refusal))
+        plan, settings, refusal, is_chosen = json.loads(zlib.decompress(base64.b64decode(packed)).decode())
+        return Loaded(stored.from_json(plan), settings, refusal and UserError(*refusal), is_chosen)
     except (ValueError, zlib.error):
         fix = "Use or include epyc-lowlatency, epyc-hpc, epyc-kvm-host or epyc-eda; epyc-common does not work alone."
         raise UserError("the variable epyc_plan holds no plan", fix) from None
@@ -44,7 +45,7 @@ def load(host: Host, profile: str, may_stand_in: bool) -> Loaded:
     topology = host.topology()
     try:
         entries = settings_file.read_if_present(host.path(profiles.settings_path(profile)))
-        return Loaded(from_entries(topology, profile, entries), _text(entries), None)
+        return Loaded(from_entries(topology, profile, entries), _text(entries), None, not may_stand_in)
     except UserError as refusal:
         if may_stand_in:
             with contextlib.suppress(UserError):

@@ -9,6 +9,7 @@ from tuned_epyc.planning import stored
 from tuned_epyc.planning.plan import Plan
 
 PLAN = RUN_FOLDER + "/plan.json"
+CHOSEN = RUN_FOLDER + "/chosen"  # Its time is when a user last chose the profile.
 REFUSED = RUN_FOLDER + "/refused"  # Why the profile did not load. The unit writes this file.
 
 

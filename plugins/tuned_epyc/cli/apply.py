@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--dry-run", action="store_true", help="print the changes, and make none")
     mode.add_argument("--after-tuned", action="store_true", help="if TuneD is starting or stopping, wait for it first")
     mode.add_argument(
-        "--unattended", action="store_true", help="enact no edit of the workloads file, unless TuneD has just loaded"
+        "--unattended",
+        action="store_true",
+        help="enact no edit of the workloads file, except at a boot or an activation",
     )
     mode.add_argument("--bls-entries", action="store_true", help="for grub2-mkconfig: only mend GRUB's BLS entries")
     mode.add_argument("--hand-over", action="store_true", help="for TuneD: put values back before another profile")

@@ -1,13 +1,14 @@
 """Decides whether a run enacts the workloads file, so that a saved edit never goes live at a device's event.
 
-TuneD publishes the plan anew at each activation, start and boot, and the first run after that enacts the file. The
-unit therefore need not know who started it, and loses nothing when a restart cuts a run short.
+The first run of a boot enacts the file, and so does the first run after a user has chosen the profile. The unit
+therefore need not know who started it, and loses nothing when a restart cuts a run short.
 """
 
 import hashlib
 from typing import List
 
 from tuned_epyc import files
+from tuned_epyc.bridge import published
 from tuned_epyc.errors import FAULTS, UserError
 from tuned_epyc.host.system import RUN_FOLDER, Host
 from tuned_epyc.planning import settings_file
@@ -17,15 +18,15 @@ from tuned_epyc.reconciler.decision import Decision
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.workloads import file, record
 
-PATH = RUN_FOLDER + "/enacted"  # When the plan was published, and a digest of the file that was last enacted under it.
+PATH = RUN_FOLDER + "/enacted"  # When the profile was chosen, and a digest of the file that was last enacted.
 NOT_APPLIED = "The workloads file has changes that are not applied. Run `epyc-tune apply`."
 
 
-def decide(host: Host, plan: Plan, published_at: int, is_unattended: bool, outcome: Outcome) -> Decision:
-    """`published_at` must be read before the plan, so that a plan which TuneD publishes later counts as new."""
-    mark = (host.get(PATH) or "").split() or _mark_of_earlier_release(host, published_at)
-    if not is_unattended or mark[:1] != [str(published_at)]:
-        mark = [str(published_at), _digest(host)]
+def decide(host: Host, plan: Plan, chosen_at: int, is_unattended: bool, outcome: Outcome) -> Decision:
+    """`chosen_at` must be read before the plan, so that a later choice of the profile counts as new."""
+    mark = (host.get(PATH) or "").split() or _mark_of_earlier_release(host, chosen_at)
+    if not is_unattended or mark[:1] != [str(chosen_at)]:
+        mark = [str(chosen_at), _digest(host)]
         try:
             host.provide(PATH, " ".join(mark) + "\n")
         except OSError as error:
@@ -43,10 +44,12 @@ def decide(host: Host, plan: Plan, published_at: int, is_unattended: bool, outco
     return kept
 
 
-def _mark_of_earlier_release(host: Host, published_at: int) -> List[str]:
+def _mark_of_earlier_release(host: Host, chosen_at: int) -> List[str]:
     """Release 1.5 leaves a journal and no mark. A file that is newer than the plan may then be a draft."""
-    is_edited = host.exists(journal.PATH) and host.changed_at(file.PATH) > published_at
-    return [str(published_at)] if is_edited else []
+    is_edited = (
+        host.exists(journal.PATH) and not chosen_at and host.changed_at(file.PATH) > host.changed_at(published.PLAN)
+    )
+    return [str(chosen_at)] if is_edited else []
 
 
 def _digest(host: Host) -> str:

@@ -27,21 +27,21 @@ def dry_run(host: Host) -> Outcome:
 
 
 def apply(host: Host, is_unattended: bool = False) -> Outcome:
-    """An unattended run enacts an edit of the workloads file only if TuneD has published the plan anew."""
+    """An unattended run enacts an edit of the workloads file only at a boot, or if the profile was just chosen."""
     # A restart of TuneD withdraws the plan and publishes it again. Waiting for the new plan means that nothing moves.
     # At a boot, the wait keeps the workloads' services from starting before a TuneD that is slow to publish.
     if host.exists(journal.PATH) or _has_workloads(host):
         waiting.until(host, lambda: host.exists(published.PLAN), GRACE_SECONDS)
     outcome = Outcome([], [], [])
     with journal.locked(host) as locked:
-        published_at = host.changed_at(published.PLAN)
+        chosen_at = host.changed_at(published.CHOSEN)
         plan = published.read_plan(host)
         if plan:
             if not plan.is_dynamic:
                 _end_loans(host, outcome)
             with outcome.attempt("load the HSMP driver"):
                 limits_driver.load(host, plan)
-            reconcile(host, plan, locked, outcome, edits.decide(host, plan, published_at, is_unattended, outcome))
+            reconcile(host, plan, locked, outcome, edits.decide(host, plan, chosen_at, is_unattended, outcome))
         else:
             _put_back(host, locked, outcome)
             with outcome.attempt("record why there is no plan"):
@@ -63,8 +63,6 @@ def hand_over(host: Host) -> Outcome:
 def _put_back(host: Host, locked: journal.Journal, outcome: Outcome) -> None:
     _end_loans(host, outcome)
     reconcile(host, None, locked, outcome)
-    with outcome.attempt("forget which workloads file was enacted"):
-        host.remove(edits.PATH)
 
 
 def _end_loans(host: Host, outcome: Outcome) -> None:
@@ -80,6 +78,9 @@ def _forget(host: Host, outcome: Outcome) -> None:
     """Removes what would bring the tuning back at the next start of our profile."""
     _remove_workloads(host, outcome)
     place_threads(host, outcome, service.stop)
+    with outcome.attempt("forget which workloads file was enacted"):
+        host.remove(edits.PATH)
+        host.remove(published.CHOSEN)
     with outcome.attempt("remove the copy of the settings"):
         last_good.forget(host)
 
