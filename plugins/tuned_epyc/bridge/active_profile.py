@@ -129,7 +129,7 @@ def _load(host: Host, active: List[str]) -> Active:
         if not seen:
             raise _Foreign
         sections = _sections(units, variables)
-        plan, _, refusal = last_good.unpack(variables.expand("${epyc_plan}"))
+        plan, _, refusal, _ = last_good.unpack(variables.expand("${epyc_plan}"))
     except _Foreign:
         return Active(active)
     except Exception as error:  # Whatever a profile makes the loader raise, `reset` must still work.
