@@ -12,7 +12,9 @@ from tuned_epyc import cpulist, process
 from tuned_epyc.bridge import published
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.keeper import service
 from tuned_epyc.reconciler import journal, life_cycle
+from tuned_epyc.workloads import record
 
 GRUB_TOOLS = os.path.join(ROOT, "build/grub-common/usr/bin")  # Unpacked by `make setup`.
 KERNEL, PER_CPU = 0x00200000, 0x04200000
@@ -153,7 +155,10 @@ class FakeHost(Host):
         else:
             published.withdraw(self)
         self.changes, self.die_after = [], die_after
-        return life_cycle.apply(self)
+        outcome = life_cycle.apply(self)
+        if plan and not service.is_needed(plan, record.read(self)):  # The real keeper then ends by itself.
+            self.systemd.add("epyc-keeper.service", active=False)
+        return outcome
 
     def comparable_state(self):
         """Like `state`, but blind to which housekeeping CPU an IRQ got, since that depends on the order of moves."""

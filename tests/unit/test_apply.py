@@ -19,7 +19,7 @@ from tuned_epyc.cli.main import main
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import CPU_FOLDER
 from tuned_epyc.process import Result
-from tuned_epyc.reconciler import edits, journal, life_cycle
+from tuned_epyc.reconciler import journal, life_cycle
 
 HOUSEKEEPING = frozenset(range(8))
 PLAN = plan_for(M32)
@@ -47,9 +47,7 @@ def test_everything_movable_ends_on_housekeeping(host):
 def test_a_second_run_writes_nothing_and_a_rollback_leaves_no_trace(host, profile):
     before, plan = host.state(), plan_for(M32, profile, hugepages=16)
     assert host.apply(plan).changes
-    assert (host.apply(plan).changes, host.changes) == ([], [edits.PATH])  # The plan was published anew.
-    host.changes = []
-    assert (life_cycle.apply(host).changes, host.changes) == ([], [])
+    assert (host.apply(plan).changes, host.changes) == ([], [])
     assert host.apply().failures == []
     assert host.state() == before
     assert not host.has_journal()
@@ -121,7 +119,7 @@ def test_a_managed_irq_is_no_fault_and_is_tried_once(host, refusal):
     assert host.apply(PLAN).failures == []
     assert "refused IRQ 32" in host.changes
     host.apply(PLAN)
-    assert host.changes == [edits.PATH]
+    assert host.changes == []
 
 
 def test_a_full_cpu_makes_way_for_another(host):
@@ -188,7 +186,7 @@ def test_a_plan_that_returns_in_time_moves_nothing(host):
     host.apply(PLAN)
     plan_file = host.read(published.PLAN)
     host.on_sleep = lambda: host.put(published.PLAN, plan_file)
-    assert (host.apply().changes, host.changes) == ([], [edits.PATH])
+    assert (host.apply().changes, host.changes) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -240,7 +238,7 @@ def test_rcu_boosters_get_a_priority_above_ksoftirqd(host):
     host.add_task(70, "rcub/1", KERNEL, policy=os.SCHED_FIFO, priority=1)
     host.add_task(71, "rcub/1")  # A user's task can have any name.
     host.apply(PLAN)
-    assert [tasks.read(host, pid, pid)[-3:-1] for pid in (70, 71)] == [(4, os.SCHED_FIFO), (0, os.SCHED_OTHER)]
+    assert [tasks.read(host, pid, pid)[-4:-2] for pid in (70, 71)] == [(4, os.SCHED_FIFO), (0, os.SCHED_OTHER)]
 
 
 @pytest.mark.parametrize("pid", [RCU, 61], ids=["affinity", "priority"])
@@ -260,13 +258,14 @@ def test_a_task_that_gets_a_kernel_threads_pid_during_the_run_is_left_alone(host
 def test_a_rollback_undoes_the_newest_change_first(host):
     """irqbalance, for one, may only be free again when the IRQs are back."""
     applied, restored = ([line.partition(": ")[0] for line in host.apply(plan).changes] for plan in (PLAN, None))
+    applied.remove("epyc-keeper.service")  # It outlasts a stop of TuneD.
     assert [name.rpartition("(")[2] for name in restored] == [name.rpartition("(")[2] for name in reversed(applied)]
 
 
 @pytest.mark.parametrize("name", ["a) R 1 (b", "job (1)", "two\nlines"])
 def test_a_tasks_name_cannot_pass_for_its_other_fields(host, name):
     host.add_task(90, name, cpu=5)
-    assert tasks.read(host, 90, 90) == (90, 90, name, "S", 0, 0, "7", 5, 0, 0, 0)
+    assert tasks.read(host, 90, 90) == (90, 90, name, "S", 0, 0, "7", 5, 0, 0, 0, 0)
 
 
 def test_after_tuned_waits_until_tuned_has_started(host, monkeypatch):

@@ -293,7 +293,7 @@ def test_a_claim_counts_only_for_its_makers_own_process(shell, maker, real, effe
     shell.claim(700, "8-31", maker=maker)
     shell.claim(700, "feed", "epyc-tune-workload", maker)
     assert shell.owners() == ([("job", "8-31")] if counts else [])
-    assert claims.workloads(shell) == ({700: "feed"} if counts else {})
+    assert claims.workloads(shell) == ({700: ("feed", maker)} if counts else {})
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,13 @@ def test_a_running_unit_is_named_until_it_restarts_or_the_edit_is_taken_back(run
 @pytest.mark.parametrize(
     ("fault", "check", "words"),
     [
-        (lambda host: host.set_affinity(RX, {16}), "workloads.threads", "rx (pid 501): 16; expected 8"),
-        (lambda host: host.set_scheduler(RX, 0, 0), "workloads.threads", "normal 0"),
-        (lambda host: host.set_affinity(MAIN, {8}), "workloads.placement", "may use CPUs 8, and belongs on 0-7"),
+        (lambda host: host.set_affinity(RX, {16}), "workloads.threads", "CPU 8 at FIFO 50, but is on CPU 16"),
+        (
+            lambda host: host.set_scheduler(RX, 0, 0),
+            "workloads.threads",
+            "should be on CPU 8 at FIFO 50, but is on CPU 8",
+        ),
+        (lambda host: host.set_affinity(MAIN, {8}), "workloads.placement", "should be on CPUs 0-7, but is on CPU 8"),
         (lambda host: host.set_affinity(MAIN, {16}), "workloads.placement", "may use CPUs 16"),
         (lambda host: host.add_task(MAIN, "other", mask="0", tid=TX), "workloads.missing", "no thread named tx"),
         (
@@ -140,6 +144,7 @@ def test_a_pending_reboot_excuses_an_intruder_unless_it_is_pinned(running, mask,
 
 def test_a_stopped_workload_is_no_fault_and_no_pass(running):
     running.end_process(MAIN)
+    running.systemd.add("feed.service", active=False)
     assert {"workloads.placement", "workloads.threads"} <= set(faults(running, 0, "unavailable"))
 
 

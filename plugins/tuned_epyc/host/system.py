@@ -65,7 +65,7 @@ class Host:
     def start_of(self, path: str, size: int) -> str:
         """The first bytes of a file, or nothing if it cannot be read. The kernel then generates little more."""
         try:
-            with open(self.root + path, "rb", buffering=0) as stream:
+            with os.fdopen(os.open(self.root + path, os.O_RDONLY), "rb", buffering=0) as stream:
                 return stream.read(size).decode("utf-8", "replace")
         except OSError:
             return ""

@@ -200,7 +200,7 @@ def run(host: Host) -> Iterator[Line]:
 
 def stop(host: Host) -> List[Line]:
     """Takes back every core and priority. Call this once the record of the workloads is gone."""
-    if not host.exists(_LOCK):
+    if not host.exists(_LOCK) and not systemd.is_active(host, systemd.KEEPER):
         return []
     host.run("systemctl", "stop", systemd.KEEPER)
     host.remove(_PLAN)

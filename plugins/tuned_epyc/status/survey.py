@@ -127,6 +127,8 @@ def _memory(
 
 def _running(host: Host, plan: Plan, workloads: Sequence[Placed], seen: Snapshot) -> Dict[str, Running]:
     ready = [placed for placed in isolation.ready(host, plan, workloads) if seen.of(placed)]
+    if not ready:
+        return {}
     housekeeping, online, unbalanced = isolation.housekeeping(host, plan), host.cpus("online"), cgroups.unbalanced(host)
     found = (differences.assignment(placed, seen, housekeeping, online) for placed in ready)
     return {each.placed.name: Running(each, [d.text for d in differences.of(each, unbalanced)]) for each in found}
