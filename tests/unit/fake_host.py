@@ -242,7 +242,14 @@ class FakeHost(Host):
         return super().read_bytes(f"/proc/{pid}/task/{own.group(1)}/{own.group(2)}" if pid else path)
 
     def end_process(self, pid):
+        for tid in tasks.thread_ids(self, pid):
+            self.end_thread(pid, tid)
         shutil.rmtree(self.path(f"/proc/{pid}"))
+
+    def end_thread(self, pid, tid):
+        folder = self.path(f"/proc/{pid}/task/{tid}")
+        os.truncate(folder + "/comm", 0)  # As in the real /proc, an open file of it gives nothing any more.
+        shutil.rmtree(folder)
 
     def change_task(self, tid, name=None, state=None, **changes):
         task, pid = tasks.read(self, tid, tid), self.leaders.get(tid, tid)

@@ -25,6 +25,7 @@ UNIT, HOME = "/system.slice/feed.service", ("0-7", 0)
 FEED = "[feed]\nunits = feed\n"
 ID = "c0ffee" * 10 + "1234"
 PODMAN, DOCKER = f"/machine.slice/libpod-{ID}.scope/container", f"/system.slice/docker-{ID}.scope"
+IN_POD = f"/machine.slice/machine-libpod_pod_{ID[::-1]}.slice/libpod-{ID}.scope/container"
 
 
 class Keeping:
@@ -49,7 +50,7 @@ class Keeping:
         self.host.add_task(MAIN, name, mask=mask, cgroup=UNIT, tid=tid, started=self.clock, **options)
 
     def end(self, tid):
-        self.host.end_process(f"{MAIN}/task/{tid}")
+        self.host.end_thread(MAIN, tid)
 
     def places(self, *tids):
         return [place_of(self.host, tid) for tid in tids]
@@ -140,6 +141,56 @@ def test_matches_leave_the_other_threads_a_core_and_a_self_pinned_thread_its_own
     keep()
     assert keep.places(MAIN, 501, 600, 601) == [("10,14", 0), ("10", 0), ("8", 50), ("12", 50)]
     assert keep.places(602) == [("10,14", 0)]
+
+
+def test_the_other_threads_get_a_spare_core_back(keep):
+    keep.begin("cores = 3\nother_threads = workload\nthreads = w*:fifo50", "w0", "w1", mask="10,12")
+    assert keep.places(MAIN) == [("12", 0)]
+    keep.end(502)
+    keep()
+    assert keep.places(MAIN) == [("10,12", 0)]
+
+
+def test_the_child_of_a_holder_that_has_just_ended_frees_the_core(keep):
+    keep.begin("cores = 2\nthreads = w*:fifo50", "w0", "w1")
+    keep.spawn(600, "helper", "10")
+    keep.end(502)
+    keep.spawn(601, "w2")
+    keep()
+    assert keep.places(600, 601) == [HOME, ("10", 50)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "place"), [("Fork*", "ForkJoinPool-1-", ("10", 50)), ("w", "w", ("10", 50)), ("w*", "w0", HOME)]
+)
+def test_a_worker_may_start_the_next_where_their_names_cannot_differ(keep, pattern, name, place):
+    keep.begin(f"threads = {pattern}:x2:fifo50", name)
+    keep.spawn(600, name, "8")
+    keep()
+    assert keep.places(501, 600) == [("8", 50), place]
+
+
+def test_a_pass_that_fails_loses_no_change(host, keep, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    keep.begin("threads = rx:fifo50", "idle")
+    host.change_task(501, name="rx")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(host, "save", refuse)
+        keep()
+    keep()
+    assert keep.places(501) == [("8", 50)]
+
+
+def test_a_stranger_with_the_pid_of_a_member_gains_nothing(host, keep):
+    keep.begin("threads = rx:fifo50")
+    host.add_task(703, "job", mask="0-7", cgroup=UNIT, started=50)
+    keep(4)
+    host.end_process(703)
+    host.add_task(703, "rx", mask="0-7", cgroup="/user.slice/session-1.scope", started=900)
+    keep(2)
+    assert keep.log == []
 
 
 def test_busy_threads_are_spread_and_keep_their_masks(host, keep):
@@ -259,6 +310,22 @@ def test_a_stranger_cannot_keep_the_core_from_a_trusted_user(host, keep, monkeyp
     assert keep.places(700, 701) == [HOME, ("8", 50)]
 
 
+def test_an_orphan_gains_nothing_when_roots_program_gets_its_parents_pid(host, keep, monkeypatch):
+    enact(host, FEED + "threads = rx:fifo50")
+    host.add_task(650, "rx", mask="0-7", cgroup="/user.slice/session-1.scope", started=5, parent=720)
+    claim(host, monkeypatch, 720, 0)
+    keep()
+    assert keep.places(650, 720) == [HOME, ("8", 50)]
+
+
+def test_a_stranger_loses_the_priority_that_1_5_gave(host, keep, monkeypatch):
+    enact(host, FEED + "threads = rx:fifo50")
+    claim(host, monkeypatch, 700, 7)
+    host.change_task(700, mask="8", policy=os.SCHED_FIFO, priority=50)
+    keep()
+    assert keep.places(700) == [("8", 0)]
+
+
 def add_container(host, cgroup, name="box", user=0, mask=None):
     host.add_task(799, "conmon", mask="0-7", cgroup=f"/machine.slice/libpod-conmon-{ID}.scope")
     host.set_user(799, user)
@@ -270,7 +337,7 @@ def add_container(host, cgroup, name="box", user=0, mask=None):
         host.add_task(800, thread, mask=mask, cgroup=cgroup, tid=tid, parent=799)
 
 
-@pytest.mark.parametrize("cgroup", [PODMAN, DOCKER, f"/docker/{ID}"])
+@pytest.mark.parametrize("cgroup", [PODMAN, IN_POD, DOCKER, f"/docker/{ID}"])
 @pytest.mark.parametrize(("name", "place"), [("box", ("8", 50)), ("other", HOME)])
 def test_a_container_is_a_workloads_by_its_name_and_any_other_is_confined(host, keep, cgroup, name, place):
     enact(host, "[feed]\ncontainers = box\nthreads = rx:fifo50")
@@ -322,6 +389,25 @@ def test_after_the_kernel_has_reset_every_mask_each_task_gets_its_own_back(host,
     keep()
     expected = masks if release == "6.1.0" else {**dict.fromkeys(masks, "0-31"), MAIN: "0-7", 501: "8", 502: "0-7"}
     assert {tid: host.mask_of(tid) for tid in masks} == expected
+
+
+def test_a_reset_in_the_middle_of_a_pass_is_noticed(host, monkeypatch):
+    def step(keeper):
+        lines = real_step(keeper)
+        passes.append(keeper)
+        if len(passes) == 2:
+            for pid in masks:
+                host.change_task(pid, mask="0-31")
+        keeper.is_needed = len(passes) < 5
+        return lines
+
+    host.put("/proc/sys/kernel/osrelease", "6.1.0")
+    masks, passes, real_step = {os.getpid(): "0-7", 700: "0-7", 701: "24-27"}, [], service.Keeper.step
+    for pid, mask in masks.items():
+        host.add_task(pid, "task", mask=mask, cgroup="/system.slice/other.service")
+    monkeypatch.setattr(service.Keeper, "step", step)
+    list(service.run(host))
+    assert {pid: host.mask_of(pid) for pid in masks} == masks
 
 
 @pytest.mark.parametrize(

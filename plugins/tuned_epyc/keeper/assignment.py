@@ -8,6 +8,7 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.keeper.moves import NORMAL, Move, Scheduling, scheduling_of, without_our_priority
 from tuned_epyc.owners.kept import Pin
 from tuned_epyc.owners.threads import Thread, container_of
+from tuned_epyc.workloads import thread_list
 from tuned_epyc.workloads.model import NamedThread, OtherThreads, Placed
 
 
@@ -20,6 +21,9 @@ class Assignment:
     def __init__(self, placed: Placed, threads: List[Thread], pins: Dict[int, Pin], housekeeping: CpuSet) -> None:
         self.placed, self._threads = placed, threads
         self._pins = {t.task.tid: pins[t.task.tid] for t in threads if _is_pin_of(pins.get(t.task.tid), t)}
+        # A thread with one of these masks got it from us, or from its parent, and has not pinned itself.
+        earlier = [pin for pin in pins.values() if pin.workload == placed.name]
+        self._given = {frozenset([pin.cpu]) for pin in earlier if pin.cpu is not None}
         roles = ((thread, thread.role(placed)) for thread in sorted(threads, key=_age))
         self._matches = [(thread, role) for thread, role in roles if role]
         self._roles = {thread.task.tid: role for thread, role in self._matches}
@@ -32,6 +36,7 @@ class Assignment:
         self.unused = placed.spare - union(core for core in placed.cores if min(core) in self._holders)
         self._named_cores = union(core for core in placed.cores if core.isdisjoint(self.unused))
         self.home = placed.start_cpus(housekeeping) - self._named_cores  # Where the other threads run.
+        self._given.update(mask for mask in map(cpulist.parse, {pin.home for pin in earlier}) if mask < self.home)
 
     def _spare_cpus(self) -> List[int]:
         """The spare cores that a pattern without a count may use. The other threads keep the last one if they run in
@@ -39,10 +44,9 @@ class Assignment:
         workload, spare = self.placed.workload, self.placed.spare
         cores = [core for core in self.placed.cores if core & spare]
         is_shared = workload.other_threads == OtherThreads.WORKLOAD or workload.extra_cores
-        held = {pin.cpu for pin in self._pins.values()}
         others = {t.mask for t in self._threads if t.task.tid not in self._roles and t.task.tid not in self._pins}
         cores = cores[:-1] if is_shared else cores
-        return [min(core) for core in cores if min(core) in held or not any(mask <= core for mask in others)]
+        return [min(core) for core in cores if not any(mask <= core for mask in others - self._given)]
 
     def _assign(self) -> None:
         for thread, role in self._matches:  # The first holder keeps its core.
@@ -53,7 +57,8 @@ class Assignment:
             if len(thread.mask) == 1 and thread.cpu in self._choices(role) and thread.cpu not in self._holders:
                 self._give(thread, thread.cpu)
         names = {holders[0].task.name for holders in self._holders.values()}
-        self.heirs = [thread for thread, _ in self._waiting() if thread.task.name in names and self._inherited(thread)]
+        alike = [t for t, role in self._waiting() if t.task.name in names and not _names_may_repeat(t, role)]
+        self.heirs = list(filter(self._inherited, alike))
         for thread, role in self._waiting():  # Each name gets a core before any name gets a second.
             if thread.task.name not in names:
                 self._give(thread, self._free_cpu(role))
@@ -118,7 +123,7 @@ class Assignment:
         for thread in self.holders():
             given = Scheduling(os.SCHED_FIFO, self.priority(thread))
             wanted = given if given.priority else self._own_scheduling(thread)
-            moves.append(Move(thread, frozenset([self.cpus[thread.task.tid]]), wanted))
+            moves.append(Move(thread, frozenset([self.cpus[thread.task.tid]]), wanted, bool(given.priority)))
         return [move for move in moves if move.is_due]
 
     def moves_out(self) -> List[Move]:
@@ -129,7 +134,7 @@ class Assignment:
     def _is_loose(self, thread: Thread) -> bool:
         """Any other thread stays where it is: its program has pinned it, or its service must restart."""
         mask = thread.mask
-        if mask & self._named_cores or mask == {self._pinned_cpu(thread)}:
+        if mask & self._named_cores or mask in self._given:
             return True
         # A container's runtime, and before Linux 6.2 any change of cpusets, resets a mask to all CPUs.
         was_reset = mask > self.home or bool(container_of(thread.cgroup))
@@ -140,6 +145,9 @@ class Assignment:
         pin, now = self._pins.get(thread.task.tid), scheduling_of(thread)
         if pin:
             return without_our_priority(thread, pin)
+        role = self._roles.get(thread.task.tid)
+        if role and len(thread.mask) == 1 and thread.cpu in self.placed.cpus and now == (os.SCHED_FIFO, role.priority):
+            return NORMAL  # It was pinned before the keeper knew of it.
         parents = [holder for holder in self._holders_under(thread) if holder is not thread]
         return NORMAL if now.priority and now in map(scheduling_of, parents) else now
 
@@ -147,7 +155,7 @@ class Assignment:
         for thread in self.holders() + self.heirs:
             task, cpu = thread.task, self.cpus.get(thread.task.tid)
             given, own = 0 if cpu is None else self.priority(thread), self._own_scheduling(thread)
-            # A thread that is adopted at its priority got that priority from us.
+            # If the thread has the workload's priority already, that counts as ours.
             own = NORMAL if own == (os.SCHED_FIFO, given) else own
             home = cpulist.to_text(self.home)
             yield Pin(task.pid, task.tid, task.started, task.name, self.placed.name, cpu, given, home, *own)
@@ -178,6 +186,12 @@ class Assignment:
             load[cpu].append(thread)
             moves += [Move(thread, frozenset([cpu]), scheduling_of(thread))] if cpu != thread.cpu else []
         return moves
+
+
+def _names_may_repeat(thread: Thread, role: NamedThread) -> bool:
+    """Whether a pool's workers may all have one name. That name then does not tell a worker from its helper."""
+    name = thread.task.name
+    return role.count > 1 and (name == role.pattern or len(name) >= thread_list.NAME_BYTES)
 
 
 def _is_pin_of(pin: Optional[Pin], thread: Thread) -> bool:

@@ -17,8 +17,8 @@ from tuned_epyc.keeper.moves import Move
 from tuned_epyc.keeper.tracking import Process
 from tuned_epyc.owners.threads import container_of
 
-# Pods, guests and batch jobs get their CPUs from their own managers.
-_MANAGED = re.compile(r"^/(kubepods|qemu|lxc)|/machine-|/(slurm|lsf|pbs|htcondor)[^/]*/|/slurmstepd")
+# Kubernetes pods, guests and batch jobs get their CPUs from their own managers.
+_MANAGED = re.compile(r"^/(kubepods|qemu|lxc)|/machine-(?!libpod)|/(slurm|lsf|pbs|htcondor)[^/]*/|/slurmstepd")
 
 
 class Confiner:
@@ -59,7 +59,9 @@ class Confiner:
                 thread = moves.read(self._host, pid, tid, process.cgroup)
                 if thread and mask:
                     yield Move(thread, mask, moves.scheduling_of(thread))
-            if mask and mask != self.housekeeping and not self._is_wide(mask):
+            if self._is_wide(mask):  # The next pass may find that this was a reset.
+                mask = before.get(tid, NO_CPUS)
+            if mask and mask != self.housekeeping:
                 masks[tid] = mask
         if masks:
             self._masks[pid] = masks

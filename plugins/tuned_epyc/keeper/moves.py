@@ -25,6 +25,7 @@ class Move(NamedTuple):
     thread: Thread
     mask: CpuSet
     scheduling: Scheduling
+    is_given: bool = False  # The priority is the workload's, and not the thread's own.
 
     @property
     def is_due(self) -> bool:
@@ -87,7 +88,7 @@ def make(host: Host, move: Move) -> None:
     if now is None or now.started != task.started:
         raise ProcessLookupError  # Another task may have its id by now.
     # With this flag, the children of a real-time thread start at normal priority.
-    policy |= os.SCHED_RESET_ON_FORK if priority else 0
+    policy |= os.SCHED_RESET_ON_FORK if move.is_given else 0
     if priority < task.priority:
         host.set_scheduler(task.tid, policy, priority)
     if move.mask != move.thread.mask:

@@ -5,6 +5,7 @@ no edit of the workloads file reaches it. It saves a pin before it makes it, so 
 """
 
 import json
+import os
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
 
 from tuned_epyc import files
@@ -56,15 +57,22 @@ class Keeper:
 
     def step(self) -> List[Line]:
         with files.locked(self._host.path(_LOCK)):
-            if self._stamps != self._read_stamps():
-                self._load()
-            if self._confiner.notices_reset():
-                self._load()  # Every task is new to a fresh tracker, and so is read at once.
-            self._passes += 1
-            named, stamp = self._kept.containers, self._host.changed_at(claims.folder(self._host))
-            if self._tracker.start_pass() or stamp != self._claims_stamp:
-                named, self._claims_stamp = self._find_members(), stamp
-            return [*self._confine(), *self._assign(named), *self._spread()]
+            try:
+                return self._step()
+            except FAULTS:
+                self._stamps = None  # The tracker tells each change only once, so the next pass starts afresh.
+                raise
+
+    def _step(self) -> List[Line]:
+        if self._stamps != self._read_stamps():
+            self._load()
+        if self._confiner.notices_reset():
+            self._load()  # Every task is new to a fresh tracker, and so is read at once.
+        self._passes += 1
+        named, stamp = self._kept.containers, self._host.changed_at(claims.folder(self._host))
+        if self._tracker.start_pass() or stamp != self._claims_stamp:
+            named, self._claims_stamp = self._find_members(), stamp
+        return [*self._confine(), *self._assign(named), *self._spread()]
 
     def close(self) -> None:
         self._tracker.close()
@@ -73,8 +81,7 @@ class Keeper:
         return [self._host.changed_at(path) for path in (published.PLAN, record.PATH, kept.PATH)]
 
     def _load(self) -> None:
-        """Reads everything afresh. If this raises, the next pass tries again, and nothing moves until then."""
-        host, self._stamps = self._host, None
+        host = self._host
         stamps, text = self._read_stamps(), host.get(published.PLAN)
         if text:
             host.provide(_PLAN, text)
@@ -118,8 +125,8 @@ class Keeper:
         if tries_again:
             self._failed = {tid: text for tid, text in self._failed.items() if self._host.affinity(tid)}
         for placed in self._workloads:
-            name, has_names = placed.name, bool(placed.threads)
-            is_new = self._tracker.follow(name, self._members[name], before, has_names, self._is_spread(name))
+            name = placed.name
+            is_new = self._tracker.follow(name, self._members[name], before, self._is_spread(name))
             if is_new or tries_again or name not in self._assignments:
                 changed.append(Assignment(placed, self._tracker.threads(name), before, self.housekeeping))
         self._assignments.update((each.placed.name, each) for each in changed)
@@ -185,7 +192,8 @@ def once(host: Host) -> List[Line]:
 def run(host: Host) -> Iterator[Line]:
     """Ends when there is nothing to keep."""
     keeper, problem = Keeper(host), ""
-    while keeper.is_needed:
+    while True:
+        mask = host.affinity(os.getpid())  # A reset that comes after this must still show in the next pass.
         try:
             yield from keeper.step()
             problem = ""
@@ -193,8 +201,10 @@ def run(host: Host) -> Iterator[Line]:
             if problem != one_line(error):
                 problem = one_line(error)
                 yield Line(problem, is_failure=True)
-        if keeper.housekeeping and host.affinity(0) != keeper.housekeeping:
-            host.set_affinity(0, keeper.housekeeping)
+        if not keeper.is_needed:
+            return
+        if keeper.housekeeping and mask != keeper.housekeeping:
+            host.set_affinity(os.getpid(), keeper.housekeeping)
         host.sleep(SECONDS)
 
 

@@ -6,12 +6,13 @@ new, renamed, pinned or busy, and for the rest in turn.
 
 import os
 import time
-from typing import Collection, Dict, List, NamedTuple
+from typing import Collection, Dict, Iterator, List, NamedTuple, Set, Tuple
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.keeper import moves
+from tuned_epyc.keeper.names import Names
 from tuned_epyc.owners.members import Member
 from tuned_epyc.owners.threads import Thread
 
@@ -31,45 +32,36 @@ class _Followed:
 
     def __init__(self, thread: Thread, born: int) -> None:
         self.thread, self.born, self.read_at, self.is_busy = thread, born, time.monotonic(), False
-        self._name_file, self._name = -1, b""
-
-    def is_renamed(self, host: Host) -> bool:
-        """The file stays open, which makes reading it three times as cheap. A thread that has ended counts too."""
-        try:
-            if self._name_file < 0:
-                task = self.thread.task
-                self._name_file = os.open(host.path(f"/proc/{task.pid}/task/{task.tid}/comm"), os.O_RDONLY)
-            before, self._name = self._name, os.pread(self._name_file, 64, 0)
-        except OSError:
-            self.close()
-            return True
-        return before != self._name
+        self.may_be_busy = thread.task.state == "R"
 
     def update(self, thread: Thread) -> bool:
         """Returns whether anything has changed that decides where a thread goes."""
         old, new, now = self.thread.task, thread.task, time.monotonic()
         has_worked = new.ticks - old.ticks > _BUSY_TICKS_PER_SECOND * (now - self.read_at)
         self.is_busy = has_worked or old.state == new.state == "R"  # A thread that is starved gains no ticks.
+        self.may_be_busy = self.is_busy or new.state == "R"
         is_changed = _essence(thread) != _essence(self.thread)
         self.thread, self.read_at = thread, now
         return is_changed
 
-    def close(self) -> None:
-        if self._name_file >= 0:
-            os.close(self._name_file)
-        self._name_file = -1
+
+class _Group(NamedTuple):
+    """One process of a workload."""
+
+    names: Names
+    threads: Dict[int, _Followed]  # By tid.
 
 
 def _essence(thread: Thread) -> object:
-    return thread.mask, thread.is_trusted, thread.task.name, thread.task.started, moves.scheduling_of(thread)
+    return thread.mask, thread.task.name, thread.task.started, moves.scheduling_of(thread)
 
 
 class Tracker:
     def __init__(self, host: Host) -> None:
         self._host, self._pass = host, 0
         self.processes: Dict[int, Process] = {}  # Without the kernel's threads.
-        self._pids: Collection[int] = ()
-        self._threads: Dict[str, Dict[int, _Followed]] = {}  # By workload, and then by tid.
+        self._pids: Set[int] = set()
+        self._groups: Dict[str, Dict[Tuple[int, Member], _Group]] = {}  # By workload, and then by pid.
 
     def _is_due(self, number: int, born: int) -> bool:
         return self._pass - born < _YOUNG_PASSES or (number - self._pass) % TURNS == 0
@@ -93,53 +85,74 @@ class Tracker:
     def due(self) -> List[Process]:
         return [process for pid, process in self.processes.items() if self._is_due(pid, process.born)]
 
-    def follow(
-        self, workload: str, members: Dict[int, Member], pinned: Collection[int], has_names: bool, sees_load: bool
-    ) -> bool:
+    def follow(self, workload: str, members: Dict[int, Member], pinned: Collection[int], sees_load: bool) -> bool:
         """Brings the workload's threads up to date, and returns whether they have changed."""
-        before, now, is_changed = self._threads.get(workload, {}), {}, False
+        groups = self._groups.setdefault(workload, {})
+        is_changed = groups.keys() != members.items()
+        for key in groups.keys() - members.items():
+            groups.pop(key).names.close()
         for pid, member in members.items():
-            for tid in tasks.thread_ids(self._host, pid):
-                known = before.pop(tid, None)
-                if known and not self._is_stale(known, tid in pinned, has_names, sees_load):
-                    now[tid] = known
-                    continue
-                thread = moves.read(self._host, pid, tid, self.processes[pid].cgroup)
-                if thread:
-                    thread = thread._replace(workload=workload, is_trusted=member.is_trusted)
-                    is_changed = known is None or known.update(thread) or is_changed
-                    now[tid] = known or _Followed(thread, self._pass)
-                elif known:
-                    before[tid] = known
-        for ended in before.values():
-            ended.close()
-        self._threads[workload] = now
-        return is_changed or bool(before)
+            if (pid, member) not in groups:
+                groups[pid, member] = _Group(Names(self._host, pid), {})
+            names, threads = groups[pid, member]
+            changed = names.changed()
+            if changed and self._has_ended(pid):
+                groups.pop((pid, member)).names.close()
+                self._pids.discard(pid)
+                is_changed = True
+                continue
+            for tid in changed.union(self._stale(threads, pinned, sees_load)):
+                is_changed = self._read(threads, pid, tid, member) or is_changed
+        return is_changed
 
-    def _is_stale(self, known: _Followed, is_pinned: bool, has_names: bool, sees_load: bool) -> bool:
-        task = known.thread.task
-        is_due = self._is_due(task.tid, known.born)
-        if has_names and known.is_renamed(self._host):
-            return True
-        if is_pinned:
-            return is_due or self._host.affinity(task.tid) != known.thread.mask
-        if sees_load:
-            return is_due or known.is_busy or task.state == "R"
-        return is_due and self._host.affinity(task.tid) != known.thread.mask
+    def _stale(self, threads: Dict[int, _Followed], pinned: Collection[int], sees_load: bool) -> Iterator[int]:
+        """The threads that must be read although they have kept their names."""
+        turn, young = self._pass % TURNS, self._pass - _YOUNG_PASSES
+        for tid, known in threads.items():
+            is_due = tid % TURNS == turn or known.born > young
+            if tid in pinned:
+                is_stale = is_due or self._host.affinity(tid) != known.thread.mask
+            elif sees_load:
+                is_stale = is_due or known.may_be_busy
+            else:
+                is_stale = is_due and self._host.affinity(tid) != known.thread.mask
+            if is_stale:
+                yield tid
+
+    def _has_ended(self, pid: int) -> bool:
+        """Another process can take a pid between two passes, and must not pass for a workload's."""
+        leader = tasks.read(self._host, pid, pid)
+        return leader is None or leader.started != self.processes[pid].leader.started
+
+    def _read(self, threads: Dict[int, _Followed], pid: int, tid: int, member: Member) -> bool:
+        thread = moves.read(self._host, pid, tid, self.processes[pid].cgroup)
+        if thread is None:
+            return threads.pop(tid, None) is not None
+        thread = thread._replace(workload=member.workload, is_trusted=member.is_trusted)
+        if tid in threads:
+            return threads[tid].update(thread)
+        threads[tid] = _Followed(thread, self._pass)
+        return True
+
+    def _followed(self, workload: str) -> Iterator[_Followed]:
+        return (known for group in self._groups[workload].values() for known in group.threads.values())
 
     def threads(self, workload: str) -> List[Thread]:
-        return [followed.thread for followed in self._threads[workload].values()]
+        return [known.thread for known in self._followed(workload)]
 
     def busy(self, workload: str) -> List[Thread]:
-        return [followed.thread for followed in self._threads[workload].values() if followed.is_busy]
+        return [known.thread for known in self._followed(workload) if known.is_busy]
 
     def read_again(self, thread: Thread) -> None:
         """Call this after a move, so that the move does not look like somebody else's change."""
-        now = moves.read(self._host, thread.task.pid, thread.task.tid, thread.cgroup)
-        known = self._threads.get(thread.workload, {}).get(thread.task.tid)
-        if now and known:
-            known.thread = thread._replace(task=now.task, mask=now.mask)
+        task = thread.task
+        now = moves.read(self._host, task.pid, task.tid, thread.cgroup)
+        group = self._groups.get(thread.workload, {}).get((task.pid, Member(thread.workload, thread.is_trusted)))
+        if now and group and task.tid in group.threads:
+            # The old name stays, so that a new one is still noticed as a change.
+            now = thread._replace(task=now.task._replace(name=task.name), mask=now.mask)
+            group.threads[task.tid].thread = now
 
     def close(self) -> None:
-        for followed in (each for threads in self._threads.values() for each in threads.values()):
-            followed.close()
+        for group in (each for groups in self._groups.values() for each in groups.values()):
+            group.names.close()

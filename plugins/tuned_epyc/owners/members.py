@@ -1,6 +1,7 @@
 """Which processes belong to each workload."""
 
 import contextlib
+import functools
 import pwd
 from typing import Callable, Dict, List, NamedTuple, Sequence
 
@@ -54,9 +55,11 @@ def _by_hand(host: Host, stopped: Dict[str, Workload], users: List[Task]) -> Dic
     found = {pid: Member(name, trusts(stopped[name], user)) for pid, (name, user) in claimed if name in stopped}
     trusted = {member.workload for member in found.values() if member.is_trusted}
     found = {pid: member for pid, member in found.items() if member.is_trusted or member.workload not in trusted}
+    earlier = set()  # A parent starts before its child. A later process has only taken the parent's pid.
     for task in sorted(users, key=lambda task: (int(task.started), task.pid)) if found else ():
-        if task.parent in found:  # A parent starts before its child.
+        if task.parent in found and task.parent in earlier:
             found.setdefault(task.pid, found[task.parent])
+        earlier.add(task.pid)
     return found
 
 
@@ -66,6 +69,12 @@ def trusts(workload: Workload, user: int) -> bool:
         return True
     for name in workload.users:
         with contextlib.suppress(KeyError):
-            if pwd.getpwnam(name).pw_uid == user:
+            if _uid(name) == user:
                 return True
     return False
+
+
+@functools.lru_cache(maxsize=None)
+def _uid(name: str) -> int:
+    """The keeper asks only once, since a directory server that hangs would stop it."""
+    return pwd.getpwnam(name).pw_uid
