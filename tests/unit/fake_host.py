@@ -64,6 +64,7 @@ class FakeHost(Host):
         self.put(WATCHDOG, self.everywhere)
         self.put("/proc/sys/kernel/random/boot_id", "boot-1")
         self.put("/proc/cmdline", "ro quiet")
+        self.put("/proc/uptime", "1000.0 1")
         self.put(TIMER_LIST, "cpu: 0\n  .nohz_mode      : 2\njiffies: 7")
         for node in self.machine.nodes:
             for name in ("nr_hugepages", "free_hugepages"):

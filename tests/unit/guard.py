@@ -13,7 +13,7 @@ from tuned_epyc.host.system import Host
 
 # Every other method of Host is guarded, so a new one is guarded until it is listed here.
 _HARMLESS = """path real_path read read_bytes read_exactly read_if_present get exists changed_at names names_if_present
-affinity start_of glob cpus command_line kernel_release boot_id topology is_root clock sleep run"""
+affinity start_of glob cpus command_line kernel_release boot_id topology is_root uptime clock sleep run"""
 _CHANGING = [name for name in vars(Host) if not name.startswith("_") and name not in _HARMLESS.split()]
 _FORBIDDEN = ("systemctl", "tuned-adm", "unshare", "proxmox-boot-tool", "rpm-ostree", "bootc")
 

@@ -417,6 +417,7 @@ def test_a_reset_in_the_middle_of_a_pass_is_noticed(host, monkeypatch):
         ({"ActiveState": "activating", "SubState": "auto-restart"}, "running", "is down"),
         ({"NRestarts": "4", "ExecMainStartTimestampMonotonic": "98000000"}, "running", "restart 4 was only 2 s ago"),
         ({"NUMAMask": "1"}, "memory", "should use node 0, but feed.service is set to node 1"),
+        ({"NUMAPolicy": "default"}, "memory", "feed.service prefers no node"),
     ],
 )
 def test_verify_fails_for_a_unit(host, keep, properties, check, words):
@@ -431,7 +432,59 @@ def test_verify_reads_the_memory_policy_of_a_process(host, keep, policy, status)
     keep.begin("threads = rx", "rx")
     host.put(f"/proc/{MAIN}/maps", "55d0c0a00000-55d0c0a02000 r--p 00000000 fe:01 17   /usr/bin/feed")
     host.put(f"/proc/{MAIN}/numa_maps", f"55d0c0a00000 {policy} file=/usr/bin/feed mapped=2 N0=2")
-    assert set(faults(host, status)) <= {"workloads.memory"}
+    assert "workloads.memory" in faults(host, status, "failed" if status else "passed")
+
+
+def test_verify_does_not_pass_a_memory_policy_that_it_could_not_read(host, keep):
+    keep.begin("threads = rx", "rx")
+    assert "cannot be read" in faults(host, 0, "unavailable")["workloads.memory"].actual
+
+
+@pytest.mark.parametrize(("appears", "status"), [(20, 0), (99, 1)])
+def test_verify_waits_for_the_threads_of_a_new_program_for_half_a_minute(host, keep, appears, status):
+    def pause():
+        if host.slept == appears:
+            keep.spawn(600, "rx", "8")
+
+    keep.begin("threads = rx")
+    host.put("/proc/uptime", "2.0 1")
+    host.slept, host.on_sleep = 0, pause
+    assert set(faults(host, status)) <= {"workloads.missing"}
+    assert min(appears, 30) <= host.slept < 35
+
+
+def test_each_unit_of_a_workload_is_judged(host, keep):
+    enact(host, "[feed]\nunits = feed batch")
+    start(host, names=[], mask="8,10,12,14")
+    assert faults(host, 0, "advice")["workloads.running"].actual == "batch.service is not running"
+    host.systemd.add("batch.service")
+    assert "batch.service is active, but no process" in faults(host)["workloads.reach"].actual
+
+
+@pytest.mark.parametrize(("verb", "status"), [("run", 1), ("ps", 0)])
+def test_verify_fails_for_a_docker_container_that_a_unit_starts_without_naming_it(host, keep, verb, status):
+    keep.begin("other_threads = housekeeping")
+    host.add_task(700, "docker", mask="0-7", cgroup=UNIT)
+    host.put("/proc/700/cmdline", f"docker\0{verb}\0")
+    assert set(faults(host, status)) <= {"workloads.reach"}
+
+
+def test_verify_fails_for_a_thread_that_waits_behind_one_with_a_priority_of_its_own(host, keep):
+    keep.begin("cores = 2", "hot", "child", mask="8,10")
+    for tid in (501, 502):
+        host.change_task(tid, mask="8", state="R", policy=os.SCHED_FIFO, priority=50)
+    assert "waits for CPU 8, which the real-time thread" in faults(host)["workloads.placement"].actual
+
+
+def test_threads_that_are_spread_and_run_by_turns_pass(host, keep):
+    def run(*tids):
+        for tid in range(501, 505):
+            host.change_task(tid, state="R" if tid in tids else "S", cpu=8 if tid < 503 else 10)
+
+    keep.begin("cores = 2", *"abcd", mask="8,10")
+    run(501, 502)
+    host.on_sleep = lambda: run(503, 504)
+    assert faults(host, 0) == {}
 
 
 def test_verify_fails_for_a_program_that_has_left_its_unit(host, keep):
@@ -471,6 +524,8 @@ def test_status_shows_what_is_and_which_irqs_are_managed(host, keep):
     assert [(irq["managed"], irq["count"]) for irq in data["isolated_cpus"][1]["irqs"]] == [(True, 5)]
     host.change_task(501, mask="0-7", policy=0, priority=0)
     assert "rx on CPUs 0-7;" in shown(host)[0] and "! feed: rx (pid 501)" in shown(host)[0]
+    host.end_process(MAIN)
+    assert "no thread is there now" in shown(host)[0] and "FIFO" not in shown(host)[0]
 
 
 @pytest.mark.parametrize("seed", range(6))

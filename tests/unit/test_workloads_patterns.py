@@ -74,6 +74,9 @@ def test_other_keys_take_a_comment_without_a_space_and_irqs_take_a_pci_device():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
+        ("threads = w-* x4", "'x4' stands apart"),
+        ("threads = rx fifo50", "'fifo50' stands apart"),
+        ("threads = w-*:xN", "a count or a priority that is wrong"),
         *((f"threads = {text}", "braces") for text in ("worker-{0..3}", "{a,b}")),
         *((f"threads = {text}", "regular") for text in ("worker-.*", r"^w\d+$", "w[0-9]+", "(a|b)", "w[^0]", ".*")),
         *((f"threads = {text}", "not closed") for text in ("w[0-3", "w[1,2]", "w[]", "w[!]", '"pool #0":fifo9')),

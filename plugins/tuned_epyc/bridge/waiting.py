@@ -41,7 +41,7 @@ def _has_job(host: Host, units: Sequence[str]) -> bool:
 def _has_just_started(host: Host) -> bool:
     try:
         tuned = systemd.show(host, [systemd.TUNED], "ActiveState", "ActiveEnterTimestampMonotonic")[0]
-        age = float(host.read("/proc/uptime").split()[0]) - int(tuned["ActiveEnterTimestampMonotonic"] or 0) / 1e6
+        age = host.uptime() - int(tuned["ActiveEnterTimestampMonotonic"] or 0) / 1e6
     except OSError:
         return False
     return tuned["ActiveState"] == "active" and age < SECONDS

@@ -121,6 +121,9 @@ class Host:
     def is_root(self) -> bool:
         return os.geteuid() == 0
 
+    def uptime(self) -> float:
+        return float(self.read("/proc/uptime").split()[0])
+
     def clock(self) -> float:
         return time.monotonic()
 

@@ -4,6 +4,7 @@ docs/architecture.md says why this module does not use python3-linux-procfs.
 """
 
 import functools
+import os
 import re
 from typing import Iterator, List, NamedTuple, Optional, Tuple
 
@@ -80,6 +81,11 @@ def processes(host: Host) -> List[Task]:
     """The first thread of each process, kernel threads included."""
     pids = sorted(int(name) for name in host.names("/proc") if name.isdigit())
     return [task for task in (read(host, pid, pid) for pid in pids) if task]
+
+
+def age(host: Host, task: Task) -> float:
+    """In seconds."""
+    return host.uptime() - int(task.started) / os.sysconf("SC_CLK_TCK")
 
 
 def thread_ids(host: Host, pid: int) -> Iterator[int]:

@@ -42,8 +42,9 @@ def _named(found: Assignment) -> Iterator[Difference]:
     for move in found.moves_in():
         yield _about(Kind.NAMED, move.thread, _due(move))
     for thread in found.surplus:
-        problem = say("should have a core of its own, but none is left. Raise `cores`, or the count in `threads`")
-        yield _about(Kind.NAMED, thread, problem)
+        role = thread.role(placed)
+        limit = say("the count in `threads`") if role and role.count else say("`cores`")
+        yield _about(Kind.NAMED, thread, say("should have a core of its own, but none is left. Raise {}", limit))
     for thread in found.holders():
         role = thread.role(placed)
         if role and role.priority and not thread.is_trusted:
@@ -64,10 +65,15 @@ def _others(found: Assignment, unbalanced: CpuSet) -> Iterator[Difference]:
             yield _about(Kind.OTHER, thread, say("should be on CPUs {}, but may use CPUs {}", found.home, thread.mask))
     busy = [thread for thread in others if thread.task.state == "R"]
     for move in found.spreading(busy)[:1] if found.needs_spreading(unbalanced) else ():
-        crowd = counted(sum(thread.cpu == move.thread.cpu for thread in busy), "busy thread")
-        name = Name(found.placed.name)
-        text = say("{} has {} on CPU {}, while CPU {} has room", name, crowd, move.thread.cpu, move.mask)
-        yield Difference(Kind.OTHER, name, text, move.thread.unit)
+        crowd = [thread.task.tid for thread in busy if thread.cpu == move.thread.cpu]
+        name, count = Name(found.placed.name), counted(len(crowd), "busy thread")
+        text = say("{} has {} on CPU {}, while CPU {} has room", name, count, move.thread.cpu, move.mask)
+        yield Difference(Kind.OTHER, (move.thread.cpu, *crowd), text, move.thread.unit)
+    pinned = [thread for thread in busy if len(thread.mask) == 1 and thread.mask <= found.placed.cpus]
+    first = {thread.cpu: thread for thread in sorted(pinned, key=lambda thread: thread.task.priority)}
+    for thread in (each for each in pinned if first[each.cpu].task.priority and each is not first[each.cpu]):
+        rival = Name(first[thread.cpu].task.name)
+        yield _about(Kind.OTHER, thread, say("waits for CPU {}, which the real-time thread {} uses", thread.cpu, rival))
 
 
 def _due(move: Move) -> str:

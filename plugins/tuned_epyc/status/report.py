@@ -40,8 +40,8 @@ def _workload(survey: Survey, owner: Owner) -> str:
     """For a running workload this says where its threads are, and for any other where they will be."""
     placed, running = survey.workloads[owner.name], survey.running.get(owner.name)
     if running is None:
-        state = "" if survey.cpus is None else "; no thread is there now" if owner.held else "; lent"
-        return workload_report.describe(placed) + state
+        state = "no thread is there now" if owner.held else "lent"
+        return workload_report.describe(placed, None if survey.cpus is None else [state])
     found = running.assignment
     named = [f"{t.task.name} on {moves.place_of(t)}" for t in found.holders() + found.surplus]
     others = union({thread.mask for thread in found.others()})

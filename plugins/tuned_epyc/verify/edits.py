@@ -29,7 +29,7 @@ def in_force(host: Host, plan: Plan) -> InForce:
         return InForce(asked, [])
     faults = list(_differences(old, new)) or [say("the workloads are in another order, or have other cores in reserve")]
     expected = say("the placement follows {}", safe(file.PATH))
-    fix = say("Run `epyc-tune apply`, or take the edit back. A boot or a restart of TuneD enacts the file too.")
+    fix = say("Run `epyc-tune apply`, or take the edit back. A boot or `tuned-adm profile` enacts the file too.")
     return InForce(now._replace(refusal=asked.refusal), [none_of("workloads.applied", expected, faults, fix)])
 
 

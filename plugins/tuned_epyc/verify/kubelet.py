@@ -74,6 +74,6 @@ def _option(words: str, name: str) -> str:
 
 
 def _is_newer(host: Host, path: str, task: Task) -> bool:
-    age = float(host.read("/proc/uptime").split()[0]) - int(task.started) / os.sysconf("SC_CLK_TCK")
+    age = tasks.age(host, task)
     # The task's start is known only to the nearest clock tick, so allow a second.
     return os.stat(host.path(path)).st_mtime > time.time() - age + 1

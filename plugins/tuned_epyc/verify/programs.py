@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Dict, Iterator, List, NamedTuple, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -22,6 +22,7 @@ from tuned_epyc.workloads.model import Placed
 
 _PROPERTIES = ("ActiveState", "SubState", "Result", "MainPID", "NRestarts", "ExecMainStartTimestampMonotonic")
 _STEADY_SECONDS = 10  # A service that systemd restarted more recently than this may be in a crash loop.
+_DOCKER = ("docker", "docker-compose")
 _POLICY = re.compile(r"\S+ [a-z ()=|]+:([0-9,-]+)")  # As in `55d0c0 bind:1 file=...`.
 
 
@@ -51,7 +52,7 @@ def checks(context: Context, lent: CpuSet, stale: List[str]) -> List[Check]:
     """The units in `stale` are not judged, since workloads.restart fails for them and has the fix."""
     try:
         names = systemd.instances(context.host, context.workloads.placement.units)
-        units = systemd.show(context.host, names, *_PROPERTIES, "NUMAMask")
+        units = systemd.show(context.host, names, *_PROPERTIES, "NUMAPolicy", "NUMAMask")
     except FAULTS as error:
         return [unavailable("workloads.running", say("each workload running"), why(error))]
     found = [
@@ -84,6 +85,9 @@ def _running(host: Host, programs: List[_Program], lent: CpuSet) -> Check:
             idle.append(say("{} is not running", each.name))
         elif missing > 0:
             idle.append(say("{} lacks {} of its containers", each.name, missing))
+        else:
+            stopped = [unit["Id"] for unit in each.units if unit["ActiveState"] == "inactive"]
+            idle += [say("{} is not running", Name(name)) for name in stopped if name in each.placed.workload.units]
     return none_of("workloads.running", say("each workload running"), idle, say("Start it."), ADVICE)
 
 
@@ -92,7 +96,7 @@ def _crashes(host: Host, unit: Properties) -> Iterator[str]:
     if unit["ActiveState"] == "failed" or unit["SubState"].startswith("auto-restart"):
         yield say("{} is down, with the result {}", name, Name(unit["Result"]))
     elif restarts and unit["ActiveState"] in ("active", "activating"):
-        age = float(host.read("/proc/uptime").split()[0]) - int(unit["ExecMainStartTimestampMonotonic"] or 0) / 1e6
+        age = host.uptime() - int(unit["ExecMainStartTimestampMonotonic"] or 0) / 1e6
         if age < _STEADY_SECONDS:
             yield say("{} ended by itself, and restart {} was only {:.0f} s ago", name, restarts, max(age, 0))
 
@@ -122,12 +126,19 @@ def _escaped(context: Context, program: _Program) -> Iterator[Tuple[str, str]]:
             is_nameable = container_of(cgroup) and not cgroup.startswith("/user.slice/")
             yield fault, _name_it(program, name) if is_nameable else login
     own = program.processes.values()
-    if any(each.task.name.startswith("docker") for each in own) and not any(container_of(each.cgroup) for each in own):
+    if outside or program.placed.workload.containers:
+        return
+    if any(_runs_docker(host, each) for each in own):
         yield say("{}: Docker runs its container outside the unit", program.name), _name_it(program, "NAME")
-    active = [unit["Id"] for unit in program.units if unit["ActiveState"] == "active"]
-    if active and not own and not outside:
-        fault = say("{}: {} is active, but no process is in it", program.name, Name(active[0]))
-        yield fault, say("{} Name a container in `containers`.", login)
+    for unit in program.units:
+        if unit["ActiveState"] == "active" and not any(each.unit == unit["Id"] for each in own):
+            fault = say("{}: {} is active, but no process is in it", program.name, Name(unit["Id"]))
+            yield fault, say("{} Name a container in `containers`. Take a unit that is done out of `units`.", login)
+
+
+def _runs_docker(host: Host, thread: Thread) -> bool:
+    words = (host.get(f"/proc/{thread.task.pid}/cmdline") or "").split("\0") if thread.task.name in _DOCKER else []
+    return not {"run", "start", "up"}.isdisjoint(words)
 
 
 def _name_it(program: _Program, container: str) -> str:
@@ -149,22 +160,26 @@ def _fenced_out(context: Context, program: _Program) -> Iterator[Tuple[str, str]
 
 
 def _memory(host: Host, programs: List[_Program]) -> Check:
-    faults = []
+    faults, unread = [], []
     for each in programs:
         node, running = each.placed.node, [unit for unit in each.units if unit["ActiveState"] == "active"]
-        asked: List[Tuple[str, CpuSet]] = [(Name(unit["Id"]), cpulist.parse(unit["NUMAMask"])) for unit in running]
+        asked: List[Tuple[str, Optional[CpuSet]]] = [(Name(u["Id"]), cpulist.parse(u["NUMAMask"])) for u in running]
         asked += [(str(thread), _nodes(host, pid, node)) for pid, thread in each.processes.items()]
-        wrong = [(who, nodes) for who, nodes in asked if nodes - {node}]
-        faults += [say("{} should use node {}, but {} is set to node {}", each.name, node, *pair) for pair in wrong[:1]]
+        unread += [who for who, nodes in asked if nodes is None]
+        wrong = [say("{} is set to node {}", who, nodes) for who, nodes in asked if nodes and nodes != {node}]
+        wrong += [say("{} prefers no node", Name(u["Id"])) for u in running if u["NUMAPolicy"] in ("default", "local")]
+        faults += [say("{} should use node {}, but {}", each.name, node, text) for text in wrong[:1]]
     expected = say("each workload's memory on its node")
     if not any(each.processes for each in programs):
         return unavailable("workloads.memory", expected, say("no workload is running"))
-    fix = say("Remove the other NUMAMask=, AllowedMemoryNodes=, numactl or --cpuset-mems, and restart the program.")
+    if unread and not faults:
+        return unavailable("workloads.memory", expected, say("the memory policy of {} cannot be read", unread[0]))
+    fix = say("Remove any other NUMAPolicy=, NUMAMask=, AllowedMemoryNodes=, numactl or --cpuset-mems, and restart it.")
     return none_of("workloads.memory", expected, faults, fix)
 
 
-def _nodes(host: Host, pid: int, own: int) -> CpuSet:
-    """The nodes to which the process is tied, or none. Only root can read another user's policy.
+def _nodes(host: Host, pid: int, own: int) -> Optional[CpuSet]:
+    """The nodes to which the process is tied, or None if that is unknown. Only root can read another user's policy.
 
     To show a mapping's policy, the kernel walks its pages under a lock that the program needs. So this reads only the
     first mapping, and only if that is a file, and not a large heap.
@@ -173,5 +188,6 @@ def _nodes(host: Host, pid: int, own: int) -> CpuSet:
     if allowed and own not in cpulist.parse(allowed[1]):
         return cpulist.parse(allowed[1])
     is_file = " /" in host.start_of(f"/proc/{pid}/maps", 100).partition("\n")[0]
-    policy = _POLICY.match(host.start_of(f"/proc/{pid}/numa_maps", 48)) if is_file else None
-    return cpulist.parse(policy[1].rstrip(",-") if policy else "")
+    line = host.start_of(f"/proc/{pid}/numa_maps", 48) if is_file else ""
+    policy = _POLICY.match(line)
+    return cpulist.parse(policy[1].rstrip(",-") if policy else "") if line else None

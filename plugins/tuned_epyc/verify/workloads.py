@@ -4,20 +4,23 @@ from typing import List, Sequence
 
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import FAULTS, UserError
-from tuned_epyc.host import cgroups
+from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.host.system import Host
 from tuned_epyc.keeper import differences
 from tuned_epyc.keeper.assignment import Assignment
 from tuned_epyc.keeper.differences import Difference, Kind
 from tuned_epyc.message import ErrorText, Name, safe, say, why
 from tuned_epyc.owners import loans, snapshot
 from tuned_epyc.owners.snapshot import Snapshot
-from tuned_epyc.owners.threads import Thread
+from tuned_epyc.owners.threads import Thread, missing
 from tuned_epyc.reconciler.concerns import unit_order, workloads
 from tuned_epyc.reconciler.knobs import Context
 from tuned_epyc.verify import programs, sharing, strays
 from tuned_epyc.verify.check import ADVICE, FAILED, PASSED, PENDING, Check, Status, none_of, unavailable
 from tuned_epyc.workloads import file
 from tuned_epyc.workloads.model import Placed, Placement
+
+_START_SECONDS = 30
 
 
 def checks(context: Context, pending: bool) -> List[Check]:
@@ -31,7 +34,7 @@ def checks(context: Context, pending: bool) -> List[Check]:
     guarded = [each for each in placed if each.held.isdisjoint(lent)]  # Anyone may use the cores that are lent.
     others = sharing.outsiders(context, guarded)
     restart, stale = programs.restart(context, late)
-    assigned = _assignments(context, context.seen)
+    assigned = _once_started(context)
     wrong = _lasting(context, assigned)
     return [
         *found,
@@ -53,6 +56,21 @@ def _lent(context: Context) -> CpuSet:
 
 def _assignments(context: Context, seen: Snapshot) -> List[Assignment]:
     return [differences.assignment(placed, seen, context.targets, context.online) for placed in context.workloads.ready]
+
+
+def _once_started(context: Context) -> List[Assignment]:
+    """Waits for the threads of a program that has just started. A crash loop cannot prolong the wait."""
+    host, assigned = context.host, _assignments(context, context.seen)
+    deadline = host.clock() + _START_SECONDS
+    while host.clock() < deadline and any(_is_starting(host, found) for found in assigned):
+        assigned = _assignments(context, snapshot.later(host, context.workloads.ready))
+    return assigned
+
+
+def _is_starting(host: Host, found: Assignment) -> bool:
+    own = found.holders() + found.others()
+    lacks_thread = bool(own and missing(found.placed, own))
+    return lacks_thread and max(tasks.age(host, thread.task) for thread in own) < _START_SECONDS
 
 
 def _lasting(context: Context, assigned: List[Assignment]) -> List[Difference]:

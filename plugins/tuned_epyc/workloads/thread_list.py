@@ -43,10 +43,14 @@ def check(text: str) -> None:
     if re.search("[\"']", re.sub("\"[^\"]*\"|'[^']*'", "", text)):
         fix = "Close it. A # after a space starts a comment even in quotes, so write ? for that space."
         raise UserError(f"{quoted(text)} has a quote that is not closed", fix)
+    split = re.search(r"(?i)(?:[*?\]]\s+x|[^\s,;:]\s+fifo)[0-9]+(?!\S)", text)
+    if split:
+        fix = "Join them with a colon, as in worker-*:x4:fifo50. For a thread with such a name, write [x]4 or [f]ifo50."
+        raise UserError(f"{quoted(split[0].split()[-1])} stands apart from the name before it", fix)
     for pattern, priority, count in parse(text):
         patterns.check(pattern)
         plain = patterns.simplified(pattern)
-        if re.search(r":(x-?[0-9]|fifo[0-9]|[0-9]+x$)", plain):
+        if re.search(r":(xN?$|x-?[0-9]|fifo[0-9]|[0-9]+x$)", plain):
             raise UserError(f"{quoted(pattern)} has a count or a priority that is wrong, or is repeated", _FORM)
         if not priority and not count and not re.fullmatch(r"[^#]*(#[0-9*?][0-9*?-]*)?", plain):
             fix = "Put a space before a comment, or write [#] for a # in the name."

@@ -1,6 +1,6 @@
 ---
 # systemd can report TuneD as started before the plan is published, and epyc-tune.service may run for longer than
-# epyc-verify waits for it. The unit that pins a workload's threads also runs on after the workload has started.
+# epyc-verify waits for it.
 - name: Wait for TuneD and our units
   ansible.builtin.shell: |
     for second in $(seq 600); do
