@@ -416,6 +416,17 @@ def test_every_placer_keeps_off_a_guest_that_is_shut_off_and_none_asks_libvirt(s
     assert record.read(shell)[0].held == set(range(16, 24))
 
 
+@pytest.mark.parametrize("command", ["cpus free", "pin --format cpulist", "run --dry-run", "apply"])
+def test_a_guest_whose_file_is_damaged_is_not_overlooked_in_silence(shell, command):
+    shell.put("/etc/libvirt/qemu/damaged.xml", "<domain")
+    if command == "apply":
+        shell.put(file.PATH, "[feed]")
+        shell.said = " ".join(shell.apply(shell.plan).notes)
+    else:
+        assert shell(command)
+    assert "the guest in damaged.xml are not counted" in shell.said
+
+
 def test_a_workload_takes_the_cores_of_a_shut_off_guest_only_if_nothing_else_fits(shell):
     shell.put("/etc/libvirt/qemu/db.xml", shut_off("db", [8, 16, 24]))
     shell.put(file.PATH, "[feed]")

@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     warnings = Warnings(ownership.about_inactive(args, plan), decision.about_refusal)
     known = {"housekeeping": plan.housekeeping, "isolated": plan.isolated, **{w.name: w.cpus for w in workloads}}
     if args.name == "free":
-        cpus = table.free(plan, ownership.everyone(args, plan, workloads, given))
+        owners, unseen = ownership.everyone(args, plan, workloads, given)
+        cpus, warnings = table.free(plan, owners), Warnings(warnings, unseen)
     elif args.name in known:
         cpus = known[args.name]
     else:

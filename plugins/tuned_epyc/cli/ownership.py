@@ -80,10 +80,12 @@ def running(args: argparse.Namespace, plan: Plan, workloads: Sequence[Placed]) -
     return table.live(Host(), plan, workloads) if args.topology is None else table.of_workloads(workloads)
 
 
-def everyone(args: argparse.Namespace, plan: Plan, workloads: Sequence[Placed], given: Sequence[Domain]) -> List[Owner]:
+def everyone(
+    args: argparse.Namespace, plan: Plan, workloads: Sequence[Placed], given: Sequence[Domain]
+) -> Tuple[List[Owner], Warnings]:
     if args.topology is None:
         return guests.and_others(Host(), plan, workloads, given)
-    return guests.added(plan, table.of_workloads(workloads), given)
+    return guests.added(plan, table.of_workloads(workloads), given), NO_WARNINGS
 
 
 def about_inactive(args: argparse.Namespace, plan: Plan) -> Warnings:

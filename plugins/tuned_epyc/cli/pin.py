@@ -137,7 +137,8 @@ def _pool(args: argparse.Namespace, plan: Plan) -> Pool:
         pool = pools.only(pool, plan, cpulist.parse(cpulist.spell_out(args.cpus, plan.topology.present)))
     pool = pools.near(pool, plan, args.near)
     given = ownership.existing(args, plan.topology)
-    owners = ownership.everyone(args, plan, ownership.in_force(args, plan, given), given)
+    owners, unseen = ownership.everyone(args, plan, ownership.in_force(args, plan, given), given)
+    pool = pool._replace(warnings=Warnings(pool.warnings, unseen))
     if args.topology is not None:
         return pools.without(pool, owners)
     return pools.without(pools.for_now(Host(), pool, plan), pools.not_callers(owners))

@@ -98,7 +98,8 @@ def enter(
     check(pool)
     if not (dry_run and host.is_root()):  # Only root gets a scope. Anyone else gets the refusal of a real run.
         scope.enter(host, pool.cpus)
-    owners = not_callers(guests.and_others(host, plan, workloads))
+    everyone, warnings = guests.and_others(host, plan, workloads)
+    owners, pool = not_callers(everyone), pool._replace(warnings=Warnings(pool.warnings, warnings))
     if not shares_with_jobs:
         return without(pool, owners)
     others = [owner for owner in owners if owner.kind != Kind.JOB]

@@ -1,8 +1,9 @@
 """Adds the guests that a hypervisor defines to the owners, whether they are running or shut off."""
 
-from typing import List, Sequence
+from typing import List, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.errors import NO_WARNINGS, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import stored
 from tuned_epyc.hypervisors.domain import Domain
@@ -13,10 +14,12 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads.model import Placed
 
 
-def and_others(host: Host, plan: Plan, workloads: Sequence[Placed], given: Sequence[Domain] = ()) -> List[Owner]:
+def and_others(
+    host: Host, plan: Plan, workloads: Sequence[Placed], given: Sequence[Domain] = ()
+) -> Tuple[List[Owner], Warnings]:
     """Every owner of this host. `given` holds further guests, from files that the user has named."""
-    defined = stored.guests(host, plan.topology)[0] if plan.isolated else []
-    return added(plan, table.live(host, plan, workloads), [*given, *defined])
+    defined, warnings = stored.guests(host, plan.topology) if plan.isolated else ([], NO_WARNINGS)
+    return added(plan, table.live(host, plan, workloads), [*given, *defined]), warnings
 
 
 def added(plan: Plan, owners: Sequence[Owner], defined: Sequence[Domain]) -> List[Owner]:

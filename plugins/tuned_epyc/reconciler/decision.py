@@ -82,13 +82,14 @@ def _on_host(
     staying = {placed.name: placed.held for placed in found.workloads if had.get(placed.name) == placed.occupied}
     if len(staying) == len(found.workloads):
         return found
-    owners = guests.and_others(host, plan, earlier, given)
+    owners, unseen = guests.and_others(host, plan, earlier, given)
     # A service that is about to become a workload may have been pinned by hand, and is in nobody's way.
     others = [owner for owner in table.unplanned(owners) if not _is_listed(owner, workloads)]
     # A workload that was moved earlier runs on its old cores until its service is restarted.
     settled = [owner for owner in owners if owner.kind == Kind.WORKLOAD and owner.name in staying]
     others += [owner._replace(held=owner.held - staying[owner.name]) for owner in settled]
-    return _around(others, earlier, unready, place)
+    found = _around(others, earlier, unready, place)
+    return found._replace(warnings=Warnings(found.warnings, unseen))
 
 
 def _is_listed(owner: Owner, workloads: Sequence[Workload]) -> bool:

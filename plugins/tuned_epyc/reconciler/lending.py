@@ -74,14 +74,15 @@ def _named(workloads: List[Placed], names: Sequence[str]) -> List[Placed]:
 
 
 def _free(host: Host, plan: Plan, workloads: List[Placed]) -> Tuple[CpuSet, Warnings]:
-    others = table.unplanned(guests.and_others(host, plan, workloads))
+    everyone, unseen = guests.and_others(host, plan, workloads)
+    others = table.unplanned(everyone)
     owners = table.of_workloads(workloads) + table.firm(others)
     taken = table.held(owners)
     free = union(ccx for ccx in plan.topology.ccxs_in(plan.isolated) if ccx.isdisjoint(taken))
     if not free:
         problem = f"no CCX is free, beside {table.holding(owners, taken)}"
         raise UserError(problem, "Stop a workload and run `epyc-tune lend NAME`, or stop one of the others.")
-    return free, table.about_sharing(others, free, "The loan")
+    return free, Warnings(unseen, table.about_sharing(others, free, "The loan"))
 
 
 def _of_stopped(host: Host, lenders: List[Placed], workloads: List[Placed]) -> CpuSet:
