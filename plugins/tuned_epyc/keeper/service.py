@@ -26,7 +26,7 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.workloads import record
 from tuned_epyc.workloads.model import Placed
 
-SECONDS = 0.7  # The time between passes. A thread must have its core within a second.
+SECONDS = 0.9  # The time between passes. A thread must have its core within a second.
 
 _PLAN = RUN_FOLDER + "/keeper-plan.json"
 _LOCK = RUN_FOLDER + "/keeper.lock"
@@ -126,7 +126,7 @@ class Keeper:
             self._failed = {tid: text for tid, text in self._failed.items() if self._host.affinity(tid)}
         for placed in self._workloads:
             name = placed.name
-            is_new = self._tracker.follow(name, self._members[name], before, self._is_spread(name))
+            is_new = self._tracker.follow(name, self._members[name], before.keys(), self._is_spread(name))
             if is_new or tries_again or name not in self._assignments:
                 changed.append(Assignment(placed, self._tracker.threads(name), before, self.housekeeping))
         self._assignments.update((each.placed.name, each) for each in changed)

@@ -6,7 +6,7 @@ new, renamed, pinned or busy, and for the rest in turn.
 
 import os
 import time
-from typing import Collection, Dict, Iterator, List, NamedTuple, Set, Tuple
+from typing import AbstractSet, Dict, Iterator, List, NamedTuple, Set, Tuple
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
@@ -16,7 +16,8 @@ from tuned_epyc.keeper.names import Names
 from tuned_epyc.owners.members import Member
 from tuned_epyc.owners.threads import Thread
 
-TURNS = 10  # Each task is read at least once in this many passes.
+TURNS = 10  # Each process and each pinned thread is read once in this many passes.
+_READS = 40  # Each pass reads about this many of the other threads, in turn.
 _YOUNG_PASSES = 3  # A new task may still change its cgroup or its mask.
 _BUSY_TICKS_PER_SECOND = 0.2 * os.sysconf("SC_CLK_TCK")
 
@@ -32,14 +33,12 @@ class _Followed:
 
     def __init__(self, thread: Thread, born: int) -> None:
         self.thread, self.born, self.read_at, self.is_busy = thread, born, time.monotonic(), False
-        self.may_be_busy = thread.task.state == "R"
 
     def update(self, thread: Thread) -> bool:
         """Returns whether anything has changed that decides where a thread goes."""
         old, new, now = self.thread.task, thread.task, time.monotonic()
         has_worked = new.ticks - old.ticks > _BUSY_TICKS_PER_SECOND * (now - self.read_at)
         self.is_busy = has_worked or old.state == new.state == "R"  # A thread that is starved gains no ticks.
-        self.may_be_busy = self.is_busy or new.state == "R"
         is_changed = _essence(thread) != _essence(self.thread)
         self.thread, self.read_at = thread, now
         return is_changed
@@ -50,6 +49,7 @@ class _Group(NamedTuple):
 
     names: Names
     threads: Dict[int, _Followed]  # By tid.
+    watched: Set[int]  # The threads that are new, or may be busy.
 
 
 def _essence(thread: Thread) -> object:
@@ -61,6 +61,7 @@ class Tracker:
         self._host, self._pass = host, 0
         self.processes: Dict[int, Process] = {}  # Without the kernel's threads.
         self._pids: Set[int] = set()
+        self._turns = 1
         self._groups: Dict[str, Dict[Tuple[int, Member], _Group]] = {}  # By workload, and then by pid.
 
     def _is_due(self, number: int, born: int) -> bool:
@@ -69,6 +70,7 @@ class Tracker:
     def start_pass(self) -> bool:
         """Returns whether a process has started, ended or changed its cgroup."""
         self._pass += 1
+        self._turns = 1 + sum(len(group.threads) for group in self._all_groups()) // _READS
         pids, before = {int(name) for name in self._host.names("/proc") if name.isdigit()}, self.processes
         self.processes = {pid: process for pid, process in before.items() if pid in pids}
         is_changed = len(self.processes) != len(before)
@@ -85,7 +87,7 @@ class Tracker:
     def due(self) -> List[Process]:
         return [process for pid, process in self.processes.items() if self._is_due(pid, process.born)]
 
-    def follow(self, workload: str, members: Dict[int, Member], pinned: Collection[int], sees_load: bool) -> bool:
+    def follow(self, workload: str, members: Dict[int, Member], pinned: AbstractSet[int], sees_load: bool) -> bool:
         """Brings the workload's threads up to date, and returns whether they have changed."""
         groups = self._groups.setdefault(workload, {})
         is_changed = groups.keys() != members.items()
@@ -93,30 +95,25 @@ class Tracker:
             groups.pop(key).names.close()
         for pid, member in members.items():
             if (pid, member) not in groups:
-                groups[pid, member] = _Group(Names(self._host, pid), {})
-            names, threads = groups[pid, member]
-            changed = names.changed()
+                groups[pid, member] = _Group(Names(self._host, pid), {}, set())
+            group = groups[pid, member]
+            changed = group.names.changed()
             if changed and self._has_ended(pid):
                 groups.pop((pid, member)).names.close()
                 self._pids.discard(pid)
                 is_changed = True
                 continue
-            for tid in changed.union(self._stale(threads, pinned, sees_load)):
-                is_changed = self._read(threads, pid, tid, member) or is_changed
+            for tid in changed.union(self._stale(group, pinned, sees_load)):
+                is_changed = self._read(group, pid, tid, member, sees_load) or is_changed
         return is_changed
 
-    def _stale(self, threads: Dict[int, _Followed], pinned: Collection[int], sees_load: bool) -> Iterator[int]:
+    def _stale(self, group: _Group, pinned: AbstractSet[int], sees_load: bool) -> Iterator[int]:
         """The threads that must be read although they have kept their names."""
-        turn, young = self._pass % TURNS, self._pass - _YOUNG_PASSES
-        for tid, known in threads.items():
-            is_due = tid % TURNS == turn or known.born > young
-            if tid in pinned:
-                is_stale = is_due or self._host.affinity(tid) != known.thread.mask
-            elif sees_load:
-                is_stale = is_due or known.may_be_busy
-            else:
-                is_stale = is_due and self._host.affinity(tid) != known.thread.mask
-            if is_stale:
+        turns, turn, holders = self._turns, self._pass % self._turns, group.threads.keys() & pinned
+        for tid in group.watched.union(holders, [tid for tid in group.threads if tid % turns == turn]):
+            known = group.threads[tid]
+            is_due = self._is_due(tid, known.born) if tid in holders else sees_load or tid in group.watched
+            if is_due or self._host.affinity(tid) != known.thread.mask:
                 yield tid
 
     def _has_ended(self, pid: int) -> bool:
@@ -124,24 +121,24 @@ class Tracker:
         leader = tasks.read(self._host, pid, pid)
         return leader is None or leader.started != self.processes[pid].leader.started
 
-    def _read(self, threads: Dict[int, _Followed], pid: int, tid: int, member: Member) -> bool:
+    def _read(self, group: _Group, pid: int, tid: int, member: Member, sees_load: bool) -> bool:
         thread = moves.read(self._host, pid, tid, self.processes[pid].cgroup)
+        group.watched.discard(tid)
         if thread is None:
-            return threads.pop(tid, None) is not None
+            return group.threads.pop(tid, None) is not None
         thread = thread._replace(workload=member.workload, is_trusted=member.is_trusted)
-        if tid in threads:
-            return threads[tid].update(thread)
-        threads[tid] = _Followed(thread, self._pass)
-        return True
-
-    def _followed(self, workload: str) -> Iterator[_Followed]:
-        return (known for group in self._groups[workload].values() for known in group.threads.values())
+        is_changed = tid not in group.threads or group.threads[tid].update(thread)
+        known = group.threads.setdefault(tid, _Followed(thread, self._pass))
+        if (sees_load and (known.is_busy or thread.task.state == "R")) or self._pass - known.born < _YOUNG_PASSES:
+            group.watched.add(tid)
+        return is_changed
 
     def threads(self, workload: str) -> List[Thread]:
-        return [known.thread for known in self._followed(workload)]
+        return [known.thread for group in self._groups[workload].values() for known in group.threads.values()]
 
     def busy(self, workload: str) -> List[Thread]:
-        return [known.thread for known in self._followed(workload) if known.is_busy]
+        watched = (group.threads[tid] for group in self._groups[workload].values() for tid in group.watched)
+        return [known.thread for known in watched if known.is_busy]
 
     def read_again(self, thread: Thread) -> None:
         """Call this after a move, so that the move does not look like somebody else's change."""
@@ -153,6 +150,9 @@ class Tracker:
             now = thread._replace(task=now.task._replace(name=task.name), mask=now.mask)
             group.threads[task.tid].thread = now
 
+    def _all_groups(self) -> Iterator[_Group]:
+        return (group for groups in self._groups.values() for group in groups.values())
+
     def close(self) -> None:
-        for group in (each for groups in self._groups.values() for each in groups.values()):
+        for group in self._all_groups():
             group.names.close()
