@@ -12,7 +12,8 @@ from tuned_epyc import cpulist
 
 # Debian 13 packs Docker's client by itself.
 EXTRA_PACKAGES = ["podman", "crun", "docker.io", *(["docker-cli", "redis-server"] if DEFAULT_RELEASE == "13" else [])]
-# The guest's kernel comes without the modules for bridges, firewalls and overlays.
+# The guest has no firewall tools and no AppArmor parser, and each module that loads is slow under emulation.
+RUN = "run --rm --network none --security-opt apparmor=unconfined"
 DOCKER = '{"storage-driver": "vfs", "bridge": "none", "iptables": false, "ip6tables": false}'
 RUNTIMES = pytest.mark.parametrize("runtime", ["podman", "docker"])
 
@@ -31,7 +32,7 @@ def isolation(request, guest):
 
 def start(guest, runtime, name, options=""):
     """Returns the pid of the container's program."""
-    guest.run(f"{runtime} run -d --rm --network none --name {name} {options} local/program /program rx")
+    guest.run(f"{runtime} {RUN} -d --name {name} {options} local/program /program rx")
     return out(guest, f"{runtime} inspect -f '{{{{.State.Pid}}}}' {name}")
 
 
@@ -69,7 +70,7 @@ def test_another_container_stays_on_housekeeping_unless_it_names_cpus(guest, run
 
 @RUNTIMES
 def test_a_named_container_is_placed_or_verify_gives_the_line(guest, runtime, isolation):
-    command = f"/usr/bin/{runtime} run --rm --network none --name box {{}} local/program /program rx"
+    command = f"/usr/bin/{runtime} {RUN} --name box {{}} local/program /program rx"
     more = f"ExecStop=/usr/bin/{runtime} kill box"
     feed = serve(guest, "threads = rx:fifo50", command=command.format(""), more=more)
     running = f"{runtime} inspect -f '{{{{.State.Pid}}}}' box 2>/dev/null | grep -x '[1-9][0-9]*'"

@@ -391,6 +391,16 @@ def test_after_the_kernel_has_reset_every_mask_each_task_gets_its_own_back(host,
     assert {tid: host.mask_of(tid) for tid in masks} == expected
 
 
+@pytest.mark.parametrize(("controllers", "mask"), [("cpuset cpu memory", "0-7"), ("memory", "0-31")])
+def test_a_service_that_linux_6_1_has_widened_at_its_start_is_confined(host, keep, controllers, mask):
+    host.put("/proc/sys/kernel/osrelease", "6.1.0")
+    host.put("/sys/fs/cgroup/cgroup.subtree_control", controllers)
+    keep.restart()
+    host.add_task(700, "dockerd", mask="0-31", cgroup="/system.slice/docker.service")
+    keep()
+    assert host.mask_of(700) == mask
+
+
 def test_a_reset_in_the_middle_of_a_pass_is_noticed(host, monkeypatch):
     def step(keeper):
         lines = real_step(keeper)

@@ -1,7 +1,7 @@
 """Narrows the masks that have been reset to all CPUs, for tasks that are no workload's.
 
-A container's runtime resets the masks in the container. Before Linux 6.2 the kernel also resets every task's mask
-when the cpuset controller is turned on or off, as a runtime does, and then that of each service as it starts. A cpuset
+A container's runtime resets the masks in the container. It also turns the cpuset controller on. Before Linux 6.2 the
+kernel then resets the mask of each service that starts, and most of those kernels reset all other tasks too. A cpuset
 on the system's slices would prevent this, but would also keep `run` without root and batch jobs off the isolated CPUs.
 """
 
@@ -26,7 +26,7 @@ class Confiner:
         self._host = host
         self.housekeeping = self.isolated = NO_CPUS
         self.inherits = False  # Whether the system has its CPUs only by inheritance from PID 1.
-        self._has_seen_reset = False
+        self._is_resetting = False
         self._may_reset = host.kernel_release() < [6, 2]
         self._masks: Dict[int, Dict[int, CpuSet]] = {}  # By pid and tid: the masks that are not just housekeeping.
 
@@ -34,9 +34,11 @@ class Confiner:
         return mask > self.housekeeping and not mask.isdisjoint(self.isolated)
 
     def notices_reset(self) -> bool:
-        """The keeper is a service like any other, so its own mask shows that the kernel has reset them."""
+        """The keeper is a service like any other, so its own mask shows that the kernel has reset all of them."""
         is_reset = self.inherits and self._is_wide(self._host.affinity(os.getpid()))
-        self._has_seen_reset = self._has_seen_reset or (is_reset and self._may_reset)
+        if self._may_reset and not self._is_resetting:
+            controllers = self._host.get(cgroups.MOUNT + "/cgroup.subtree_control") or ""
+            self._is_resetting = is_reset or "cpuset" in controllers.split()
         return is_reset
 
     def forget_all_but(self, pids: Dict[int, Process]) -> None:
@@ -54,7 +56,7 @@ class Confiner:
         before = self._masks.pop(pid, {})
         for tid in tasks.thread_ids(self._host, pid):
             mask = self._host.affinity(tid)
-            if self._is_wide(mask) and (is_container or self._has_seen_reset) and not self._names_cpus(process.cgroup):
+            if self._is_wide(mask) and (is_container or self._is_resetting) and not self._names_cpus(process.cgroup):
                 mask = before.get(tid, NO_CPUS if is_member else self.housekeeping)
                 thread = moves.read(self._host, pid, tid, process.cgroup)
                 if thread and mask:
