@@ -2,10 +2,13 @@
 
 import contextlib
 import os
-from typing import Dict, Set
+from itertools import repeat
+from typing import Dict, List, Set
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+
+_MOST_BYTES = 64
 
 
 class Names:
@@ -14,30 +17,26 @@ class Names:
     def __init__(self, host: Host, pid: int) -> None:
         self._host, self._pid, self._folder = host, pid, host.path(f"/proc/{pid}/task")
         self._files: Dict[int, int] = {}  # By tid.
-        self._names: Dict[int, bytes] = {}
+        self._names: List[bytes] = []  # In the order of the files.
 
     def changed(self) -> Set[int]:
         """The tids for which anything has changed since the last call."""
-        before, self._names = self._names, {tid: _name(file) for tid, file in self._files.items()}
-        if self._names == before and self._count() == len(before):
-            return set()
-        ended = {tid for tid, name in self._names.items() if not name}
-        for tid in ended:
+        with contextlib.suppress(OSError):
+            # Most of the keeper's time goes here, so no Python code runs for each thread.
+            names = list(map(os.pread, self._files.values(), repeat(_MOST_BYTES), repeat(0)))
+            # The folder has a link for each thread, and two more. Counting those is far cheaper than listing it.
+            if names == self._names and os.stat(self._folder).st_nlink == len(names) + 2:
+                return set()
+        before, now = dict(zip(self._files, self._names)), {tid: _name(file) for tid, file in self._files.items()}
+        for tid in [tid for tid, name in now.items() if not name]:
             os.close(self._files.pop(tid))
-            del self._names[tid]
         started = set(tasks.thread_ids(self._host, self._pid)) - self._files.keys()
         for tid in started:
             with contextlib.suppress(OSError):
                 self._files[tid] = os.open(f"{self._folder}/{tid}/comm", os.O_RDONLY)
-                self._names[tid] = _name(self._files[tid])
-        return {*ended, *started, *(tid for tid, _ in self._names.items() - before.items())}
-
-    def _count(self) -> int:
-        """The folder has a link for each thread, and two more. This is far cheaper than listing it."""
-        try:
-            return os.stat(self._folder).st_nlink - 2
-        except OSError:
-            return 0
+                now[tid] = _name(self._files[tid])
+        self._names = [now[tid] for tid in self._files]
+        return started.union(tid for tid, name in now.items() if not name or name != before.get(tid))
 
     def close(self) -> None:
         while self._files:
@@ -47,6 +46,6 @@ class Names:
 def _name(file: int) -> bytes:
     """A name ends in a newline, so only a thread that has ended gives nothing."""
     try:
-        return os.pread(file, 64, 0)
+        return os.pread(file, _MOST_BYTES, 0)
     except OSError:
         return b""

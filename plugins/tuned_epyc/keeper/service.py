@@ -6,7 +6,7 @@ no edit of the workloads file reaches it. It saves a pin before it makes it, so 
 
 import json
 import os
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Set
 
 from tuned_epyc import files
 from tuned_epyc.bridge import published
@@ -53,6 +53,7 @@ class Keeper:
         self._names: Dict[str, str] = {}  # Of containers, by id.
         self._members: Dict[str, Dict[int, Member]] = {}  # By workload, and then by pid.
         self._assignments: Dict[str, Assignment] = {}
+        self._spread_over: Set[str] = set()  # The workloads whose busy threads we spread.
         self._failed: Dict[int, str] = {}  # By tid: the last failure, which is told only once.
 
     def step(self) -> List[Line]:
@@ -126,10 +127,12 @@ class Keeper:
             self._failed = {tid: text for tid, text in self._failed.items() if self._host.affinity(tid)}
         for placed in self._workloads:
             name = placed.name
-            is_new = self._tracker.follow(name, self._members[name], before.keys(), self._is_spread(name))
+            is_new = self._tracker.follow(name, self._members[name], before.keys(), name in self._spread_over)
             if is_new or tries_again or name not in self._assignments:
                 changed.append(Assignment(placed, self._tracker.threads(name), before, self.housekeeping))
         self._assignments.update((each.placed.name, each) for each in changed)
+        if changed or self._passes % tracking.TURNS == 1:
+            self._spread_over = {n for n, each in self._assignments.items() if each.needs_spreading(self._unbalanced)}
         unchanged = set(self._assignments) - {each.placed.name for each in changed}
         pins = {tid: pin for tid, pin in before.items() if pin.workload in unchanged}
         pins.update((pin.tid, pin) for each in changed for pin in each.pins())
@@ -144,14 +147,11 @@ class Keeper:
             self._host.save(kept.PATH, json.dumps(kept.to_json(now)) + "\n")
             self._kept, self._stamps = now, [*(self._stamps or [])[:-1], self._host.changed_at(kept.PATH)]
 
-    def _is_spread(self, name: str) -> bool:
-        return name in self._assignments and self._assignments[name].needs_spreading(self._unbalanced)
-
     def _spread(self) -> List[Line]:
         """Each thread gets its wide mask back at once. The kernel leaves it on its new CPU, and its children do not
         inherit a pin. Only a thread that is running or waiting to run can be moved in this way."""
         lines = []
-        for name in filter(self._is_spread, self._assignments):
+        for name in sorted(self._spread_over & self._assignments.keys()):
             busy = self._tracker.busy(name)
             for move in self._assignments[name].spreading(busy) if len(busy) > 1 else ():
                 if move.thread.task.state == "R":
