@@ -71,12 +71,13 @@ def test_another_container_stays_on_housekeeping_unless_it_names_cpus(guest, run
 @RUNTIMES
 def test_a_named_container_is_placed_or_verify_gives_the_line(guest, runtime, isolation):
     command = f"/usr/bin/{runtime} {RUN} --name box {{}} local/program /program rx"
-    more = f"ExecStop=/usr/bin/{runtime} kill box"
+    # systemd may end the runtime's command before that has removed the container, whose name is then still in use.
+    more = f"ExecStop=/usr/bin/{runtime} kill box\nExecStopPost=-/usr/bin/{runtime} rm -f box"
     feed = serve(guest, "threads = rx:fifo50", command=command.format(""), more=more)
     running = f"{runtime} inspect -f '{{{{.State.Pid}}}}' box 2>/dev/null | grep -x '[1-9][0-9]*'"
     steps.wait_for(guest, running)
     assert "Add `containers = " in verify(guest, 1)["workloads.reach"]["fix"]
-    section = "threads = rx:fifo50\ncontainers = box"
+    section, option = "threads = rx:fifo50\ncontainers = box", ""
     if isolation == "dynamic":
         guest.write("/etc/tuned/epyc-workloads.conf", f"[feed]\nunits = feed\n{section}\n")
         guest.run("epyc-tune apply", check=False)
@@ -86,9 +87,13 @@ def test_a_named_container_is_placed_or_verify_gives_the_line(guest, runtime, is
         steps.wait_for(guest, running)
     else:
         enact(guest, f"[feed]\nunits = feed\n{section}\n")
-    settles(guest, [("program", home(feed), 0), ("rx", str(feed["threads"]["rx"]), 50)], out(guest, running))
+    expected = [("program", home(feed), 0), ("rx", str(feed["threads"]["rx"]), 50)]
+    settles(guest, expected, out(guest, running))
     assert failed(verify(guest, 0, "runuser -u trader --")) == set()
     guest.run("systemctl stop feed; systemctl reset-failed")
+    settles(guest, expected, start(guest, runtime, "box", option))
+    verify(guest, 0)
+    guest.run(f"{runtime} kill box")
 
 
 def test_pods_guests_batch_jobs_and_loans_keep_their_cpus(guest, isolation):

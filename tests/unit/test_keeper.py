@@ -14,7 +14,7 @@ from tuned_epyc.bridge import published
 from tuned_epyc.errors import NO_WARNINGS
 from tuned_epyc.host import tasks
 from tuned_epyc.keeper import service, tracking
-from tuned_epyc.owners import claims, kept
+from tuned_epyc.owners import claims, kept, members
 from tuned_epyc.reconciler import journal, life_cycle
 from tuned_epyc.status import report, survey
 from tuned_epyc.workloads import file, record
@@ -346,6 +346,14 @@ def test_a_container_is_a_workloads_by_its_name_and_any_other_is_confined(host, 
     keep()
     assert keep.places(800, 801) == [HOME, place]
     assert ("workloads.running" in faults(host, 0, "advice")) == (name == "other")
+
+
+@pytest.mark.parametrize(("parent", "owners"), [("epyc_workload_feed.slice", ["feed"]), ("machine.slice", [])])
+def test_the_monitor_of_a_container_is_the_workloads_only_in_its_partition(host, parent, owners):
+    enact(host, "[feed]\ncontainers = box")
+    conmon, cgroup = tasks.read(host, 1, 1), f"/{parent}/libpod-conmon-{ID}.scope"
+    found = members.find(host, record.read(host), {ID: "feed"}, [conmon], lambda _: cgroup)
+    assert [member.workload for member in found.values()] == owners
 
 
 @pytest.mark.parametrize("cgroup", [PODMAN, f"/user.slice/user-7.slice/libpod-{ID}.scope"])

@@ -9,7 +9,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.host.tasks import Task
 from tuned_epyc.owners import claims
 from tuned_epyc.owners.threads import container_of, unit_of
-from tuned_epyc.workloads.model import Placed, Workload
+from tuned_epyc.workloads.model import SLICE_PREFIX, Placed, Workload
 
 
 class Member(NamedTuple):
@@ -40,6 +40,8 @@ def find(
 
 
 def _owner(sections: Dict[str, Workload], containers: Dict[str, str], cgroup: str) -> str:
+    if cgroup.startswith("/" + SLICE_PREFIX):
+        cgroup = cgroup.replace("-conmon-", "-")  # podman puts the container's monitor into the partition too.
     # A user may give a scope any name, so a container in a login is never a workload's.
     named = "" if cgroup.startswith("/user.slice/") else containers.get(container_of(cgroup), "")
     unit = unit_of(cgroup)
