@@ -27,7 +27,8 @@ def test_a_late_thread_has_its_core_for_as_long_as_it_has_its_name(guest):
     feed = serve(guest, "threads = rx:fifo50")
     main, pinned = ("program", home(feed), 0), ("rx", str(feed["threads"]["rx"]), 50)
     assert failed(verify(guest, 1)) == {"workloads.missing"}
-    assert "! feed has no thread named rx" in out(guest, "epyc-tune status")
+    shown = out(guest, "epyc-tune status")
+    assert "! feed has no thread named rx" in shown and "managed by the kernel, and has" in shown
     guest.run(f"until [ $(ps -o etimes= -p {pid_of(guest, 'feed')}) -gt 75 ]; do sleep 1; done")
     for words, thread in (
         ("rx", pinned),
