@@ -1,5 +1,6 @@
 """Keep the threads of workloads and containers on their CPUs, and print each move. It ends only when
-there is nothing to keep, and may be killed at any time. epyc-keeper.service runs this."""
+there is nothing to keep, and may be killed at any time. epyc-keeper.service runs this, so
+`journalctl -u epyc-keeper` shows the moves."""
 
 import argparse
 
@@ -9,7 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.keeper import service
 from tuned_epyc.render.terminal import printable
 
-EXAMPLE = "journalctl -u epyc-keeper"
+EXAMPLE = "epyc-tune keep"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
