@@ -83,6 +83,12 @@ def test_the_drop_in_and_the_named_threads(running):
     assert (life_cycle.apply(running).changes, running.changes) == ([], [])
 
 
+def test_a_drop_in_of_release_1_5_passes(running):
+    old = drop_in(running).replace("[Service]", "Wants=epyc-threads@%n.service\n[Service]")
+    drop_ins.DropInKnob("feed.service").write(running, old)
+    assert faults(running, 0) == {}
+
+
 def test_a_dry_run_changes_nothing_and_tells_what_apply_does(host):
     start(host)
     host.put(file.PATH, FEED + "irqs = eth0-rx-1\nhugepages = 8M")

@@ -23,6 +23,8 @@ _PATH = "/etc/systemd/system/{}.d/zz-tuned-epyc-workload.conf"
 # that run and the settings, so that every later run of ours can tell whether it must restart.
 _STARTED_WITH = "\n# The run {} started with the settings {}."
 _MARK = re.compile(_STARTED_WITH.format(r"(\w+)", r"(\w+)"))
+# The drop-ins of release 1.5.0 have this line. systemd passes over a wanted unit that is gone, so it is no fault.
+_HARMLESS = "\nWants=epyc-threads@%n.service"
 
 
 class DropInKnob(Knob):
@@ -98,7 +100,8 @@ def state(context: Context) -> List[Statement]:
 
 def _want(host: Host, name: str, text: str, marks: str) -> Want:
     actual = DropInKnob(name).read(host) or ""
-    return Want(DropInKnob(name), actual, bool(text) and _MARK.sub("", actual) == text, [text and text + marks])
+    is_right = bool(text) and _MARK.sub("", actual).replace(_HARMLESS, "") == text
+    return Want(DropInKnob(name), actual, is_right, [text and text + marks])
 
 
 def must_restart(host: Host, names: List[str]) -> List[str]:
