@@ -32,6 +32,7 @@ class GeneratedHost(FakeHost):
     def _populate(self):
         self.systemd.add("tuned.service")
         self.systemd.add("epyc-tune.service")
+        self.systemd.add("epyc-keeper.service")
 
     def topology(self):
         return hwloc.load(MACHINE)
