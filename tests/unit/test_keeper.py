@@ -208,6 +208,15 @@ def test_busy_threads_are_spread_and_keep_their_masks(host, keep):
     assert len(keep.log) == moves == 2
 
 
+def test_spreading_puts_no_two_threads_with_priorities_of_their_own_on_one_cpu(host, keep):
+    keep.begin("cores = 2", *"abcde", mask="8,10")
+    for tid in range(501, 506):
+        own = {"policy": os.SCHED_FIFO, "priority": 5} if tid > 503 else {}
+        host.change_task(tid, state="R", cpu=8, **own)
+    keep(2)
+    assert tasks.read(host, 504, 504).cpu != tasks.read(host, 505, 505).cpu
+
+
 def test_where_the_kernel_balances_nothing_is_spread(host, keep):
     host.put("/sys/devices/system/cpu/isolated", "")
     keep.begin("ccxs = 1", "a", "b", mask="8,10,12,14")
@@ -316,6 +325,14 @@ def test_an_orphan_gains_nothing_when_roots_program_gets_its_parents_pid(host, k
     claim(host, monkeypatch, 720, 0)
     keep()
     assert keep.places(650, 720) == [HOME, ("8", 50)]
+
+
+def test_verify_fails_for_a_double_forked_child_that_keeps_a_core(host, keep, monkeypatch):
+    enact(host, FEED + "threads = rx:fifo50")
+    claim(host, monkeypatch, 700, 0)
+    host.add_task(710, "helper", mask="8", cgroup="/user.slice/session-1.scope", started=800, parent=1)
+    keep()
+    assert set(faults(host)) == {"workloads.intruders"}
 
 
 def test_a_stranger_loses_the_priority_that_1_5_gave(host, keep, monkeypatch):

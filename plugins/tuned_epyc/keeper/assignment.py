@@ -1,7 +1,7 @@
 """Which of a workload's threads has which core. This is a pure function, so the keeper, verify and status agree."""
 
 import os
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, List, Optional, Set, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
@@ -180,12 +180,17 @@ class Assignment:
         moves = []
         for thread in sorted((t for t in busy if t.mask >= self.home), key=_age, reverse=True):
             load[thread.cpu].remove(thread)
-            taken = {each.cpu for each in self.others() if each.task.priority} if thread.task.priority else set()
+            taken = self._real_time_cpus(load) if thread.task.priority else set()
             best = min(sorted(load.keys() - taken), key=crowd, default=thread.cpu)
             cpu = best if crowd(best) < crowd(thread.cpu) else thread.cpu
             load[cpu].append(thread)
             moves += [Move(thread, frozenset([cpu]), scheduling_of(thread))] if cpu != thread.cpu else []
         return moves
+
+    def _real_time_cpus(self, load: Dict[int, List[Thread]]) -> Set[int]:
+        """`load` says where the busy threads are now, since they may have moved after this assignment was made."""
+        busy = {cpu for cpu, threads in load.items() if any(thread.task.priority for thread in threads)}
+        return busy | {thread.cpu for thread in self.others() if thread.task.priority}
 
 
 def _names_may_repeat(thread: Thread, role: NamedThread) -> bool:

@@ -12,7 +12,7 @@ _MOST_BYTES = 64
 
 
 class Names:
-    """Each thread's name stays open as a file. That makes reading it three times as cheap."""
+    """Each thread's name stays open as a file. Opening it in each pass would cost more than reading it."""
 
     def __init__(self, host: Host, pid: int) -> None:
         self._host, self._pid, self._folder = host, pid, host.path(f"/proc/{pid}/task")
