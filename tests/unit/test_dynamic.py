@@ -254,6 +254,14 @@ def test_no_loan_returns_after_the_run_that_ends_it_was_killed_at_any_point(host
     assert has_left and step > 6
 
 
+def test_the_journal_keeps_no_earlier_loan(host):
+    lending.lend(host, ["feed"])
+    host.cgroups.populate(SLICE)
+    life_cycle.apply(host)
+    assert loans.read(host) == frozenset()
+    assert '"loan"' not in host.read("/run/tuned-epyc/journal.json")
+
+
 def test_a_loan_of_cpus_that_became_housekeeping_does_not_return_with_them(host):
     enact(host, "")
     lending.lend(host, [])

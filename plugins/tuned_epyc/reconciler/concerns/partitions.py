@@ -27,7 +27,7 @@ class LoanKnob(Knob):
     """The value is the list of the CPUs that are lent."""
 
     kind = "loan"
-    outlasts_boot = True  # The file ends with the boot, but the journal must never put an earlier loan back.
+    is_journaled = False  # The journal must never put an earlier loan back.
 
     def __str__(self) -> str:
         return say("the loan")
