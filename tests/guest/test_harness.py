@@ -111,6 +111,14 @@ def pause_while_idle(qemu, cpu):
         time.sleep(0.1)
 
 
+@pytest.fixture
+def one_cpu(guest):
+    """The emulator's real faults are races between CPUs. With one CPU, a test meets only the fault that it stages."""
+    guest.rollback("booted")
+    guest.run("sed -i 's/ quiet/ quiet nr_cpus=1/' /boot/grub/grub.cfg")
+
+
+@pytest.mark.usefixtures("one_cpu")
 def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, monkeypatch):
     wait = guest._wait_for_boot
 
@@ -120,19 +128,21 @@ def test_a_boot_that_the_emulator_broke_runs_again_from_the_same_disk(guest, mon
         wait(start, timeout)
         assert emulator_faults.find("", guest._qemu) is None
         guest.run("touch /root/spoilt; sync")
-        words = f"{emulator_faults.LATE_TIMER}12 "
+        words = f"{emulator_faults.LATE_TIMER}0 "
         guest.run(f"echo '<3>{words}' >/dev/kmsg")
         guest._qemu.wait_for_console(words, start, timeout)
-        pause_while_idle(guest._qemu, 12)
+        pause_while_idle(guest._qemu, 0)
         guest._qemu.wait_for_console("never shown", start, 1)
 
     monkeypatch.setattr(guest, "_wait_for_boot", spoil_once)
     guest.run("touch /root/before")
-    with pytest.warns(UserWarning, match="(?s)CPU 12 idle with a timer overdue.*Possible timer"):
+    with pytest.warns(UserWarning, match="(?s)CPU 0 idle with a timer overdue.*Possible timer"):
         guest.reboot()
     guest.run("test -e /root/before && test ! -e /root/spoilt")
+    assert lines(guest, "cat /sys/devices/system/cpu/online") == ["0"]
 
 
+@pytest.mark.usefixtures("one_cpu")
 def test_a_boot_that_ends_with_a_cpu_inside_an_interrupt_runs_again(guest, monkeypatch):
     wait, ask, restart = guest._wait_for_boot, guest._qemu.ask, guest._qemu.restart_from_kept_disk
 
@@ -140,18 +150,19 @@ def test_a_boot_that_ends_with_a_cpu_inside_an_interrupt_runs_again(guest, monke
     def spoil(start, timeout):
         wait(start, timeout)
         guest.run("touch /root/spoilt; sync")
-        pause_while_idle(guest._qemu, 12)
-        stuck = {("info lapic", 12): "ISR\t 236"}
+        pause_while_idle(guest._qemu, 0)
+        stuck = {("info lapic", 0): "ISR\t 236"}
         monkeypatch.setattr(guest._qemu, "ask", lambda line, cpu: stuck.get((line, cpu)) or ask(line, cpu))
 
     monkeypatch.setattr(guest, "_wait_for_boot", spoil)
     monkeypatch.setattr(guest._qemu, "restart_from_kept_disk", lambda: (monkeypatch.undo(), restart()))
-    with pytest.warns(UserWarning, match="CPU 12 idle inside an interrupt"):
+    with pytest.warns(UserWarning, match="CPU 0 idle inside an interrupt"):
         guest.reboot()
     guest.run("test ! -e /root/spoilt")
 
 
-def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(guest, monkeypatch, recwarn):
+@pytest.mark.usefixtures("one_cpu")
+def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_more_tries(guest, monkeypatch, recwarn):
     warnings.simplefilter("ignore", ResourceWarning)
     guest.run("sed -i '/^\\s*initrd/d' /boot/grub/grub.cfg")
     guest.checkpoint()
@@ -161,6 +172,7 @@ def test_a_panic_fails_the_reboot_and_only_the_emulators_own_gets_a_second_try(g
 
     monkeypatch.setattr(emulator_faults, "STALE_CODE", re.compile("Unable to mount root"))
     guest.rollback()
+    warnings.simplefilter("always", UserWarning)
     with pytest.raises(harness.GuestError, match=r"(?s)the emulator ran stale code.*Unable to mount root"):
         guest.reboot()
-    assert [str(warning.message).split(":")[0] for warning in recwarn] == ["the emulator ran stale code"]
+    assert [str(warning.message).split(":")[0] for warning in recwarn] == ["the emulator ran stale code"] * 2

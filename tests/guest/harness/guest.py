@@ -12,6 +12,8 @@ from .ssh import Ssh
 
 SSH_READY = "guest-accepts-ssh"
 BOOT_TIMEOUT = 600
+# The tries are few, so that boot arguments that break the kernel still fail the test.
+BOOT_TRIES = 3
 # Where a test has edited a settings file that the new package changes, dpkg asks. We give its default answer: keep it.
 KEEP_SETTINGS = "-o Dpkg::Options::=--force-confold"
 APT_INSTALL = f"DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends {KEEP_SETTINGS}"
@@ -161,15 +163,16 @@ class Guest:
         self._qemu.stop()
 
     def _boot(self, timeout):
-        """From the firmware on. The disk has no journal, so a second try needs it as it was."""
+        """From the firmware on. The disk has no journal, so another try needs it as it was."""
         start = len(self._qemu.console_text())
         self._qemu.keep_disk()
         self.qmp("cont")
         try:
             fault = self._fault_in_boot(start, timeout)
-            # A new QEMU would lack the hot-plugged NIC.
-            if fault and not self._hotplugged:
-                # Once only, so that boot arguments that break the kernel still fail the test.
+            for _ in range(BOOT_TRIES - 1):
+                # A new QEMU would lack the hot-plugged NIC.
+                if not fault or self._hotplugged:
+                    break
                 warnings.warn(f"the emulator {fault}: booting again\n{self.console_tail()}", stacklevel=1)
                 start = len(self._qemu.console_text())
                 self._qemu.restart_from_kept_disk()
