@@ -11,7 +11,8 @@ from test_jitter_host import Machine
 from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, page, session, text
 from tuned_epyc.jitter.blame.attribution import MeasuredTasks
-from tuned_epyc.jitter.blame.tracer import MOST_CULPRITS, Tracer
+from tuned_epyc.jitter.blame.culprits import MOST_CULPRITS
+from tuned_epyc.jitter.blame.tracer import Tracer
 from tuned_epyc.jitter.result import Watch
 
 TRADER, SHELL, WORKER = 5000000, 300, 60
@@ -112,7 +113,7 @@ def test_a_module_is_blamed_on_the_program_that_needed_it_though_all_have_ended(
     watch = Watch("", "", "", None, False, 1, [], [], [], tracer.result())
     shown = " ".join(text.render(watch, None, None, False).split())
     assert "ip (pid 812, ssh.service) loaded the module veth: 1 interrupt on CPU 8, at " in shown
-    assert "Load it at boot." in Page(page.render(watch, None, None)).texts
+    assert "Add it to preload_modules." in Page(page.render(watch, None, None)).texts
 
 
 def test_the_listener_gets_each_interruption_with_its_sender(host):
@@ -247,8 +248,56 @@ def test_a_culprit_gets_no_remedy_that_is_in_force(host, interval, remedy):
 def test_an_old_kernel_and_lost_records_are_reported(host):
     tracer = blamed(host, "CPU:3 [LOST 1200 EVENTS]\n", "a name\nwith a newline\n", arrival(), enabled={"tick_stop"})
     assert tracer.result().lost_records == 1200
-    old, _, lost = tracer.warnings()
+    old, _, lost, unparsed = tracer.warnings()
+    assert "2 lines were not understood" in unparsed
     assert "cannot tell who sent a function call" in old and "1,200 records were lost" in lost
+
+
+@pytest.mark.parametrize(("flags", "process"), [("d..h1..", ""), ("d.L.1..", "sh"), ("dNLs...", ""), ("d.h.", "")])
+def test_the_seven_flags_of_lazy_preemption_tell_a_sender_from_a_bystander(host, flags, process):
+    sent = line(SHELL, 0, "ipi_send_cpu", "cpu=8 callsite=a callback=f+0x0/0x1", "msr_read", flags)
+    (culprit,) = blamed(host, sent, line(TRADER, 8, "call_function_entry", flags=flags)).result().culprits
+    assert (culprit.process, culprit.id) == (process, "msr")
+
+
+def test_a_record_whose_fields_have_changed_is_counted_and_one_that_we_pass_over_is_not(host):
+    other_root = line(1, 0, "cgroup_attach_task", "dst_root=3 dst_id=1 dst_level=1 dst_path=/a pid=7 comm=x")
+    assert blamed(host, other_root, here("sched_switch", "a new form")).result().unparsed_lines == 1
+
+
+def lengths(host, *lines):
+    heard, tracer = [], Tracer(host, parse("8"), Trace(["".join(lines)], ALL_EVENTS))
+    tracer.begin(MeasuredTasks({TRADER}, lambda *_: False), [], heard.append)
+    tracer._stopped_ns = round(_clock[0] * 1e9)
+    tracer.drain()
+    return [seen.length_ns and seen.length_ns // 1000 for seen in heard]
+
+
+def test_an_interrupt_lasts_until_its_softirqs_are_done(host):
+    def softirq(after):
+        return pause(after) + here("softirq_entry") + pause(19e-6) + here("softirq_exit")
+
+    def interrupt():
+        return arrival() + pause(9e-6) + here("call_function_exit")
+
+    found = lengths(host, interrupt(), interrupt(), softirq(0), interrupt(), softirq(0.01), arrival())
+    assert found == [10, 31, 10, None]
+
+
+def test_a_preemption_lasts_until_its_task_is_back_or_has_moved(host, monkeypatch):
+    def leave():
+        return switch(TRADER, "R", 812) + pause(499e-6)
+
+    monkeypatch.setattr(clock, "now", lambda: 10**18)
+    back = leave() + switch(812, "S", WORKER) + switch(WORKER, "S", TRADER)
+    moved = leave() + line(SHELL, 0, "sched_migrate_task", f"comm=x pid={TRADER} prio=120 orig_cpu=8 dest_cpu=1")
+    assert lengths(host, back, moved, leave(), pause(5)) == [501, 500, 10**6]
+
+
+def test_a_culprit_says_that_it_has_more_pids_than_it_shows(host):
+    runs = (start(pid, "rdmsr") + call(pid, "msr_read") + arrival() for pid in range(801, 808))
+    watch = Watch("", "", "", None, False, 1, [], [], [], blamed(host, *runs).result())
+    assert "rdmsr (pids 801 802 803 804 805 and more, ssh.service)" in text.render(watch, None, None, False)
 
 
 def test_memory_is_flat_though_every_culprit_is_new(host):

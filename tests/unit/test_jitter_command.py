@@ -34,7 +34,7 @@ def saved(path, count=10, longest=77000, seconds=10, threshold=100):
     lengths = (1000, 2000, 3000, longest, 10**6) if count else (0,) * 5
     cpu = CpuResult(8, seconds * 10**9, 10**9, threshold, count, *lengths, 0, causes, histogram, timeline, [])
     run = Run("2026-01-01T00:00:00Z", HOSTILE, "6.12", None, False, False, [cpu], [], [HOSTILE])
-    path.write_text(json.dumps(result.to_json(run, None)))
+    path.write_text(json.dumps(result.to_json(run, None, True)))
     return path
 
 

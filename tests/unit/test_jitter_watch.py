@@ -13,8 +13,8 @@ from test_jitter_host import Machine
 from tuned_epyc.cpulist import parse
 from tuned_epyc.jitter import clock, metrics, preflight, watch
 from tuned_epyc.jitter.clock import SECOND
+from tuned_epyc.jitter.history import SLOTS, History
 from tuned_epyc.jitter.residents import Residents
-from tuned_epyc.jitter.watch import SLOTS, History
 
 WATCH = ("jitter", "--watch", "--cpus", CPU, "--duration", 0.2)
 
@@ -102,7 +102,7 @@ def test_where_nothing_is_isolated_the_timer_gets_a_warning_and_no_error(tmp_pat
 
 
 def test_a_long_history_keeps_its_sums_and_its_size():
-    history, sizes = History(0, clock.Calendar(), 10, False), []
+    history, sizes = History(0, clock.Calendar().text, 10, False), []
     tracemalloc.start()
     for second in range(20000):
         history.count(second * SECOND, {"LOC": 2}, {"RCU": 1}, 1, {"LOC": ""})

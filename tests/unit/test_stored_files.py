@@ -215,7 +215,7 @@ def test_the_message_names_the_plan_the_cause_and_the_fix(plan, path, value, cau
 
 @pytest.mark.parametrize("result", [RUN, WATCH], ids=["spin", "watch"])
 def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path, result):
-    good, path = found.to_json(result, 1000), tmp_path / "run.json"
+    good, path = found.to_json(result, 1000, True), tmp_path / "run.json"
     derived = ("passed", "limit_ns", "max_ns", "per_second", "lost_percent", "loop_ns")
     forms = ("text", "json", "html")
     reports = {form: command("jitter", "--compare", path, path, "--format", form) for form in forms}

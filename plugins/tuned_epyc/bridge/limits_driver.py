@@ -12,7 +12,7 @@ from tuned_epyc.planning import profiles, settings_file
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Entry
 
-_MODPROBE = "/sbin/modprobe"  # On Debian it is not on an ordinary user's PATH.
+MODPROBE = "/sbin/modprobe"  # On Debian it is not on an ordinary user's PATH.
 _MODULE = "amd_hsmp"
 
 
@@ -23,7 +23,7 @@ def _limits(plan: Plan) -> List[str]:
 def load(host: Host, plan: Plan) -> None:
     """The driver loads by itself only where the firmware lists HSMP in ACPI, and most firmware does not."""
     if _limits(plan) and not host.exists(hsmp.DEVICE):
-        output_of(host, _MODPROBE, _MODULE)
+        output_of(host, MODPROBE, _MODULE)
 
 
 def refusal(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> Optional[UserError]:
@@ -38,7 +38,7 @@ def refusal(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -
 def warning(host: Host, plan: Plan, entries: Optional[Sequence[Entry]] = None) -> Warnings:
     """Says nothing of a driver that is installed and not yet loaded, because the unit will load it."""
     error = refusal(host, plan, entries)
-    if error and host.run(_MODPROBE, "--dry-run", "--first-time", _MODULE).status:
+    if error and host.run(MODPROBE, "--dry-run", "--first-time", _MODULE).status:
         return Warnings(one_line(error))
     return NO_WARNINGS
 

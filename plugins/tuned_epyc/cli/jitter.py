@@ -1,35 +1,37 @@
 """Spin on each isolated CPU, and report how often, for how long and by what the loop was
 interrupted. With --watch, count what reaches the CPUs while their workload runs on. With
 --blame, name the process behind each interruption. Ctrl-C ends the run early and still gives
-the report."""
+the report. With --since, read what epyc-record.service has recorded."""
 
 import argparse
 import json
-import math
+import re
 import sys
-from typing import Callable, Iterable, Optional, Sequence, Tuple
+from typing import Iterable, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, located, quoted
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, located
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import metrics, page, preflight, result, sampler, session, summary, text, watch
 from tuned_epyc.jitter.blame import instance
+from tuned_epyc.jitter.recorder import query
 from tuned_epyc.jitter.result import Result, Run, Watch
 from tuned_epyc.render import terminal
 from tuned_epyc.workloads import record
 
 EXAMPLE = """epyc-tune jitter --duration 60 --max-us 10
 epyc-tune jitter --watch --workload feed --duration 3600 --blame
+epyc-tune jitter --since 09:31:00 --until 09:31:10 --workload feed
 epyc-tune jitter --cpus 8-15 --format json > before.json
 epyc-tune jitter --cpus 8-15 --compare before.json --format html > jitter.html"""
 
 _DURATION_S, _THRESHOLD_NS, _EVENTS = 10, 100, 1000
 _YEAR_S, _MOST_EVENTS = 365 * 86400, 1000000
-_MEASURING = ("cpus", "workload", "watch", "blame", "duration", "threshold", "events", "fifo", "force")
-_SPINNING = ("threshold", "max_us", "fifo", "force")
+_SPINNING = ("threshold", "fifo", "force")
+_MEASURING = ("cpus", "workload", "watch", "blame", "duration", "events", "since", "until", *_SPINNING)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,38 +41,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--watch", action="store_true", help="do not spin: count interruptions beside the workload")
     blame = "trace who interrupts, and why; needs root, and itself interrupts every CPU before and after the run"
     add("--blame", action="store_true", help=blame)
-    add("--duration", metavar="S", type=_between(0.001, _YEAR_S), help=f"in seconds (default: {_DURATION_S})")
+    add("--since", metavar="TIME", help="measure nothing, and read the record from this time, as for journalctl")
+    add("--until", metavar="TIME", help="read the record up to this time (default: now)")
+    parser._negative_number_matcher = re.compile(r"-\.?[0-9]")  # Otherwise argparse takes -5min for an option.
+    add("--duration", metavar="S", type=options.between(0.001, _YEAR_S), help=f"in seconds (default: {_DURATION_S})")
     threshold = f"the shortest gap that counts (default: {_THRESHOLD_NS}); never below the loop's own floor"
-    add("--threshold", metavar="NS", type=_between(1, 10**9), help=threshold)
-    add("--max-us", metavar="N", type=_between(0, 10**9), help="exit 1 if a gap is longer than N microseconds")
+    add("--threshold", metavar="NS", type=options.between(1, 10**9), help=threshold)
+    add("--max-us", metavar="N", type=options.between(0, 10**9), help="exit 1 for an interruption over N microseconds")
     add("--fifo", action="store_true", help="spin at real-time priority 1, which starves kernel work")
     add("--force", action="store_true", help="measure even where that disturbs a workload")
     events = f"also list the first N interruptions of each CPU, with their times (N defaults to {_EVENTS})"
-    add("--events", metavar="N", nargs="?", const=_EVENTS, type=_between(1, _MOST_EVENTS), help=events)
+    add("--events", metavar="N", nargs="?", const=_EVENTS, type=options.between(1, _MOST_EVENTS), help=events)
     add("--compare", metavar="FILE", nargs="+", help="compare a saved run's JSON with this run, or with a second file")
     add("--load", metavar="FILE", help="report on a run's JSON, and measure nothing")
     options.add_format(parser, "text", "json", "html", "prometheus")
     options.add_output(parser)
 
 
-def _between(low: float, high: int) -> Callable[[str], float]:
-    def number(word: str) -> float:
-        try:
-            value = float(word)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"{quoted(word)} is not a number from {low:g} to {high}, with no unit")
-        return value
-
-    return number
-
-
 def run(args: argparse.Namespace) -> int:
     options.check_output(args.output)
     before, saved = _saved_runs(args)
-    _check_mode(args, before, isinstance(saved, Watch) if saved else args.watch)
-    found = saved or (_watch(Host(), args) if args.watch else _spin(Host(), args))
+    _check_mode(args, before, saved)
+    found = saved or (_recorded if args.since is not None else _watch if args.watch else _spin)(Host(), args)
     limit_ns = None if args.max_us is None else round(args.max_us * 1000)
     options.deliver(args.output, _rendered(args, found, before, limit_ns))
     options.warn(Warnings(saved.warnings if saved else None, summary.comparison_warnings(before, found)))
@@ -81,8 +73,8 @@ def _rendered(args: argparse.Namespace, found: Result, before: Optional[Result],
     if args.format == "prometheus" and isinstance(found, Watch):
         return metrics.report(Host(), found)
     if args.format == "json":
-        earlier = {"before": result.to_json(before, limit_ns)} if before else {}
-        return json.dumps({**result.to_json(found, limit_ns), **earlier}, indent=2)
+        data, *earlier = (result.to_json(r, limit_ns, not summary.failures(r, limit_ns)) for r in (found, before) if r)
+        return json.dumps({**data, "before": earlier[0]} if earlier else data, indent=2)
     if args.format == "html":
         return page.render(found, before, limit_ns)
     return text.render(found, before, limit_ns, args.output is None and terminal.wants_colour(sys.stdout))
@@ -99,14 +91,28 @@ def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Result], Optional[Re
     return None if earlier is None else result.load(earlier), result.load(later[0]) if later else None
 
 
-def _check_mode(args: argparse.Namespace, before: Optional[Result], is_watch: bool) -> None:
+def _check_mode(args: argparse.Namespace, before: Optional[Result], saved: Optional[Result]) -> None:
+    if args.since is not None:
+        _refuse(args, ("watch", "blame", "duration", *_SPINNING), "the record, which --since reads")
+    elif args.until is not None:
+        raise UserError("--until needs --since", "Add it, as in --since 09:31:00 --until 09:31:10.")
     if args.format == "prometheus" and (before or not args.watch):
         raise UserError("--format prometheus shows one live watch", "Add --watch, and use no --load or --compare.")
+    is_watch = isinstance(saved, Watch) if saved else args.watch or args.since is not None
     if is_watch:
-        _refuse(args, _SPINNING, "a watch, which does not spin and so sees no gaps")
+        _refuse(args, _SPINNING, "a watch, which does not spin")
+    if is_watch and args.max_us is not None and not _has_lengths(args, saved):
+        raise UserError("--max-us has no effect on a watch without --blame, which sees no lengths", "Add --blame.")
     if before and isinstance(before, Watch) != is_watch:
         problem = "a watch counts interrupts and a spinning run counts gaps, so the two do not compare"
         raise UserError(problem, "Use --watch for both runs, or for neither.")
+
+
+def _has_lengths(args: argparse.Namespace, saved: Optional[Result]) -> bool:
+    """A watch that release 1.5.0 has saved has culprits, but no lengths."""
+    if not isinstance(saved, Watch):
+        return args.blame or args.since is not None
+    return bool(saved.blame and (not saved.blame.culprits or any(cpu.longest for cpu in saved.cpus)))
 
 
 def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:
@@ -142,10 +148,23 @@ def _watch(host: Host, args: argparse.Namespace) -> Watch:
     return found._replace(warnings=Warnings(warnings, found.warnings))
 
 
+def _recorded(host: Host, args: argparse.Namespace) -> Watch:
+    host.set_affinity(0, host.affinity(0) - preflight.isolated(host) or host.affinity(0))
+    with located("--since"):
+        since = query.parse_time(host, args.since)
+    with located("--until"):
+        until = sys.maxsize if args.until is None else query.parse_time(host, args.until)
+    cpus = None if args.cpus is None else _cpus(host, args)
+    events = _events(args, cpus or preflight.isolated(host)) or _EVENTS
+    found = query.ask(host, query.Question(since, until, cpus, args.workload, events))
+    options.warn(found.warnings)
+    return found
+
+
 def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, earlier: Iterable[str]) -> Warnings:
     """Prints the warnings that are known before the run, and returns them for its result."""
     if args.blame:
-        instance.check(host)
+        instance.check(host, "--blame")
     warnings = Warnings(earlier, instance.remove_abandoned(host))
     options.warn(warnings)
     if cpus and (args.output is None or sys.stderr.isatty()):

@@ -25,6 +25,7 @@ COMMANDS = {
     "verify": "compare the running machine with what the profile asks for",
     "report": "save the topology, settings, plan and verify's result in one archive",
     "jitter": "measure or watch interruptions on isolated CPUs, and name who caused them",
+    "record": "keep each interruption of the isolated CPUs; epyc-record.service runs this",
     "vm": "place virtual machines on CCXs",
     "pin": "print CPU bindings for MPI, OpenMP and Slurm",
     "run": "start a job in the least busy CCX, or a program as a workload",

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
 import stat
 import sys
 from pathlib import Path
-from typing import Dict, Iterable, List, Optional, Tuple
+from typing import Callable, Dict, Iterable, List, Optional, Tuple
 
 from tuned_epyc import files
 from tuned_epyc.bridge import active_profile, limits_driver, published
@@ -190,3 +191,16 @@ def without_made_up_memory(topology: Topology, source: Optional[str]) -> Topolog
     if source is None or os.path.exists(source) or "memory" in source.lower():
         return topology
     return topology._replace(nodes=tuple(node._replace(memory=None) for node in topology.nodes))
+
+
+def between(low: float, high: int) -> Callable[[str], float]:
+    def number(word: str) -> float:
+        try:
+            value = float(word)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"{quoted(word)} is not a number from {low:g} to {high}, with no unit")
+        return value
+
+    return number

@@ -1,13 +1,17 @@
 """A watch as Prometheus metrics."""
 
+import os
 from collections import Counter
 from typing import Dict, List, Tuple
 
 from tuned_epyc.host.system import Host
-from tuned_epyc.jitter import counters, preflight
+from tuned_epyc.jitter import clock, counters, preflight
+from tuned_epyc.jitter.recorder import store
 from tuned_epyc.jitter.residents import Residents
 from tuned_epyc.jitter.result import Watch
 from tuned_epyc.render.metrics import Sample, family
+
+_MOST_CULPRITS = 200
 
 
 def report(host: Host, watch: Watch) -> str:
@@ -35,7 +39,22 @@ def report(host: Host, watch: Watch) -> str:
             blamed[culprit.process, culprit.unit, culprit.id] += culprit.interrupts
         samples = [(dict(zip(("process", "unit", "reason"), key)), count) for key, count in blamed.items()]
         families.append(("watch_blamed_interrupts", "gauge", "Interrupts during this watch, by culprit.", samples))
+    families += _recorded(host) if os.access(host.path(store.PATH), os.R_OK) else []
     return "\n".join(family(f"epyc_jitter_{name}", kind, meaning, samples) for name, kind, meaning, samples in families)
+
+
+def _recorded(host: Host) -> List[Tuple[str, str, str, List[Sample]]]:
+    with store.for_reading(host) as saved:
+        totals, until_ns = saved.totals(clock.time_of_day() - 86400 * clock.SECOND), saved.recorded_until()
+    shown, labels = totals[:_MOST_CULPRITS], ("workload", "process", "unit", "reason")
+    interrupts: List[Sample] = [(dict(zip(labels, each[:4])), each.interrupts) for each in shown]
+    preemptions: List[Sample] = [(dict(zip(labels, each[:4])), each.preemptions) for each in shown]
+    return [
+        ("recorded_interrupts_total", "counter", "Recorded interrupts, by culprit.", interrupts),
+        ("recorded_preemptions_total", "counter", "Recorded preemptions, by culprit.", preemptions),
+        ("recorded_culprits_left_out", "gauge", "The last day's further culprits.", [({}, len(totals) - len(shown))]),
+        ("recorded_until_seconds", "gauge", "The time up to which the record reaches.", [({}, until_ns / 1e9)]),
+    ]
 
 
 def _totals(counts: counters.Counters, labels: Dict[int, Dict[str, str]]) -> List[Sample]:

@@ -53,6 +53,8 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int]) -> st
     _table(body, "Each CPU, before", summary.cpu_table(before) if before else [])
     events = summary.event_table(run)
     _table(body, "Events", events, "events" if "Cause" in events[0] else "figures")
+    if summary.event_caption(run):
+        _add(body, "p", summary.event_caption(run), "warning")
     return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html")
 
 

@@ -4,18 +4,19 @@ import math
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from tuned_epyc import files, stored_json
-from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import Warnings
 from tuned_epyc.words import Word
 
 SCHEMA_VERSION = 1
 LIMIT_MB = 256
 BINS_PER_DECADE = 5
+LONGEST_NS = 10**9  # A trace gives this length to every interruption that lasted as long or longer.
 
 
 class Mode(Word):
     SPIN = "spin"
     WATCH = "watch"
+    RECORD = "record"
 
 
 class CauseKind(Word):
@@ -69,6 +70,7 @@ class Culprit(NamedTuple):
     first: str
     last: str
     remedy: str
+    more_pids: bool = False
 
 
 class Sibling(NamedTuple):
@@ -85,6 +87,7 @@ class Blame(NamedTuple):
     siblings: List[Sibling]
     cost_interrupts: int
     lost_records: int
+    unparsed_lines: int = 0
 
 
 class CpuResult(NamedTuple):
@@ -143,9 +146,6 @@ class Run(NamedTuple):
     def max_ns(self) -> int:
         return max((cpu.max_ns for cpu in self.cpus), default=0)
 
-    def cpus_over(self, limit_ns: Optional[int]) -> CpuSet:
-        return frozenset(cpu.cpu for cpu in self.cpus if limit_ns is not None and cpu.max_ns > limit_ns)
-
 
 class WatchSlot(NamedTuple):
     at_ns: int
@@ -160,6 +160,14 @@ class WatchEvent(NamedTuple):
     time: str
     times: int
     cause: str
+    # The rest is known only from a trace.
+    length_ns: Optional[int] = None
+    last: Optional[str] = None  # For the sum of a storm: the time of its last interruption.
+    workload: Optional[str] = None
+    process: str = ""
+    pid: int = 0
+    unit: str = ""
+    id: str = ""
 
 
 class WatchedCpu(NamedTuple):
@@ -173,9 +181,26 @@ class WatchedCpu(NamedTuple):
     causes: List[Cause]
     timeline: List[WatchSlot]
     events: List[WatchEvent]
+    events_left_out: int = 0
+    longest: Optional[WatchEvent] = None
+
+    @property
+    def max_ns(self) -> int:
+        return (self.longest.length_ns or 0) if self.longest else 0
+
+
+class Gap(NamedTuple):
+    """A stretch of time for which the record is not whole."""
+
+    since: str
+    until: str
+    cpus: Optional[List[int]]  # None for all that were asked for.
+    lost_records: int
 
 
 class Watch(NamedTuple):
+    """A live watch, or a stretch of the recorder's record."""
+
     started: str
     hostname: str
     kernel: str
@@ -187,19 +212,22 @@ class Watch(NamedTuple):
     warnings: Warnings
     blame: Optional[Blame]
     mode: Mode = Mode.WATCH
+    gaps: List[Gap] = []  # noqa: RUF012
+
+    @property
+    def max_ns(self) -> int:
+        return max((cpu.max_ns for cpu in self.cpus), default=0)
 
 
 Result = Union[Run, Watch]
 
 
-def to_json(run: Result, limit_ns: Optional[int]) -> Dict[str, Any]:
+def to_json(run: Result, limit_ns: Optional[int], passed: bool) -> Dict[str, Any]:
     data = _plain(run)
-    if isinstance(run, Watch):
-        return {"schema_version": SCHEMA_VERSION, "passed": not run.unmeasured, **data}
-    for cpu, entry in zip(run.cpus, data["cpus"]):
+    for cpu, entry in zip(run.cpus, data["cpus"]) if isinstance(run, Run) else ():
         entry.update({name: round(getattr(cpu, name), 6) for name in ("per_second", "lost_percent", "loop_ns")})
-    passed = not run.unmeasured and not run.cpus_over(limit_ns)
-    return {"schema_version": SCHEMA_VERSION, "passed": passed, "limit_ns": limit_ns, "max_ns": run.max_ns, **data}
+    max_ns = run.max_ns if isinstance(run, Run) or run.blame else None
+    return {"schema_version": SCHEMA_VERSION, "passed": passed, "limit_ns": limit_ns, "max_ns": max_ns, **data}
 
 
 def _plain(value: Any) -> Any:
@@ -215,14 +243,15 @@ def load(path: str) -> Result:
 
 def _from_json(data: Any) -> Result:
     stored_json.check_version(data, SCHEMA_VERSION)
-    run: Result = stored_json.typed(data, "run", Watch if data.get("mode") == Mode.WATCH else Run, defaults=True)
+    is_watch = data.get("mode") in (Mode.WATCH, Mode.RECORD)
+    run: Result = stored_json.typed(data, "run", Watch if is_watch else Run, defaults=True)
     return run
 
 
-def who(process: str, thread: str, pids: Sequence[int], unit: str) -> str:
+def who(process: str, thread: str, pids: Sequence[int], unit: str, more_pids: bool = False) -> str:
     if not process:
         return "the kernel"
-    numbers = f"{'pids' if len(pids) > 1 else 'pid'} {' '.join(map(str, pids))}"
+    numbers = f"{'pids' if len(pids) > 1 else 'pid'} {' '.join(map(str, pids))}{' and more' if more_pids else ''}"
     named = f"{process} ({numbers}, {unit})" if unit else f"{process} ({numbers})"
     return f"the thread {thread} of {named}" if thread else named
 

@@ -14,7 +14,8 @@ from tuned_epyc.host import scope
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import causes, clock, counters, facts, result
 from tuned_epyc.jitter.blame.attribution import Interruption, MeasuredTasks
-from tuned_epyc.jitter.blame.tracer import STEP_S, Tracer, tracing
+from tuned_epyc.jitter.blame.feed import STEP_S
+from tuned_epyc.jitter.blame.tracer import Tracer, tracing
 from tuned_epyc.jitter.preflight import Places
 from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.residents import Residents

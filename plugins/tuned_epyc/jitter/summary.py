@@ -5,7 +5,22 @@ from typing import AbstractSet, Callable, Dict, List, NamedTuple, Optional, Tupl
 
 from tuned_epyc import cpulist
 from tuned_epyc.errors import NO_WARNINGS, Warnings
-from tuned_epyc.jitter.result import Cause, CpuResult, Culprit, Result, Run, Sibling, Watch, WatchedCpu, who
+from tuned_epyc.jitter.result import (
+    LONGEST_NS,
+    Blame,
+    Cause,
+    CpuResult,
+    Culprit,
+    Gap,
+    Mode,
+    Result,
+    Run,
+    Sibling,
+    Watch,
+    WatchedCpu,
+    WatchEvent,
+    who,
+)
 
 Table = List[List[str]]  # The first row has the titles. A table with no other row is not shown.
 
@@ -44,21 +59,42 @@ def time_of_day(time: str, started: str) -> str:
     return rest[:8] if started.startswith(day) else f"{day} {rest[:8]}"
 
 
+def zone(time: str) -> str:
+    """All times of one result are in one zone."""
+    return "UTC" + (time[-6:] if re.search(r"[+-]\d\d:\d\d$", time) else "").replace("+00:00", "")
+
+
+def length(ns: Optional[int]) -> str:
+    """A trace has whole microseconds."""
+    if ns is None:
+        return "-"
+    return f"{duration(ns)} or more" if ns >= LONGEST_NS else duration(ns) if ns else "under 1 µs"
+
+
 def cpu_names(cpus: AbstractSet[int]) -> str:
     return f"{'CPUs' if len(cpus) > 1 else 'CPU'} {cpulist.to_text(cpus)}"
 
 
 def heading(run: Result) -> str:
     if not run.cpus:
-        return "No CPU was watched" if isinstance(run, Watch) else "No CPU was measured"
-    early = ", stopped early" if run.stopped_early else ""
+        return "No CPU was " + {Mode.SPIN: "measured", Mode.WATCH: "watched", Mode.RECORD: "recorded"}[run.mode]
+    early = ", stopped early" if run.stopped_early else ", not all of it recorded" if _gaps(run) else ""
     return f"{_findings(run)} on {cpu_names({cpu.cpu for cpu in run.cpus})} in {duration(run.duration_ns)}{early}"
+
+
+def _gaps(run: Result) -> List[Gap]:
+    return run.gaps if isinstance(run, Watch) else []
+
+
+def _nouns(run: Watch) -> List[str]:
+    """The recorder counts a softirq as a part of its interrupt."""
+    return ["interrupt", "preemption"] if run.mode == Mode.RECORD else ["interrupt", "softirq", "preemption"]
 
 
 def _findings(run: Result) -> str:
     if isinstance(run, Watch):
-        totals = [counted(_total(run, noun + "s"), noun) for noun in ("interrupt", "softirq", "preemption")]
-        return "{}, {} and {}".format(*totals)
+        *others, last = (counted(_total(run, noun + "s"), noun) for noun in _nouns(run))
+        return f"{', '.join(others)} and {last}"
     low, high = (duration(pick(cpu.threshold_ns for cpu in run.cpus)) for pick in (min, max))
     threshold = low if low == high else f"{low} to {high}"
     return f"{counted(_total(run, 'interruptions'), 'interruption')} of at least {threshold}"
@@ -76,16 +112,19 @@ def circumstances(run: Result) -> str:
 
 def cpu_table(run: Result) -> Table:
     if isinstance(run, Watch):
-        titles = ["CPU", "Workload", "Interrupts", "Softirqs", "Preemptions", "First (UTC)", "Last (UTC)"]
-        return [titles, *(_watched_row(cpu, run.started) for cpu in run.cpus)]
+        counts, ends = [noun.capitalize() + "s" for noun in _nouns(run)], ("First", "Last")
+        longest = ["Longest"] if run.blame else []
+        titles = ["CPU", "Workload", *counts, *longest, *(f"{end} ({zone(run.started)})" for end in ends)]
+        return [titles, *(_watched_row(cpu, run) for cpu in run.cpus)]
     titles = ["CPU", "Count", "Per second", "Median", "99 %", "99.9 %", "Longest", "Total", "Lost"]
     return [titles, *map(_measured_row, run.cpus)]
 
 
-def _watched_row(cpu: WatchedCpu, started: str) -> List[str]:
-    counts = [f"{count:,}" for count in (cpu.interrupts, cpu.softirqs, cpu.preemptions)]
-    times = [time_of_day(time, started) if time else "-" for time in (cpu.first, cpu.last)]
-    return [str(cpu.cpu), cpu.workload or "-", *counts, *times]
+def _watched_row(cpu: WatchedCpu, run: Watch) -> List[str]:
+    counts = [f"{getattr(cpu, noun + 's'):,}" for noun in _nouns(run)]
+    longest = [length(cpu.longest.length_ns if cpu.longest else None)] if run.blame else []
+    times = [time_of_day(time, run.started) if time else "-" for time in (cpu.first, cpu.last)]
+    return [str(cpu.cpu), cpu.workload or "-", *counts, *longest, *times]
 
 
 def _measured_row(cpu: CpuResult) -> List[str]:
@@ -96,13 +135,28 @@ def _measured_row(cpu: CpuResult) -> List[str]:
 
 def event_table(run: Result) -> Table:
     if isinstance(run, Watch):
-        events = sorted((event.time, cpu.cpu, event.times, event.cause) for cpu in run.cpus for event in cpu.events)
-        rows = [[str(cpu), time, f"{count:,}", cause] for time, cpu, count, cause in events]
-        return [["CPU", "Time", "Count", "Cause"], *rows]
+        events = sorted(((cpu.cpu, event) for cpu in run.cpus for event in cpu.events), key=lambda each: each[1].time)
+        rows = [["CPU", "Time", "Count", "Length", "Cause"]]
+        rows += [[str(cpu), e.time, f"{e.times:,}", length(e.length_ns), _cause(e, run.started)] for cpu, e in events]
+        return rows if run.blame else [row[:3] + row[4:] for row in rows]
     rows = [[str(c.cpu), f"{e.at_ns / 1e9:.9f}", str(e.length_ns), e.time, e.cause] for c in run.cpus for e in c.events]
     # Empty columns are left out: there is no cause without --blame, and no time in a run saved by 1.3.0.
     width = sum(map(any, zip(*rows)))
     return [row[:width] for row in [["CPU", "At (s)", "Length (ns)", "Time", "Cause"], *rows]]
+
+
+def _cause(event: WatchEvent, started: str) -> str:
+    if event.last is None:
+        return event.cause
+    return f"{event.cause}; summed until {time_of_day(event.last, started)}, and this is the longest"
+
+
+def event_caption(run: Result) -> str:
+    if isinstance(run, Watch):
+        left = _total(run, "events_left_out")
+    else:
+        left = sum(cpu.interruptions - len(cpu.events) for cpu in run.cpus if cpu.events)
+    return f"The list leaves out {counted(left, 'later event')}. Raise --events to see more." if left > 0 else ""
 
 
 def cause_table(run: Result) -> Table:
@@ -130,7 +184,8 @@ def culprit_table(run: Result) -> Table:
 def _culprit(culprit: Culprit, started: str) -> str:
     counts = {"interrupt": culprit.interrupts, "preemption": culprit.preemptions}
     return (
-        f"{who(culprit.process, culprit.thread, culprit.pids, culprit.unit)} {culprit.reason}: "
+        f"{who(culprit.process, culprit.thread, culprit.pids, culprit.unit, culprit.more_pids)} "
+        f"{culprit.reason}: "
         f"{' and '.join(counted(count, noun) for noun, count in counts.items() if count)} "
         f"on {cpu_names(frozenset(culprit.cpus))}, {_when(culprit.first, culprit.last, started)}."
     )
@@ -138,7 +193,7 @@ def _culprit(culprit: Culprit, started: str) -> str:
 
 def blame_captions(run: Result) -> List[str]:
     """The sentences under the culprits: which SMT siblings were busy, and what tracing cost."""
-    if not run.blame:
+    if not run.blame or run.mode == Mode.RECORD:
         return []
     times = counted(run.blame.cost_interrupts, "time")
     cost = f"Turning tracing on and off interrupted each CPU up to {times}, before and after the run."
@@ -155,7 +210,7 @@ def _sibling(seen: Sibling, started: str) -> str:
 
 def _when(first: str, last: str, started: str) -> str:
     start, end = time_of_day(first, started), time_of_day(last, started)
-    return f"at {start} UTC" if first[:19] == last[:19] else f"from {start} to {end} UTC"
+    return f"at {start} {zone(first)}" if first[:19] == last[:19] else f"from {start} to {end} {zone(first)}"
 
 
 def failures(run: Result, limit_ns: Optional[int]) -> List[str]:
@@ -164,18 +219,41 @@ def failures(run: Result, limit_ns: Optional[int]) -> List[str]:
     for cpu, reason in run.unmeasured:
         reasons.setdefault(reason, []).append(cpu)
     lines = [f"{cpu_names(frozenset(cpus))} could not be measured: {reason}." for reason, cpus in reasons.items()]
-    if isinstance(run, Run) and limit_ns is not None and run.cpus_over(limit_ns):
-        longest, over = duration(run.max_ns), cpu_names(run.cpus_over(limit_ns))
-        lines.append(f"The longest gap is {longest}; the limit of {duration(limit_ns)} is exceeded on {over}.")
+    lines += map(_gap, _gaps(run))
+    over = {cpu.cpu for cpu in run.cpus if limit_ns is not None and cpu.max_ns > limit_ns}
+    if limit_ns is not None and over:
+        lines.append(f"{_longest(run)}; the limit of {duration(limit_ns)} is exceeded on {cpu_names(over)}.")
+    elif limit_ns is not None and run.mode == Mode.WATCH and run.blame and _is_partial(run.blame):
+        lines.append(f"A part of the trace is missing, so the limit of {duration(limit_ns)} may have been exceeded.")
     return lines
 
 
+def _is_partial(blame: Blame) -> bool:
+    return bool(blame.lost_records or blame.unparsed_lines)
+
+
+def _gap(gap: Gap) -> str:
+    where = "" if gap.cpus is None else " on " + cpu_names(set(gap.cpus))
+    what = f"the trace lost {counted(gap.lost_records, 'record')}" if gap.lost_records else "nothing was recorded"
+    return f"From {gap.since} to {gap.until}, {what}{where}."
+
+
+def _longest(run: Result) -> str:
+    if isinstance(run, Run):
+        return f"The longest gap is {duration(run.max_ns)}" if run.max_ns else "No gap was seen"
+    timed = [(cpu.cpu, cpu.longest) for cpu in run.cpus if cpu.longest]
+    if not timed:
+        return "No interruption was timed"
+    cpu, event = max(timed, key=lambda each: each[1].length_ns or 0)
+    when = f"from {event.time} to {event.last}" if event.last else f"at {event.time}"
+    return f"The longest interruption is {length(event.length_ns)}, on CPU {cpu} {when}, when {event.cause}"
+
+
 def success(run: Result, limit_ns: Optional[int]) -> str:
-    """The last sentence of a run that passes. A watch sees no gaps, and so has no such sentence."""
-    if isinstance(run, Watch):
+    """The last sentence of a run that passes. A watch without a trace sees no lengths, and so has none."""
+    if isinstance(run, Watch) and not run.blame:
         return ""
-    within = "" if limit_ns is None else f", within the limit of {duration(limit_ns)}"
-    return f"The longest gap is {duration(run.max_ns)}{within}." if run.max_ns else f"No gap was seen{within}."
+    return _longest(run) + ("." if limit_ns is None else f", within the limit of {duration(limit_ns)}.")
 
 
 def comparison(before: Result, after: Result) -> Table:
@@ -184,6 +262,8 @@ def comparison(before: Result, after: Result) -> Table:
     old, new = _cause_rates(before), _cause_rates(after)
     names = sorted({*old, *new}, key=lambda name: (-max(old.get(name, 0), new.get(name, 0)), name))
     rows += [_change("  " + name, old.get(name, 0), new.get(name, 0), figure) for name in names[:MOST_CAUSES]]
+    if len(names) > MOST_CAUSES:
+        rows.append([f"  and {counted(len(names) - MOST_CAUSES, 'rarer cause')}", "", "", ""])
     return [["", "Before", "After", "Change"], *rows]
 
 

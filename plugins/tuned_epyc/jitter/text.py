@@ -18,7 +18,7 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int], colou
         _section("Causes", _causes(summary.cause_table(run)[1:]), colour),
         _section("Culprits", (terminal.wrap(sentence, "  ", "    ") for sentence in sentences), colour),
         [line for caption in summary.blame_captions(run) for line in terminal.wrap(terminal.printable(caption))],
-        _table(summary.event_table(run), colour),
+        [*_table(summary.event_table(run), colour), *filter(None, [summary.event_caption(run)])],
         [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before))] if before else [],
         _table(summary.comparison(before, run), colour) if before else [],
         failures or [summary.success(run, limit_ns)],

@@ -9,7 +9,13 @@ CONFINING = (LOWLATENCY, KVM_HOST)  # These keep the system's own tasks off the 
 
 # Each profile's differences from the defaults in settings.Settings, spelled as in a settings file.
 DEFAULTS: Dict[str, Dict[str, str]] = {
-    LOWLATENCY: {"load_balance": "false", "fair_server": "off", "cache_aware": "off", "trim_services": "safe"},
+    LOWLATENCY: {
+        "load_balance": "false",
+        "fair_server": "off",
+        "cache_aware": "off",
+        "trim_services": "safe",
+        "preload_modules": "default",
+    },
     HPC: {"housekeeping": "none", "boost": "on", "migration_cost_ns": "5000000", "cache_aware": "off"},
     KVM_HOST: {"irq_keep": "vfio-*"},
     EDA: {"housekeeping": "none", "boost": "on", "idle": "default", "migration_cost_ns": "10000"},

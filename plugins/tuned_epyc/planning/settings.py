@@ -6,7 +6,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError, located, quoted, suggest
 from tuned_epyc.machine.model import CpuSets
-from tuned_epyc.planning import hugepages, kernel_args, profiles, trimming, values
+from tuned_epyc.planning import hugepages, kernel_args, modules, profiles, trimming, values
 from tuned_epyc.words import Word
 
 
@@ -61,6 +61,7 @@ class Settings(NamedTuple):
     hugepage_size: str = "2M"
     irq_keep: Tuple[str, ...] = ()
     trim_services: trimming.Trim = trimming.Trim()
+    preload_modules: Tuple[str, ...] = ()
     guests: Guests = Guests.SHARED
     sev: Sev = Sev.OFF
     boot_args_add: Tuple[str, ...] = ()
@@ -94,6 +95,7 @@ _READERS: Dict[str, Callable[[str], Any]] = {
     "hugepages": hugepages.parse,
     "hugepage_size": hugepages.parse_size,
     "irq_keep": values.patterns,
+    "preload_modules": modules.parse,
     "guests": values.choice(*Guests),
     "sev": values.choice(*Sev),
     "boot_args_add": kernel_args.parse_additions,
@@ -157,6 +159,7 @@ def to_text(settings: Settings) -> Dict[str, str]:
     texts = {key: _spell(value) for key, value in settings._asdict().items()}
     texts["ccx_map"] = "; ".join(map(cpulist.to_text, settings.ccx_map))
     texts["irq_keep"] = texts["irq_keep"] or "none"
+    texts["preload_modules"] = texts["preload_modules"] or "none"
     texts["migration_cost_ns"] = texts["migration_cost_ns"] or "default"
     if settings.isolated_cores:
         texts["housekeeping"] = ""

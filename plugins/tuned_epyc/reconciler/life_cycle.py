@@ -8,7 +8,7 @@ from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.keeper import service
 from tuned_epyc.owners import loans
-from tuned_epyc.reconciler import edits, journal
+from tuned_epyc.reconciler import edits, journal, preloading
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.reconciler.reconcile import place_threads, reconcile
@@ -20,6 +20,8 @@ GRACE_SECONDS = 15
 def dry_run(host: Host) -> Outcome:
     outcome = Outcome([], [], [])
     plan = published.read_plan(host)
+    if plan:
+        preloading.preload(host, plan, outcome, dry_run=True)
     reconcile(host, plan, journal.Journal(host), outcome, dry_run=True)
     if plan is None and _has_workloads(host) and not _is_ours(host, active_profile.load(host)):
         _remove_workloads(host, outcome, dry_run=True)
@@ -41,6 +43,8 @@ def apply(host: Host, is_unattended: bool = False) -> Outcome:
                 _end_loans(host, outcome)
             with outcome.attempt("load the HSMP driver"):
                 limits_driver.load(host, plan)
+            with outcome.attempt("load the modules of preload_modules"):
+                preloading.preload(host, plan, outcome)
             reconcile(host, plan, locked, outcome, edits.decide(host, plan, chosen_at, is_unattended, outcome))
         else:
             _put_back(host, locked, outcome)

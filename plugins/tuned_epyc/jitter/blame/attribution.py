@@ -6,7 +6,7 @@ from typing import Callable, Container, Dict, NamedTuple, Optional, Sequence, Tu
 
 from tuned_epyc import cpulist
 from tuned_epyc.jitter import remedies, result
-from tuned_epyc.jitter.blame import reasons
+from tuned_epyc.jitter.blame import lengths, reasons
 from tuned_epyc.jitter.blame.actors import Actor, Actors, Recent, Requester, Requests
 from tuned_epyc.jitter.blame.reasons import Reason
 from tuned_epyc.jitter.blame.records import VECTORS, Record
@@ -35,12 +35,24 @@ class Origin(NamedTuple):
     actor: Actor
     reason: Reason
 
+    @property
+    def culprit(self) -> Tuple[str, ...]:
+        """A program that runs again and again is one culprit, whatever its pid."""
+        return self.actor.process, self.actor.thread, self.actor.unit, self.reason.text
+
+
+MANY = Origin(Actor(), reasons.MANY)
+
 
 class Interruption(NamedTuple):
     cpu: int
     at_ns: int
     is_preemption: bool
     origin: Origin
+    length_ns: Optional[int] = None  # For a sum, that of the longest.
+    # The recorder sums a storm. These say how many there were, and how long after the first the last one came.
+    times: int = 1
+    span_ns: int = 0
 
     @property
     def cause(self) -> str:
@@ -85,12 +97,18 @@ class _CpuState:
 class Attributor:
     """Takes records in the order of their times, and tells the listener of each interruption once it is explained."""
 
-    def __init__(
-        self, actors: Actors, facts: Dict[int, Facts], measured: MeasuredTasks, sees_ipis: bool, listener: Listener
-    ) -> None:
+    def __init__(self, actors: Actors, measured: MeasuredTasks, sees_ipis: bool, listener: Listener) -> None:
         self._actors, self._requests = actors, Requests(actors)
-        self._cpus = {cpu: _CpuState(each) for cpu, each in facts.items()}
+        self._cpus: Dict[int, _CpuState] = {}
         self._measured, self._sees_ipis, self._listener = measured, sees_ipis, listener
+        self.read_until_ns = 0  # The trace has been read up to this time.
+
+    def follow(self, facts: Dict[int, Facts]) -> None:
+        """Sets the measured CPUs."""
+        self.settle(math.inf)
+        self._cpus = {cpu: self._cpus.get(cpu) or _CpuState(each) for cpu, each in facts.items()}
+        for cpu, each in facts.items():
+            self._cpus[cpu].facts = each
 
     def take(self, record: Record) -> None:
         self._requests.take(record)
@@ -106,9 +124,11 @@ class Attributor:
         elif here:
             self._arrival(record, here)
 
-    def finish(self) -> None:
+    def settle(self, until_ns: float) -> None:
+        """Tells of the interrupts up to that time that are still held back."""
         for here in self._cpus.values():
-            self._flush(here)
+            if here.pending and here.pending.at_ns <= until_ns:
+                self._flush(here)
 
     def _ipi(self, record: Record) -> None:
         fields = record.fields
@@ -169,7 +189,7 @@ class Attributor:
         event, fields = record.event, record.fields
         if event in VECTORS or event in ("irq_handler_entry", "nmi_handler"):
             self._flush(here)
-            here.pending = Interruption(record.cpu, record.at_ns, False, self._interrupt(record, here))
+            here.pending = self._interruption(record, False, self._interrupt(record, here))
         elif event.endswith("timer_expire_entry"):
             if here.pending and here.pending.origin.reason.id in (reasons.TIMER_LIMIT.id, reasons.TICK.id):
                 here.pending = here.pending._replace(origin=self._timer(record, here) or here.pending.origin)
@@ -232,7 +252,10 @@ class Attributor:
             origin = Origin(arriving, reasons.SHARED) if tid in measured else self._ran(arriving)
         origin = origin or here.second_task(record.at_ns) or self._ran(arriving)
         here.join(origin)
-        self._emit(Interruption(record.cpu, record.at_ns, True, origin), here)
+        self._emit(self._interruption(record, True, origin), here)
+
+    def _interruption(self, record: Record, is_preemption: bool, origin: Origin) -> Interruption:
+        return Interruption(record.cpu, record.at_ns, is_preemption, origin, lengths.of(record, self.read_until_ns))
 
     def _ran(self, actor: Actor) -> Origin:
         belongs = actor.is_kernel or self._measured.is_intended(actor.pid, actor.unit)

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import subprocess
-from typing import Iterator, Set
+from typing import Iterator
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -24,7 +25,15 @@ class Instance:
 
     def __init__(self, host: Host, folder: str, pipe: int) -> None:
         self._host, self._folder, self._pipe = host, folder, pipe
-        self.enabled: Set[str] = set()
+        self._events = [event for event in EVENTS if host.exists(f"{folder}/events/{event.path}/enable")]
+        self.enabled = {event.name for event in self._events}
+
+    @property
+    def is_recording(self) -> bool:
+        return self._host.get(f"{self._folder}/tracing_on") == self._host.get(self._path(self._events[-1])) == "1"
+
+    def _path(self, event: Event, name: str = "enable") -> str:
+        return f"{self._folder}/events/{event.path}/{name}"
 
     def set_up(self, cpus: CpuSet) -> None:
         self.record(False)
@@ -35,21 +44,26 @@ class Instance:
                 self._write(f"options/{option}", "0")
         for option in ("context-info", "irq-info"):
             self._write(f"options/{option}", "1")
-        for event in EVENTS:
-            folder = f"events/{event.path}"
-            if self._host.exists(f"{self._folder}/{folder}/enable"):
-                condition = self._set_filter(event, cpus)
-                if event.with_stack:
-                    self._write(f"{folder}/trigger", f"stacktrace if {condition}" if condition else "stacktrace")
-                self._write(f"{folder}/enable", "1")
-                self.enabled.add(event.name)
+        self.follow(cpus)
+        for event in self._events:
+            self._host.write(self._path(event), "1")
+
+    def follow(self, cpus: CpuSet) -> None:
+        """Sets the measured CPUs. That patches no code in the kernel, and so interrupts no CPU."""
+        for event in self._events:
+            condition = self._set_filter(event, cpus)
+            if event.with_stack:
+                trigger = self._path(event, "trigger")
+                if self._host.read(trigger).startswith("stacktrace"):
+                    self._host.write(trigger, "!stacktrace")
+                self._host.write(trigger, f"stacktrace if {condition}" if condition else "stacktrace")
 
     def _set_filter(self, event: Event, cpus: CpuSet) -> str:
         """Sets the first of the event's filters that this kernel accepts, and returns it."""
         for template in event.filters:
             condition = _filter_text(template, cpus)
             try:
-                self._write(f"events/{event.path}/filter", condition or "0")
+                self._host.write(self._path(event, "filter"), condition or "0")
                 return condition
             except OSError as error:
                 if error.errno != errno.EINVAL:
@@ -76,32 +90,44 @@ class Instance:
 
 def _filter_text(template: str, cpus: CpuSet) -> str:
     def among(field: str) -> str:
-        return "(" + "||".join(f"({field}>={first}&&{field}<={last})" for first, last in cpulist.ranges(cpus)) + ")"
+        ranges = [f"({field}>={first}&&{field}<={last})" for first, last in cpulist.ranges(cpus)]
+        return f"({'||'.join(ranges) or field + '==99999'})"
 
-    fields = {field: among(field) for field in ("CPU", "cpu", "target_cpu", "dest_cpu")}
+    fields = {field: among(field) for field in ("CPU", "cpu", "target_cpu", "dest_cpu", "orig_cpu")}
     return template.format(list=cpulist.to_text(cpus), **fields)
 
 
-def check(host: Host) -> None:
+def check(host: Host, what: str) -> None:
     if not host.is_root():
-        raise UserError("--blame needs root, to trace the kernel", "Use sudo, or leave out --blame.")
+        raise UserError(f"{what} needs root, to trace the kernel", "Use sudo.")
     if not host.exists(INSTANCES):
         fix = "Run `mount -t tracefs tracefs /sys/kernel/tracing`. Lockdown in confidentiality mode forbids tracing."
-        raise UserError(f"--blame needs the kernel's tracing, and {INSTANCES} is missing", fix)
+        raise UserError(f"{what} needs the kernel's tracing, and {INSTANCES} is missing", fix)
 
 
 @contextlib.contextmanager
 def opened(host: Host) -> Iterator[Instance]:
     folder = f"{INSTANCES}/{_PREFIX}{os.getpid()}"
     command = ["sh", "-c", _REMOVER, "epyc-jitter-remover", host.path(folder)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
-        os.mkdir(host.path(folder))
-        # The kernel wakes a waiting reader by interrupting the CPU that wrote the record, so we never wait.
-        pipe = os.open(host.path(f"{folder}/trace_pipe"), os.O_RDONLY | os.O_NONBLOCK)
+    remover = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    with remover, attached(host, folder) as trace:
+        yield trace
+
+
+@contextlib.contextmanager
+def attached(host: Host, folder: str) -> Iterator[Instance]:
+    """Makes the instance if there is none, and leaves it in place."""
+    os.makedirs(host.path(folder), exist_ok=True)
+    # The kernel wakes a waiting reader by interrupting the CPU that wrote the record, so we never wait.
+    pipe = os.open(host.path(f"{folder}/trace_pipe"), os.O_RDONLY | os.O_NONBLOCK)
+    try:
         try:
-            yield Instance(host, folder, pipe)
-        finally:
-            os.close(pipe)
+            fcntl.flock(pipe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another process is reading {folder}", "Stop that one first.") from None
+        yield Instance(host, folder, pipe)
+    finally:
+        os.close(pipe)
 
 
 def remove_abandoned(host: Host) -> Warnings:

@@ -36,7 +36,7 @@ _COMPACTION = "sysctl_compaction_handler compact_node compact_zone kcompactd"
 # Each row has the kernel functions that show a reason, and then that reason's id, text and remedy. The first row that
 # matches counts, so a purpose (loading a module) is listed before the steps that it takes (unmapping memory).
 _BY_FUNCTION = (
-    (_MODULE_LOAD, "module-load", "loaded the module {}", "Load it at boot."),
+    (_MODULE_LOAD, "module-load", "loaded the module {}", "Add it to preload_modules."),
     (r"\w+_sys_delete_module free_module", "module-unload", "unloaded the module {}", "Leave it loaded."),
     ("_cpu_up _cpu_down cpuhp_thread_fun", "cpu-hotplug", "took a CPU offline or online", _OFF_HOURS),
     ("copy_net_ns", "netns", "made a network namespace", "Start containers before the workload."),

@@ -10,6 +10,7 @@ class Event(NamedTuple):
     # The first filter that the kernel accepts is used. A field in braces means "this field is a measured CPU".
     filters: Tuple[str, ...] = ("",)
     with_stack: bool = False
+    is_choosy: bool = False  # The pattern matches only the records that we need.
 
     @property
     def name(self) -> str:
@@ -36,7 +37,7 @@ EVENTS = (
     # What reaches a CPU.
     *(Event(f"irq_vectors/{name}", "", _HERE) for name in VECTORS),
     Event("irq/irq_handler_entry", r"irq=(?P<irq>\d+) name=(?P<device>.*)", _HERE),
-    Event("nmi/nmi_handler", r"(?P<function>\w+)", ("{CPU} && handled != 0",)),
+    Event("nmi/nmi_handler", r"(?P<function>\w+)(?:.* delta_ns: (?P<ns>\d+))?", ("{CPU} && handled != 0",)),
     Event("timer/tick_stop", r"success=\d dependency=(?P<dependency>\w+)", _HERE),
     Event("timer/hrtimer_expire_entry", _TIMER, _HERE),
     Event("timer/timer_expire_entry", _TIMER, _HERE_OR_DELAYED_WORK),
@@ -46,6 +47,9 @@ EVENTS = (
         r"==> next_comm=(?P<name>.*) next_pid=(?P<tid>\d+) next_prio=\S+$",
         _HERE,
     ),
+    # When it is over.
+    *(Event(f"irq_vectors/{name.replace('_entry', '_exit')}", "", _HERE) for name in VECTORS),
+    *(Event(f"irq/{name}", "", _HERE) for name in ("irq_handler_exit", "softirq_entry", "softirq_exit")),
     # Who sends it. The first two came with Linux 6.4, and the filter for a mask of CPUs with 6.6.
     Event("ipi/ipi_send_cpu", r"cpu=(?P<cpu>\d+)" + _CALLBACK, ("{cpu}",), True),
     Event("ipi/ipi_send_cpumask", r"cpumask=(?P<mask>[0-9a-f,]+)" + _CALLBACK, ("cpumask & CPUS{{{list}}}", ""), True),
@@ -54,7 +58,7 @@ EVENTS = (
     Event(
         "sched/sched_migrate_task",
         r"comm=(?P<name>.*) pid=(?P<tid>\d+) prio=\S+ orig_cpu=\d+ dest_cpu=(?P<cpu>\d+)",
-        ("{dest_cpu}",),
+        ("{dest_cpu} || {orig_cpu}",),
     ),
     # For whom a timer or a kernel worker acts.
     Event("timer/hrtimer_start", _TIMER, _HERE),
@@ -64,15 +68,16 @@ EVENTS = (
     # What a task is, even if it ends before we can look at it.
     Event("task/task_newtask", r"pid=(?P<child>\d+) comm=(?P<name>.*) clone_flags=(?P<flags>[0-9a-f]+) oom"),
     Event("task/task_rename", r"(?:pid=(?P<renamed>\d+) )?oldcomm=(?P<old>.*) newcomm=(?P<name>.*) oom_score_adj="),
-    Event("cgroup/cgroup_attach_task", r"dst_root=0 .*? dst_path=(?P<path>.*) pid=(?P<moved>\d+) comm="),
-    Event("cgroup/cgroup_notify_populated", r"root=0 .*? path=(?P<path>.*) val=1$"),
+    Event("cgroup/cgroup_attach_task", r"dst_root=0 .*? dst_path=(?P<path>.*) pid=(?P<moved>\d+) comm", is_choosy=True),
+    Event("cgroup/cgroup_notify_populated", r"root=0 .*? path=(?P<path>.*) val=1$", is_choosy=True),
     Event("module/module_load", r"(?P<module>\S+)"),
     Event("module/module_free", r"(?P<module>\S+)"),
 )
 
-_LINE = re.compile(r" *(.*?)-(\d+) +\[(\d{3,})\] (\S{4,5}) +(\d+)\.(\d{6}): (?:(\w+): ?(.*)|<stack trace>)$")
-_FRAME = re.compile(r" => (\w+)")
+_LINE = re.compile(r" *(.*?)-(\d+) +\[(\d{3,})\] (\S{4,8}) +(\d+)\.(\d{6}): (?:(\w+): ?(.*)|<stack trace>)$")
+_FRAME = re.compile(r" => (\w*)")
 _LOST = re.compile(r"CPU:\d+ \[LOST (?:(\d+) )?EVENTS\]")
+_CHOOSY = {event.name for event in EVENTS if event.is_choosy}
 _PATTERNS = {event.name: re.compile(event.pattern) for event in EVENTS}
 _WITH_STACK = {event.name for event in EVENTS if event.with_stack}
 _MOST_HELD = 10000
@@ -87,11 +92,12 @@ class Record(NamedTuple):
     event: str
     fields: Dict[str, str]
     stack: List[str]  # The innermost function comes first.
+    ends: List[int]  # For an interrupt or a preemption: when it, and each softirq that followed, was over.
 
 
 class Reader:
     def __init__(self) -> None:
-        self.lost = 0
+        self.lost = self.unparsed = 0
         self._rest = b""
         self._held: List[Record] = []
         self._awaiting_stack: Dict[int, Record] = {}
@@ -114,12 +120,13 @@ class Reader:
     def _line(self, line: str) -> Optional[Record]:
         frame = _FRAME.match(line)
         if frame:
-            self._stack.append(frame.group(1))
+            self._stack += filter(None, frame.groups())
             return None
         self._stack = []
         match, lost = _LINE.match(line), _LOST.match(line)
         if not match:
             self.lost += int(lost.group(1) or 1) if lost else 0
+            self.unparsed += bool(line and not lost)
             return None
         comm, tid, cpu, flags, seconds, microseconds, event, text = match.groups()
         if event is None:
@@ -128,9 +135,12 @@ class Reader:
             return None
         fields = _PATTERNS[event].match(text) if event in _PATTERNS else None
         if not fields:
+            self.unparsed += event not in _CHOOSY
             return None
         at_ns = int(seconds + microseconds) * 1000
-        record = Record(at_ns, int(cpu), int(tid), comm, flags[2] != ".", event, fields.groupdict(), [])
+        # A kernel with lazy preemption, such as RHEL 9's, has two more flags, and one of them comes before this one.
+        in_interrupt = flags[3 if len(flags) > 5 else 2] != "."
+        record = Record(at_ns, int(cpu), int(tid), comm, in_interrupt, event, fields.groupdict(), [], [])
         if event in _WITH_STACK:
             self._awaiting_stack[record.cpu] = record
         return record

@@ -34,7 +34,8 @@ class Siblings:
         names = self._running(frozenset(pair[1] for pair in contended), now)
         for pair in contended:
             seen = self._found.get(pair) or Sibling(*pair, 0, self._calendar.text(since), "", [])
-            named = sorted({*seen.tasks, *names.get(pair[1], ())})[:_MOST_NAMED]
+            named = list(dict.fromkeys([*seen.tasks, *sorted(names.get(pair[1], ()))]))
+            named[_MOST_NAMED:] = ["others"] if named[_MOST_NAMED:] else []
             last = self._calendar.text(now)
             self._found[pair] = seen._replace(busy_ns=seen.busy_ns + busy[pair[1]], last=last, tasks=named)
 
