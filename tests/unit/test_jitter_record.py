@@ -111,13 +111,16 @@ def test_an_interruption_is_found_by_its_time_while_the_recorder_runs(machine):
     machine.run(0.1)
     (event,) = events(machine.ask(9, 11))
     assert event == {
-        "time": event["time"], "count": 1, "last": None, "length_ns": 70000, "workload": "feed", "id": "msr",
-
-            "process": "sh",
-            "pid": SHELL,
-            "unit": "ssh.service",
-            "cause": "sh (pid 300, ssh.service) used the CPU's MSRs"
-        ,
+        "time": event["time"],
+        "count": 1,
+        "last": None,
+        "length_ns": 70000,
+        "workload": "feed",
+        "id": "msr",
+        "process": "sh",
+        "pid": SHELL,
+        "unit": "ssh.service",
+        "cause": "sh (pid 300, ssh.service) used the CPU's MSRs",
     }
     assert event["time"].startswith("2027-01-01T09:30:10.0000") and event["time"].endswith("+01:00")
     assert len(events(machine.ask(1, 3600))) == 3  # It waits for the last one.
