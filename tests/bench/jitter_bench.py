@@ -45,17 +45,29 @@ ROWS = {
 TRAFFIC = bytes(6 << 20)
 NAMESPACE = "ip netns add n; ip link add name v0 type veth peer name v1 netns n; ip netns del n"
 SERVICE = "systemd-run --quiet --wait --collect"
-# Some of these interrupt every CPU, whatever the profile. They are a group of their own, with a weaker goal.
-HARDER_ROWS = {
+PACKAGES = ["curl", "ethtool", "iptables", "lvm2", "nftables", "podman", "crun", "prometheus-node-exporter"]
+# Root does these to the whole kernel on purpose, and they interrupt every CPU under any profile.
+ON_PURPOSE = {
     "a module": "modprobe dummy; rmmod dummy",
-    "a namespace, loading veth": NAMESPACE,
-    "a namespace, veth loaded": NAMESPACE,
     "perf stat": "perf stat true 2>&1",
     "drop caches, compact": "sysctl vm.drop_caches=3 vm.compact_memory=1",
+}
+# Many of these load a module the first time. So each run starts from the state just after the boot.
+HARDER_ROWS = {
+    "sockets, without root": "runuser -u nobody -- ss -tuwxap0",
+    "network commands": "ip -s link; ip address; ip route; ip neigh; tc qdisc; ethtool -k lo; networkctl",
+    "disk commands": "df -h; lsblk -f; blkid; findmnt; fdisk -l; lvs; du -sh /etc",
+    "firewall commands": "nft list ruleset; iptables -S",
+    "log commands": "journalctl -b -n 200; dmesg; systemctl status cron",
+    "package commands": "dpkg -l; apt-cache policy tuned; dpkg -i /root/hello.deb; dpkg -r hello",
+    "a scrape": "systemctl start prometheus-node-exporter; curl -sf --retry 9 --retry-connrefused localhost:9100/metrics",
+    "a container": "podman run --rm --network none local/shell /bin/true",
+    "a namespace": NAMESPACE,
     "sandboxed service": f"{SERVICE} -p PrivateNetwork=yes -p PrivateTmp=yes -p SystemCallFilter=@system-service true",
     "timestamps": "python3 -c 'import socket; socket.socket().setsockopt(socket.SOL_SOCKET, 29, 1)'",
     "sysctl -a": "sysctl -a 2>&1",
     "memory pressure": f"{SERVICE} -p MemoryMax=16M dd if=/dev/vda of=/dev/null bs=1M count=64",
+    **ON_PURPOSE,
 }
 EVERYDAY, HARDER = "everyday", "harder"
 GROUPS = {EVERYDAY: (ROWS, CONFIGURATIONS), HARDER: (HARDER_ROWS, (STOCK, OURS))}
@@ -63,6 +75,9 @@ BLAME = f"epyc-tune jitter --watch --blame --cpus {CPU} --duration 3000 --output
 
 
 def prepare(guest, configuration):
+    guest.put(harness.download(guest.release, "hello"), "/root/hello.deb")
+    shell = "/bin/true $(ldd /bin/true | grep -o '/[^ ]*')"
+    guest.run(f"systemctl disable --now prometheus-node-exporter; tar -ch {shell} | podman import - local/shell")
     if configuration == UNTUNED:
         guest.run("tuned-adm off", timeout=300)
         return
@@ -89,7 +104,7 @@ def one_run(guest, configuration, rows):
     pid = guest.run("systemctl show --value -p MainPID spinner").stdout.strip()
     guest.run(f"until grep -qx sh /proc/{pid}/comm; do sleep 1; done; sleep 3")
     counts = {row: one_row(guest, pid, row, command) for row, command in rows.items()}
-    guest.run(f"kill {pid}; while test -e /proc/{pid}; do sleep 1; done; modprobe -r veth; sleep 1")
+    guest.run(f"kill {pid}; while test -e /proc/{pid}; do sleep 1; done")
     if configuration == DYNAMIC:
         guest.run("systemctl is-active batch && grep -qx 12-15 /sys/fs/cgroup/epyc_batch.slice/cpuset.cpus.effective")
     return counts
@@ -120,17 +135,20 @@ def field(status, name):
 
 
 def measure(release, configuration, groups, runs, blame):
-    with harness.boot(release) as guest:
+    with harness.boot(release, PACKAGES) as guest:
         prepare(guest, configuration)
+        guest.checkpoint()
         RESULTS.mkdir(parents=True, exist_ok=True)
         for group in groups:
             rows, path = GROUPS[group][0], result_path(release, configuration, group)
             result = {"kernel": guest.run("uname -r").stdout.strip(), "runs": []}
             for number in range(runs):
+                guest.rollback()
                 result["runs"].append(one_run(guest, configuration, rows))
                 print(f"Debian {release}, {configuration}, run {number + 1}:", result["runs"][-1], file=sys.stderr)
             path.write_text(json.dumps(result, indent=1) + "\n")
             if blame and configuration in (OURS, DYNAMIC):
+                guest.rollback()
                 guest.run(f"systemd-run --quiet --collect --unit=blame {BLAME}; sleep 20")
                 one_run(guest, configuration, rows)
                 path.with_suffix(".txt").write_text(guest.run("systemctl stop blame; cat /run/blame").stdout)
@@ -173,10 +191,9 @@ def shortfalls(release, results, group):
         return [f"the goal needs results for both {STOCK} and {OURS}"]
     stock, ours = results[STOCK], results[OURS]
     if group == HARDER:
-        sums = {what: [total(runs, what, HARDER_ROWS) for runs in (ours, stock)] for what in MEASURES}
-        return [
-            f"the harder rows: {own:g} {what}, against {other:g}" for what, (own, other) in sums.items() if own > other
-        ]
+        rows = [row for row in HARDER_ROWS if row not in ON_PURPOSE]
+        goals = [("the harder rows", rows, "interrupts", 10), *(("all", HARDER_ROWS, what, 1) for what in MEASURES)]
+        return _missed(ours, stock, goals)
     missed = [
         f"{row}: {cell(values(ours, row, what))} {what}, against {cell(values(stock, row, what))}"
         for row in ROWS
@@ -186,7 +203,11 @@ def shortfalls(release, results, group):
     goals = [("all rows", ROWS, "interrupts", 3), ("all rows", ROWS, "preemptions", 10)]
     if KERNELS[release] == "6.12":
         goals.append(("without the restart", [row for row in ROWS if row != RESTART], "interrupts", 3))
-    return missed + [
+    return missed + _missed(ours, stock, goals)
+
+
+def _missed(ours, stock, goals):
+    return [
         f"{label}: {total(ours, what, rows):g} {what}, over 1/{factor} of {total(stock, what, rows):g}"
         for label, rows, what, factor in goals
         if total(ours, what, rows) * factor > total(stock, what, rows)
