@@ -45,7 +45,8 @@ ROWS = {
 TRAFFIC = bytes(6 << 20)
 NAMESPACE = "ip netns add n; ip link add name v0 type veth peer name v1 netns n; ip netns del n"
 SERVICE = "systemd-run --quiet --wait --collect"
-PACKAGES = ["curl", "ethtool", "iptables", "lvm2", "nftables", "podman", "crun", "prometheus-node-exporter"]
+EXPORTER = "prometheus-node-exporter"
+PACKAGES = ["curl", "ethtool", "iptables", "lvm2", "nftables", "podman", "crun", EXPORTER]
 # Root does these to the whole kernel on purpose, and they interrupt every CPU under any profile.
 ON_PURPOSE = {
     "a module": "modprobe dummy; rmmod dummy",
@@ -60,7 +61,7 @@ HARDER_ROWS = {
     "firewall commands": "nft list ruleset; iptables -S",
     "log commands": "journalctl -b -n 200; dmesg; systemctl status cron",
     "package commands": "dpkg -l; apt-cache policy tuned; dpkg -i /root/hello.deb; dpkg -r hello",
-    "a scrape": "systemctl start prometheus-node-exporter; curl -sf --retry 9 --retry-connrefused localhost:9100/metrics",
+    "a scrape": f"systemctl start {EXPORTER}; curl -sf --retry 9 --retry-connrefused localhost:9100/metrics",
     "a container": "podman run --rm --network none local/shell /bin/true",
     "a namespace": NAMESPACE,
     "sandboxed service": f"{SERVICE} -p PrivateNetwork=yes -p PrivateTmp=yes -p SystemCallFilter=@system-service true",
@@ -77,7 +78,7 @@ BLAME = f"epyc-tune jitter --watch --blame --cpus {CPU} --duration 3000 --output
 def prepare(guest, configuration):
     guest.put(harness.download(guest.release, "hello"), "/root/hello.deb")
     shell = "/bin/true $(ldd /bin/true | grep -o '/[^ ]*')"
-    guest.run(f"systemctl disable --now prometheus-node-exporter; tar -ch {shell} | podman import - local/shell")
+    guest.run(f"systemctl disable --now {EXPORTER}; tar -ch {shell} | podman import - local/shell")
     if configuration == UNTUNED:
         guest.run("tuned-adm off", timeout=300)
         return

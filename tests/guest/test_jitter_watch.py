@@ -166,6 +166,7 @@ def score(name, source, window, report):
 
 def blame_sources(guest):
     windows = {}
+    guest.run("rmmod veth")  # The profile has preloaded it.
     with trader(guest), jitter(guest, f"--watch --blame --cpus {SPINNING},{SLEEPING} --events 100000") as report:
         for name, (command, *_) in SOURCES.items():
             guest.write("/run/source", command)
@@ -173,7 +174,7 @@ def blame_sources(guest):
             # The pause catches work that the kernel defers.
             unit = name.replace(" ", "-")
             windows[name] = counted(guest, f"systemd-run -q --wait --collect --unit={unit} sh /run/source; sleep 2")
-    guest.run("ip link del v0; rmmod veth")
+    guest.run("ip link del v0")
     return {name: score(name, SOURCES[name], windows[name], report) for name in SOURCES}, report
 
 

@@ -11,7 +11,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.jitter.recorder import service
 
 EXAMPLE = """systemctl enable --now epyc-record
-epyc-tune jitter --since 09:31:00 --until 09:31:10"""
+epyc-tune record --days 7   # as ExecStart= of that unit, to keep a week"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

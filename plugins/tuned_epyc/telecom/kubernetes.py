@@ -20,7 +20,7 @@ _KUBE_MIB, _SYSTEM_MIB, _EVICTION_MIB = 1024, 1024, 100
 _POOL = "worker-cnf"
 _WITHOUT_FIELD = (
     *("boost", "fair_server", "migration_cost_ns", "irq_keep", "trim_services", "guests", "sev", "boot_args_drop"),
-    *("ccx_map", "boost_limit", "power_limit", "cache_aware"),
+    *("ccx_map", "boost_limit", "power_limit", "cache_aware", "preload_modules"),
 )
 
 

@@ -1,0 +1,125 @@
+"""preload_modules, and the advice on a module that came late. The guest has the real modprobe."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from machines import M32, ROOT, plan_for
+from planner import planned, refusal, warned
+from test_workloads_host import FEED, MAIN, enact, host, running, start  # noqa: F401
+from tuned_epyc.planning import modules
+from tuned_epyc.process import Result
+from tuned_epyc.reconciler import life_cycle
+from tuned_host import activate, verdict
+
+# ruff: noqa: F811
+LOWLATENCY = "epyc-lowlatency"
+
+
+def install(host, *names, broken=()):
+    """Returns the list of what gets loaded. As in modprobe, a name that is not installed only gives status 1."""
+    loaded = []
+
+    def modprobe(*words):
+        assert "--use-blacklist" in words and not {"-r", "--remove"} & set(words)
+        found = [word for word in words if word in names]
+        if "--dry-run" in words:
+            return Result(1, "".join(f"insmod /lib/{name.replace('_', '-')}.ko.xz \n" for name in found), "")
+        for name in (name for name in found if name not in broken):
+            loaded.append(name)
+            host.put(f"/sys/module/{name}/initstate", "live")
+        return Result(0, "", "")
+
+    host.tools["/sbin/modprobe"] = modprobe
+    return loaded
+
+
+def load_at(host, **times):
+    host.put("/proc/modules", "".join(f"{name} 16384 0 - Live 0x0\n" for name in times))
+    for name, seconds in times.items():
+        host.put(f"/run/udev/data/+module:{name}", f"I:{seconds * 10**6}\nG:tuned-epyc")
+
+
+def names(profile="lowlatency", **chosen):
+    return modules.names(plan_for(M32, profile, **chosen).settings.preload_modules)
+
+
+def test_only_lowlatency_has_a_default_and_a_list_can_add_to_it():
+    assert [bool(names(profile)) for profile in ("lowlatency", "hpc", "kvm-host", "eda")] == [True, False, False, False]
+    assert names(preload_modules="Default, nf-log veth sctp sctp") == (*names(), "nf_log", "sctp")
+    assert (names(preload_modules="none"), names(preload_modules="sctp")) == ((), ("sctp",))
+
+
+def test_the_manual_lists_the_default():
+    manual = Path(ROOT, "docs/settings.md").read_text(encoding="utf-8")
+    assert [name for name in names() if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("-r veth", "not the name of a module"),
+        ("veth.ko", "as `lsmod` shows them"),
+        ("dummy numdummies=2", "not the name of a module"),
+        ("+sctp", "default sctp"),
+        ("none veth", "Take none out"),
+        (" ".join(f"m{number}" for number in range(201)), "over 200"),
+    ],
+)
+def test_anything_but_names_is_refused(value, words):
+    assert words in refusal(M32, preload_modules=value)
+
+
+def test_the_unit_loads_each_once_passes_over_a_missing_one_and_unloads_none(host):
+    loaded = install(host, "veth", "tcp_diag", "sctp")
+    assert warned(life_cycle.dry_run(host).changes, "the module tcp_diag") and loaded == []
+    first, second = life_cycle.apply(host), life_cycle.apply(host)
+    assert (sorted(loaded), len(first.changes), first.failures) == (["tcp_diag", "veth"], 2, [])
+    assert (second.changes, warned(first.notes + second.notes, "module")) == ([], False)
+    assert verdict(host)[0] == 0
+    assert host.apply().failures == [] and host.exists("/sys/module/veth")
+
+
+def test_a_module_that_the_kernel_refuses_is_named(host):
+    install(host, "veth", broken=["veth"])
+    outcome = life_cycle.apply(host)
+    assert (outcome.changes, outcome.failures, warned(outcome.notes, "modprobe veth")) == ([], [], True)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_nothing_loads_beside_a_workload_or_a_task_that_was_pinned_by_hand(host, is_named):
+    if is_named:
+        enact(host, FEED)
+        start(host)
+    else:
+        host.add_task(MAIN, "trader", mask="9")
+    loaded = install(host, "veth")
+    assert warned(life_cycle.apply(host).notes, "wait for the next boot: veth") and loaded == []
+    host.end_process(MAIN)
+    life_cycle.apply(host)
+    assert loaded == ["veth"]
+
+
+def test_verify_gives_the_line_for_a_module_that_came_after_the_workload(running):
+    running.change_task(MAIN, started=50 * os.sysconf("SC_CLK_TCK"))
+    for tid in (MAIN + 1, MAIN + 2):
+        running.change_task(tid, started=60 * os.sysconf("SC_CLK_TCK"))
+    life_cycle.pin_threads(running, "feed.service")
+    load_at(running, ext4=3, veth=49)
+    assert verdict(running)[1]["kernel.modules"].status == "passed"
+    load_at(running, ext4=3, veth=51)
+    status, checks = verdict(running)
+    assert (status, checks["kernel.modules"].status, "next boot" in checks["kernel.modules"].fix) == (0, "advice", True)
+    load_at(running, ext4=3, veth=51, sctp=55, dummy=900)
+    assert "`preload_modules = default dummy sctp`" in verdict(running)[1]["kernel.modules"].fix
+    activate(running, LOWLATENCY, "preload_modules = none")
+    assert "`preload_modules = dummy sctp veth`" in verdict(running)[1]["kernel.modules"].fix
+
+
+def test_the_example_has_the_whole_of_amds_recipe():
+    example = Path(ROOT, "contrib/examples/amd-low-latency-variables.conf")
+    plan = planned("--config", str(example), topology="pack:2 [numa(memory=64GB)] l3:4 core:4 pu:2")
+    wanted = "idle=poll tsc=reliable mce=ignore_ce rcu_nocb_poll audit=0 selinux=0 ipv6.disable=1"
+    assert set(wanted.split()) <= set(plan["boot_args"])
+    assert (plan["settings"]["boost"], plan["settings"]["hugepages"]) == ("off", "6000")
