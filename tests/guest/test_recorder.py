@@ -28,7 +28,7 @@ def booted(guest):
         "useradd trader; useradd -G systemd-journal operator; ln -sf /usr/share/zoneinfo/Asia/Tokyo /etc/localtime"
     )
     guest.run("; ".join(f"cp /usr/bin/dd /usr/local/bin/{name}" for name in SENDERS))
-    settings = "boot_args_add = mce=ignore_ce tsc=reliable\npreload_modules = default cpuid no-such-module\n"
+    settings = "boot_args_add = mce=ignore_ce\npreload_modules = default cpuid no-such-module\n"
     steps.configure_lowlatency(guest, settings)
     steps.activate(guest, "epyc-lowlatency")
     assert serve(guest, "threads = hot:fifo50", "+hot", more="[Install]\nWantedBy=multi-user.target")["cpus"] == "4"
@@ -115,7 +115,7 @@ def test_a_storm_is_summed_or_its_losses_are_shown(guest):
 
 
 def test_a_module_waits_beside_a_workload_and_verify_gives_the_line_for_one_that_came_late(guest):
-    steps.configure_lowlatency(guest, "boot_args_add = mce=ignore_ce tsc=reliable\npreload_modules = default msr\n")
+    steps.configure_lowlatency(guest, "boot_args_add = mce=ignore_ce\npreload_modules = default msr\n")
     steps.activate(guest, "epyc-lowlatency")
     assert "wait for the next boot: msr" in guest.run("epyc-tune apply 2>&1; ! test -d /sys/module/msr").stdout
     guest.run("modprobe dummy; udevadm trigger -w -c add -t subsystems -s module; test -d /sys/module/cpuid")
