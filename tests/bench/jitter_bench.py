@@ -53,11 +53,13 @@ ON_PURPOSE = {
     "perf stat": "perf stat true 2>&1",
     "drop caches, compact": "sysctl vm.drop_caches=3 vm.compact_memory=1",
 }
+# The first of these loads modules that change how packets are handled, which no default of ours may do.
+FIRST_BRIDGE, ON_A_BRIDGE = "the first container on a bridge", "podman run --rm local/shell /bin/true"
 # Many of these load a module the first time. So each run starts from the state just after the boot.
 HARDER_ROWS = {
-    "sockets, without root": "runuser -u nobody -- ss -tuwxap0",
+    "sockets, without root": "runuser -u nobody -- ss -ap",
     "network commands": "ip -s link; ip address; ip route; ip neigh; tc qdisc; ethtool -k lo; networkctl",
-    "disk commands": "df -h; lsblk -f; blkid; findmnt; fdisk -l; lvs; du -sh /etc",
+    "disk commands": "df -h; lsblk -f; blkid; findmnt; lvs; du -sh /etc",
     "firewall commands": "nft list ruleset; iptables -S",
     "log commands": "journalctl -b -n 200; dmesg; systemctl status cron",
     "package commands": "dpkg -l; apt-cache policy tuned; dpkg -i /root/hello.deb; dpkg -r hello",
@@ -68,8 +70,11 @@ HARDER_ROWS = {
     "timestamps": "python3 -c 'import socket; socket.socket().setsockopt(socket.SOL_SOCKET, 29, 1)'",
     "sysctl -a": "sysctl -a 2>&1",
     "memory pressure": f"{SERVICE} -p MemoryMax=16M dd if=/dev/vda of=/dev/null bs=1M count=64",
+    FIRST_BRIDGE: ON_A_BRIDGE,
+    "the next container on a bridge": ON_A_BRIDGE,
     **ON_PURPOSE,
 }
+IN_THE_GOAL = [row for row in HARDER_ROWS if row not in (FIRST_BRIDGE, *ON_PURPOSE)]
 EVERYDAY, HARDER = "everyday", "harder"
 GROUPS = {EVERYDAY: (ROWS, CONFIGURATIONS), HARDER: (HARDER_ROWS, (STOCK, OURS))}
 BLAME = f"epyc-tune jitter --watch --blame --cpus {CPU} --duration 3000 --output /run/blame"
@@ -182,7 +187,8 @@ def table(results, rows):
     columns = [(name, what) for what in MEASURES for name in results]
     lines = [["During", *(f"{what.capitalize()}: {name}" for name, what in columns)], ["---", *["---:"] * len(columns)]]
     lines += [[row, *(cell(values(results[name], row, what)) for name, what in columns)] for row in rows]
-    lines.append(["Sum of the medians", *(f"{total(results[name], what, rows):,g}" for name, what in columns)])
+    sums = {"Sum of the medians": rows, **({"Sum for the goal": IN_THE_GOAL} if rows is HARDER_ROWS else {})}
+    lines += [[label, *(f"{total(results[name], what, sums[label]):,g}" for name, what in columns)] for label in sums]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -192,9 +198,8 @@ def shortfalls(release, results, group):
         return [f"the goal needs results for both {STOCK} and {OURS}"]
     stock, ours = results[STOCK], results[OURS]
     if group == HARDER:
-        rows = [row for row in HARDER_ROWS if row not in ON_PURPOSE]
-        goals = [("the harder rows", rows, "interrupts", 10), *(("all", HARDER_ROWS, what, 1) for what in MEASURES)]
-        return _missed(ours, stock, goals)
+        goals = [("all rows", HARDER_ROWS, what, 1) for what in MEASURES]
+        return _missed(ours, stock, [("the rows of the goal", IN_THE_GOAL, "interrupts", 10), *goals])
     missed = [
         f"{row}: {cell(values(ours, row, what))} {what}, against {cell(values(stock, row, what))}"
         for row in ROWS

@@ -23,7 +23,7 @@ SENDERS = ["alpha", "beta", "gamma", "delta", "epsilon"]
 def booted(guest):
     guest.install_ours()
     keeping.install_program(guest)
-    guest.write("/etc/modprobe.d/site.conf", "blacklist tls\n")
+    guest.write("/etc/modprobe.d/site.conf", "blacklist tun\ninstall overlay /bin/false\nblacklist libcrc32c\n")
     guest.run(
         "useradd trader; useradd -G systemd-journal operator; ln -sf /usr/share/zoneinfo/Asia/Tokyo /etc/localtime"
     )
@@ -62,7 +62,7 @@ def test_tracing_and_the_modules_come_before_the_workload(guest):
     times = [int(out(guest, show + unit)) for unit in ("epyc-tracing", "epyc-record", "epyc-tune", "feed")]
     assert times == sorted(times)
     absent = {name for name in modules.names(["default"]) if guest.run(f"test -d /sys/module/{name}", False).returncode}
-    assert absent == {"tls"}
+    assert absent == {"tun", "overlay", "nf_tables"}  # The last one needs libcrc32c.
     assert out(guest, "ls /sys/class/net | wc -l") == "2"
     assert verify(guest, 0)["kernel.modules"]["status"] == "passed"
 
@@ -81,6 +81,12 @@ def test_five_interruptions_are_found_by_their_times(guest):
     guest.run("systemctl start epyc-metrics", timeout=300)
     metrics = out(guest, "cat /var/lib/prometheus/node-exporter/epyc-jitter.prom")
     assert 'recorded_interrupts_total{workload="feed",process="alpha",' in metrics
+
+
+def test_an_ordinary_user_and_a_service_with_a_cpuset_reach_nobody(guest):
+    connect = "import socket; socket.create_connection(('::1', 22))"
+    commands = f'runuser -u trader -- ss -a; python3 -c "{connect}"; systemd-run --wait -p AllowedCPUs=0 true; sleep 5'
+    assert calls(counted(guest, commands)[0]) == {}
 
 
 def test_ten_minutes_of_recording_and_asking_add_no_interrupt(guest):
@@ -117,7 +123,9 @@ def test_a_storm_is_summed_or_its_losses_are_shown(guest):
 def test_a_module_waits_beside_a_workload_and_verify_gives_the_line_for_one_that_came_late(guest):
     steps.configure_lowlatency(guest, "boot_args_add = mce=ignore_ce\npreload_modules = default msr\n")
     steps.activate(guest, "epyc-lowlatency")
-    assert "wait for the next boot: msr" in guest.run("epyc-tune apply 2>&1; ! test -d /sys/module/msr").stdout
+    assert (
+        "not loaded while a workload runs: msr" in guest.run("epyc-tune apply 2>&1; ! test -d /sys/module/msr").stdout
+    )
     guest.run("modprobe dummy; udevadm trigger -w -c add -t subsystems -s module; test -d /sys/module/cpuid")
     check = verify(guest, 0)["kernel.modules"]
     assert (check["status"], "`preload_modules = default msr dummy`" in check["fix"]) == ("advice", True)

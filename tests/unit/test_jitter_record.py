@@ -10,10 +10,11 @@ import time
 import pytest
 
 import test_jitter_blame as traces
-from test_jitter_blame import ALL_EVENTS, SHELL, arrival, call, here, host, pause, start  # noqa: F401
+from test_jitter_blame import ALL_EVENTS, SHELL, arrival, call, here, host, line, pause, start  # noqa: F401
 from test_jitter_command import Page
 from tuned_epyc.bridge import published
 from tuned_epyc.cli import jitter, main
+from tuned_epyc.errors import UserError
 from tuned_epyc.jitter import clock, metrics
 from tuned_epyc.jitter.blame.actors import Actor
 from tuned_epyc.jitter.blame.attribution import Interruption, Origin
@@ -22,6 +23,7 @@ from tuned_epyc.jitter.clock import SECOND
 from tuned_epyc.jitter.recorder import service, store, storms
 from tuned_epyc.jitter.result import Watch
 from tuned_epyc.owners import loans
+from tuned_epyc.process import Result
 from tuned_epyc.workloads import record
 from workload_cases import place
 
@@ -34,7 +36,7 @@ class Machine:
 
     def __init__(self, host, monkeypatch, capsys):
         self.host, self.capsys, self.stack = host, capsys, contextlib.ExitStack()
-        self.enabled, self.waiting, self.followed = ALL_EVENTS, "", []
+        self.enabled, self.waiting, self.followed, self.is_recording = ALL_EVENTS, "", [], True
         traces._clock[0], self.ahead = 100.0, (NINE_THIRTY - 100) * SECOND
         monkeypatch.setattr(clock, "now", lambda: round(traces._clock[0] * SECOND))
         monkeypatch.setattr(clock, "offset", lambda: (clock.now(), self.ahead))
@@ -59,8 +61,9 @@ class Machine:
     def follow(self, cpus):
         self.followed.append(cpus)
 
-    def read(self, _):
-        data, self.waiting = self.waiting, ""
+    def read(self, most):
+        end = self.waiting.find("\n", most) + 1 or len(self.waiting)
+        data, self.waiting = self.waiting[:end], self.waiting[end:]
         return data.encode()
 
     def run(self, seconds, step=0.1):
@@ -178,6 +181,77 @@ def test_lost_records_make_a_gap(machine, text, count):
     machine.ask(6, 9)
 
 
+def test_a_loss_that_the_kernel_tells_late_dates_back_to_the_last_whole_read(machine):
+    machine.run(5)
+    for number in range(12000):
+        machine.waiting += line(60, 0, "workqueue_execute_start", "work struct a1b2c3d4: function vmstat_update")
+        machine.waiting += pause(0.001) + ("CPU:8 [LOST 900 EVENTS]\n" if number == 10000 else "")
+    machine.run(5)
+    ((since, until, _, lost),) = machine.gaps(1, 20)
+    assert (since <= "30:05", until, lost) == (True, "30:17", 900)
+
+
+def test_loss_upon_loss_is_one_gap(machine):
+    machine.run(5.5)
+    for _ in range(30):
+        machine.waiting += "CPU:3 [LOST 1 EVENTS]\n"
+        machine.run(2)
+    machine.run(15)
+    assert [gap[3] for gap in machine.gaps(1, 78)] == [1, 29]
+
+
+def test_a_trace_that_was_turned_off_is_not_quiet(machine):
+    machine.run(5)
+    machine.is_recording = False
+    with pytest.raises(UserError, match="turned"):
+        machine.run(1)
+
+
+def test_a_cpu_keeps_its_last_second_when_it_is_lent(machine, host):
+    machine.run(5)
+    machine.interrupt()
+    machine.run(0.5)
+    host.save(loans.PATH, "8-15")
+    machine.run(5)
+    assert len(events(machine.ask(4, 5.4, "--cpus", "8"))) == 1
+
+
+def test_times_that_come_again_after_a_step_back_are_not_quiet(machine):
+    machine.run(30)
+    machine.ahead -= 20 * SECOND
+    machine.run(3.5)
+    machine.kill()
+    machine.run(10)
+    assert machine.gaps(11, 22) == [("30:12", "30:22", None, 0)]
+
+
+def test_a_clock_that_is_wrong_for_a_while_erases_nothing(machine):
+    machine.run(5)
+    machine.interrupt()
+    for days in (0, 40, -40):
+        machine.ahead += days * 86400 * SECOND
+        machine.run(65, 0.5)
+    assert len(events(machine.ask(1, 9))) == 1
+
+
+def test_a_name_cannot_steer_the_terminal(machine):
+    machine.run(2)
+    machine.waiting += start(812, "\x1b[2J")
+    machine.interrupt(10, 812)
+    machine.run(3)
+    assert machine.command("--since", f"@{NINE_THIRTY + 1}", "--until", f"@{NINE_THIRTY + 3}") == 0
+    assert "[2J" in machine.printed and "\x1b" not in machine.printed
+
+
+def test_rhel_8_takes_the_times_that_date_reads_alike(machine, host, monkeypatch):
+    machine.run(5)
+    run, unknown = host.run, Result(1, "", "Unknown operation timestamp.")
+    monkeypatch.setattr(host, "run", lambda *words: unknown if words[0] == "systemd-analyze" else run(*words))
+    assert machine.command("--since", "2027-01-01 09:30:01.5", "--until", "2027-01-01 08:30:03 UTC") == 0
+    assert "in 1.5 s" in machine.printed
+    assert machine.command("--since", "yesterday") == 2
+
+
 def test_a_step_of_the_clock_makes_a_gap(machine):
     machine.run(5.5)
     machine.interrupt()
@@ -230,6 +304,10 @@ def test_the_metrics_count_by_culprit(machine, host):
         machine.run(2)
     printed = metrics.report(host, Watch("", "", "", None, False, 1, [], [], [], None))
     assert 'recorded_interrupts_total{workload="feed",process="sh",unit="ssh.service",reason="msr"} 2\n' in printed
+    machine.kill()
+    for name in host.names(store.FOLDER):
+        host.save(f"{store.FOLDER}/{name}", "no database" * 50)
+    assert "until_seconds 0" in metrics.report(host, Watch("", "", "", None, False, 1, [], [], [], None))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -247,6 +325,8 @@ def test_whatever_comes_no_interruption_is_dropped_and_the_rows_stay_few(seed, m
     rows.update(found.unsaved(seconds * SECOND))
     assert sum(row.seen.times for row in rows) == seconds * 100
     assert len(rows) <= 500 + seconds * (storms.ALL_RATE + storms.STORM_RATE) + min(names, 41) * cpus
+    if names > 40:
+        assert sum(bool(row.seen.origin.actor.process) for row in rows) >= seconds * storms.ALL_RATE
 
 
 def test_a_whole_day_of_the_worst_storm_fits_in_the_record():
@@ -263,7 +343,7 @@ def test_what_is_forgotten_is_not_quiet(machine, monkeypatch, limit):
         machine.interrupt()
     machine.run(25)
     assert len(events(machine.ask(1, 60, status=1))) == 2
-    assert machine.gaps(1, 60)[0][1] in ("30:20", "30:24")
+    assert machine.gaps(1, 60)[0][1] == {"size": "30:20", "age": "30:25"}[limit]
     machine.ask(26, 60)
 
 
@@ -291,18 +371,18 @@ def test_a_mistake_is_named(machine, words, message):
     assert message in machine.said
 
 
-@pytest.mark.parametrize("damage", ["absent", "text", "newer"])
+@pytest.mark.parametrize("damage", ["absent", "text", "newer", "stretch"])
 def test_a_record_that_cannot_be_read_is_named_and_left_alone(machine, host, damage):
+    machine.run(3)
     machine.kill()
-    if damage == "newer":
-        with contextlib.closing(sqlite3.connect(host.path(store.PATH))) as database:
-            database.execute("PRAGMA user_version = 2")
+    changes = {"newer": "PRAGMA user_version = 2", "stretch": "UPDATE stretches SET about = '{}'"}
+    if damage in changes:
+        with contextlib.closing(sqlite3.connect(host.path(store.PATH), isolation_level=None)) as database:
+            database.execute(changes[damage])
     else:
         for name in host.names(store.FOLDER):
             os.unlink(host.path(f"{store.FOLDER}/{name}"))
     if damage == "text":
         host.save(store.PATH, "no database" * 50)
     machine.ask(-9, -1, status=2)
-    assert {"absent": "enable --now epyc-record", "text": "If it is damaged", "newer": "a newer"}[
-        damage
-    ] in machine.said
+    assert {"absent": "enable --now epyc-record", "newer": "a newer"}.get(damage, "If it is damaged") in machine.said

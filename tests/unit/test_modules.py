@@ -17,15 +17,16 @@ from tuned_host import activate, verdict
 LOWLATENCY = "epyc-lowlatency"
 
 
-def install(host, *names, broken=()):
-    """Returns the list of what gets loaded. As in modprobe, a name that is not installed only gives status 1."""
+def install(host, *names, broken=(), steps=None):
+    """Returns the list of what gets loaded. `steps` has what modprobe would do first for some modules."""
     loaded = []
 
     def modprobe(*words):
-        assert "--use-blacklist" in words and not {"-r", "--remove"} & set(words)
+        assert "--use-blacklist" in words and not {"-r", "--remove", "--quiet"} & set(words)
         found = [word for word in words if word in names]
         if "--dry-run" in words:
-            return Result(1, "".join(f"insmod /lib/{name.replace('_', '-')}.ko.xz \n" for name in found), "")
+            told = ((steps or {}).get(name, "") + f"insmod /lib/{name.replace('_', '-')}.ko.xz \n" for name in found)
+            return Result(int(not found), "".join(told), "")
         for name in (name for name in found if name not in broken):
             loaded.append(name)
             host.put(f"/sys/module/{name}/initstate", "live")
@@ -81,6 +82,23 @@ def test_the_unit_loads_each_once_passes_over_a_missing_one_and_unloads_none(hos
     assert host.apply().failures == [] and host.exists("/sys/module/veth")
 
 
+def test_a_module_stays_out_if_it_needs_one_that_is_blacklisted_or_turned_off(host):
+    steps = {
+        "tcp_diag": "insmod /lib/inet_diag.ko \n",
+        "nf_tables": "install /bin/false \n",
+        "tun": "insmod /lib/veth.ko \n",
+    }
+    loaded = install(host, "veth", *steps, steps=steps)
+    assert (life_cycle.apply(host).notes, loaded) == ([], ["veth", "tun"])
+
+
+def test_a_name_of_the_users_that_cannot_be_loaded_gets_a_note(host):
+    activate(host, LOWLATENCY, "preload_modules = default sctpp")
+    install(host)
+    (note,) = life_cycle.apply(host).notes
+    assert "sctpp is built in, missing or blacklisted" in note
+
+
 def test_a_module_that_the_kernel_refuses_is_named(host):
     install(host, "veth", broken=["veth"])
     outcome = life_cycle.apply(host)
@@ -95,7 +113,7 @@ def test_nothing_loads_beside_a_workload_or_a_task_that_was_pinned_by_hand(host,
     else:
         host.add_task(MAIN, "trader", mask="9")
     loaded = install(host, "veth")
-    assert warned(life_cycle.apply(host).notes, "wait for the next boot: veth") and loaded == []
+    assert warned(life_cycle.apply(host).notes, "not loaded while a workload runs: veth") and loaded == []
     host.end_process(MAIN)
     life_cycle.apply(host)
     assert loaded == ["veth"]
@@ -115,6 +133,16 @@ def test_verify_gives_the_line_for_a_module_that_came_after_the_workload(running
     assert "`preload_modules = default dummy sctp`" in verdict(running)[1]["kernel.modules"].fix
     activate(running, LOWLATENCY, "preload_modules = none")
     assert "`preload_modules = dummy sctp veth`" in verdict(running)[1]["kernel.modules"].fix
+
+
+def test_verify_passes_only_the_times_that_it_saw_and_counts_a_task_that_was_pinned_by_hand(host):
+    load_at(host, veth=51)
+    assert verdict(host)[1]["kernel.modules"].status == "unavailable"
+    host.add_task(MAIN, "trader", mask="9")
+    host.change_task(MAIN, started=50 * os.sysconf("SC_CLK_TCK"))
+    assert verdict(host)[1]["kernel.modules"].status == "advice"
+    host.remove("/run/udev/data/+module:veth")
+    assert verdict(host)[1]["kernel.modules"].status == "unavailable"
 
 
 def test_the_example_has_the_whole_of_amds_recipe():

@@ -101,18 +101,12 @@ def _check_mode(args: argparse.Namespace, before: Optional[Result], saved: Optio
     is_watch = isinstance(saved, Watch) if saved else args.watch or args.since is not None
     if is_watch:
         _refuse(args, _SPINNING, "a watch, which does not spin")
-    if is_watch and args.max_us is not None and not _has_lengths(args, saved):
+    has_lengths = saved.has_lengths if isinstance(saved, Watch) else args.blame or args.since is not None
+    if is_watch and args.max_us is not None and not has_lengths:
         raise UserError("--max-us has no effect on a watch without --blame, which sees no lengths", "Add --blame.")
     if before and isinstance(before, Watch) != is_watch:
         problem = "a watch counts interrupts and a spinning run counts gaps, so the two do not compare"
         raise UserError(problem, "Use --watch for both runs, or for neither.")
-
-
-def _has_lengths(args: argparse.Namespace, saved: Optional[Result]) -> bool:
-    """A watch that release 1.5.0 has saved has culprits, but no lengths."""
-    if not isinstance(saved, Watch):
-        return args.blame or args.since is not None
-    return bool(saved.blame and (not saved.blame.culprits or any(cpu.longest for cpu in saved.cpus)))
 
 
 def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:

@@ -1,9 +1,11 @@
 """A watch as Prometheus metrics."""
 
+import contextlib
 import os
 from collections import Counter
 from typing import Dict, List, Tuple
 
+from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.jitter import clock, counters, preflight
 from tuned_epyc.jitter.recorder import store
@@ -44,7 +46,9 @@ def report(host: Host, watch: Watch) -> str:
 
 
 def _recorded(host: Host) -> List[Tuple[str, str, str, List[Sample]]]:
-    with store.for_reading(host) as saved:
+    totals: List[store.Total] = []
+    until_ns = 0  # A record that cannot be read reaches no time, and must not stop the other metrics.
+    with contextlib.suppress(UserError), store.for_reading(host) as saved:
         totals, until_ns = saved.totals(clock.time_of_day() - 86400 * clock.SECOND), saved.recorded_until()
     shown, labels = totals[:_MOST_CULPRITS], ("workload", "process", "unit", "reason")
     interrupts: List[Sample] = [(dict(zip(labels, each[:4])), each.interrupts) for each in shown]

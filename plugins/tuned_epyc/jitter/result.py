@@ -215,6 +215,11 @@ class Watch(NamedTuple):
     gaps: List[Gap] = []  # noqa: RUF012
 
     @property
+    def has_lengths(self) -> bool:
+        """A watch that release 1.5.0 has saved has culprits, but no lengths."""
+        return bool(self.blame and (not self.blame.culprits or any(cpu.longest for cpu in self.cpus)))
+
+    @property
     def max_ns(self) -> int:
         return max((cpu.max_ns for cpu in self.cpus), default=0)
 
@@ -226,7 +231,7 @@ def to_json(run: Result, limit_ns: Optional[int], passed: bool) -> Dict[str, Any
     data = _plain(run)
     for cpu, entry in zip(run.cpus, data["cpus"]) if isinstance(run, Run) else ():
         entry.update({name: round(getattr(cpu, name), 6) for name in ("per_second", "lost_percent", "loop_ns")})
-    max_ns = run.max_ns if isinstance(run, Run) or run.blame else None
+    max_ns = run.max_ns if isinstance(run, Run) or run.has_lengths else None
     return {"schema_version": SCHEMA_VERSION, "passed": passed, "limit_ns": limit_ns, "max_ns": max_ns, **data}
 
 

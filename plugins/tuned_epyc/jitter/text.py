@@ -21,7 +21,7 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int], colou
         [*_table(summary.event_table(run), colour), *filter(None, [summary.event_caption(run)])],
         [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before))] if before else [],
         _table(summary.comparison(before, run), colour) if before else [],
-        failures or [summary.success(run, limit_ns)],
+        failures or [terminal.printable(summary.success(run, limit_ns))],
     ]
     return "\n\n".join("\n".join(part) for part in parts if any(part))
 

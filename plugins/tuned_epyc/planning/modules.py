@@ -9,8 +9,8 @@ from tuned_epyc.planning import values
 # Everyday commands and the start of a container load these on demand. None of them makes an interface, or changes how
 # packets or disks are handled.
 _DEFAULT = (
-    "inet_diag tcp_diag udp_diag raw_diag unix_diag netlink_diag af_packet_diag veth bridge overlay nfnetlink "
-    "nf_tables xfrm_user tls"
+    "inet_diag tcp_diag udp_diag raw_diag mptcp_diag unix_diag netlink_diag af_packet_diag vsock_diag xsk_diag "
+    "nf_tables overlay veth tun"
 )
 _MOST = 200
 

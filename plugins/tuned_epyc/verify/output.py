@@ -71,6 +71,7 @@ def _in_brief(label: str, status: str, checks: List[Check]) -> List[str]:
 def _in_full(label: str, check: Check, verbose: bool) -> List[str]:
     details = [detail for detail in check.details if detail != check.actual]
     shown = details if verbose else details[:_DETAILS_SHOWN]
+    shown += [f"and {len(details) - len(shown)} more, which -v shows"] if len(shown) < len(details) else []
     fields = [("expected:", check.expected), ("actual:", check.actual), *(("", detail) for detail in shown)]
     fields += [("fix:", check.fix), ("waived:", check.waiver)]
     rows = (wrap(printable(text), f"{_INDENT}{name:<10}", _INDENT + " " * 10) for name, text in fields)

@@ -17,7 +17,7 @@ from tuned_epyc.owners.threads import Thread, container_of, unit_of
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.concerns import drop_ins
 from tuned_epyc.reconciler.knobs import Context
-from tuned_epyc.verify.check import ADVICE, Check, Status, none_of, unavailable
+from tuned_epyc.verify.check import ADVICE, Check, Status, none_of, summary, unavailable
 from tuned_epyc.workloads.model import Placed
 
 _PROPERTIES = ("ActiveState", "SubState", "Result", "MainPID", "NRestarts", "ExecMainStartTimestampMonotonic")
@@ -165,15 +165,15 @@ def _memory(host: Host, programs: List[_Program]) -> Check:
         node, running = each.placed.node, [unit for unit in each.units if unit["ActiveState"] == "active"]
         asked: List[Tuple[str, Optional[CpuSet]]] = [(Name(u["Id"]), cpulist.parse(u["NUMAMask"])) for u in running]
         asked += [(str(thread), _nodes(host, pid, node)) for pid, thread in each.processes.items()]
-        unread += [who for who, nodes in asked if nodes is None]
+        unread += [say("the memory policy of {} cannot be read", who) for who, nodes in asked if nodes is None]
         wrong = [say("{} is set to node {}", who, nodes) for who, nodes in asked if nodes and nodes != {node}]
         wrong += [say("{} prefers no node", Name(u["Id"])) for u in running if u["NUMAPolicy"] in ("default", "local")]
-        faults += [say("{} should use node {}, but {}", each.name, node, text) for text in wrong[:1]]
+        faults += [say("{} should use node {}, but {}", each.name, node, summary(wrong))] if wrong else []
     expected = say("each workload's memory on its node")
     if not any(each.processes for each in programs):
         return unavailable("workloads.memory", expected, say("no workload is running"))
     if unread and not faults:
-        return unavailable("workloads.memory", expected, say("the memory policy of {} cannot be read", unread[0]))
+        return unavailable("workloads.memory", expected, summary(unread))
     fix = say("Remove any other NUMAPolicy=, NUMAMask=, AllowedMemoryNodes=, numactl or --cpuset-mems, and restart it.")
     return none_of("workloads.memory", expected, faults, fix)
 

@@ -35,7 +35,7 @@ def _unread(context: Context, check_id: str, errors: List[Exception]) -> Check:
     """A concern that cannot read the machine fails, unless the only cause is that verify does not run as root."""
     if not context.host.is_root() and all(isinstance(error, PermissionError) for error in errors):
         return unavailable(check_id, say("readable"), say("only root can read it"))
-    return Check(check_id, FAILED, say("readable"), why(errors[0]), _FIX)
+    return Check(check_id, FAILED, say("readable"), summary([why(error) for error in errors]), _FIX)
 
 
 def _judge(statement: Statement) -> Check:

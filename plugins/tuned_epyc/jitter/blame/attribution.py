@@ -104,11 +104,9 @@ class Attributor:
         self.read_until_ns = 0  # The trace has been read up to this time.
 
     def follow(self, facts: Dict[int, Facts]) -> None:
-        """Sets the measured CPUs."""
-        self.settle(math.inf)
-        self._cpus = {cpu: self._cpus.get(cpu) or _CpuState(each) for cpu, each in facts.items()}
+        """Adds measured CPUs, or renews their facts. None is dropped, since its last records may still be held."""
         for cpu, each in facts.items():
-            self._cpus[cpu].facts = each
+            self._cpus.setdefault(cpu, _CpuState(each)).facts = each
 
     def take(self, record: Record) -> None:
         self._requests.take(record)

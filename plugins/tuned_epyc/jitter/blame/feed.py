@@ -32,6 +32,8 @@ class Feed:
     def __init__(self, host: Host, trace: Instance, measured: MeasuredTasks, listener: Listener) -> None:
         self._trace, self._reader, self._actors, self._lengths = trace, Reader(), Actors(host), Lengths()
         self._attributor = Attributor(self._actors, measured, "ipi_send_cpu" in trace.enabled, listener)
+        # The kernel tells of a CPU's loss only with that CPU's next record. So a loss can date back to this time.
+        self.emptied_ns = 0
 
     @property
     def lost(self) -> int:
@@ -42,13 +44,9 @@ class Feed:
         return self._reader.unparsed
 
     @property
-    def read_until_ns(self) -> int:
-        return self._attributor.read_until_ns
-
-    @property
     def told_until_ns(self) -> int:
-        """The listener has heard of every interruption before this time."""
-        return self.read_until_ns - _DELAY_NS - _SETTLE_NS
+        """The listener has heard of every interruption before this time, but for the losses that are counted."""
+        return min(self._attributor.read_until_ns - _DELAY_NS - _SETTLE_NS, self.emptied_ns)
 
     def follow(self, facts: Dict[int, Facts]) -> None:
         self._attributor.follow(facts)
@@ -61,8 +59,9 @@ class Feed:
             self._actors.learn(record)
             self._lengths.learn(record)
         is_behind = len(data) >= _MOST_BYTES
+        self.emptied_ns = self.emptied_ns if is_behind else now
         self._attributor.read_until_ns = int(min(records[-1].at_ns if is_behind and records else now, end_ns))
-        self._tell(self.read_until_ns - _DELAY_NS)
+        self._tell(self._attributor.read_until_ns - _DELAY_NS)
         return is_behind
 
     def drain(self, end_ns: int) -> None:

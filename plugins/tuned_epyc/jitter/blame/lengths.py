@@ -43,8 +43,6 @@ class Lengths:
 
 
 def of(record: Record, read_until_ns: int) -> Optional[int]:
-    """None if the trace does not show it, because records were lost or the trace has ended."""
-    if record.ends:
-        return min(record.ends[-1] - record.at_ns, LONGEST_NS)
-    is_still_waiting = record.event == "sched_switch" and read_until_ns - record.at_ns >= LONGEST_NS
-    return LONGEST_NS if is_still_waiting else None
+    """A preemption that is not over has its length so far. None for an interrupt whose end is not in the trace."""
+    ends = record.ends or ([read_until_ns] if record.event == "sched_switch" else [])
+    return min(max(ends[-1] - record.at_ns, 0), LONGEST_NS) if ends else None

@@ -20,6 +20,7 @@ class Reason(NamedTuple):
 _OFF_HOURS = "Do that before the workload starts."
 _LOCK = "Lock the workload's memory with mlockall()."
 _KEEP_MAPPED = "Every thread of a process shares its memory map: map memory at the start, and keep it."
+_OWN_CPU = "Give each thread a CPU of its own."
 _NO_FAIR_SERVER = "Set fair_server = off."
 _COMPACTION_REMEDY = _LOCK + " Compaction skips it while vm.compact_unevictable_allowed is 0."
 
@@ -46,6 +47,10 @@ _BY_FUNCTION = (
     (_BPF, "bpf", "loaded or freed a BPF program or seccomp filter", _OFF_HOURS),
     (_TRACING, "tracing", "turned tracing on or off", _OFF_HOURS),
     ("netstamp_clear", "timestamps", "turned packet timestamps on or off", "Keep one socket with timestamps open."),
+    (r"__nf_(un)?register_net_hook", "netfilter", "added or removed a firewall chain", _OFF_HOURS),
+    ("cpuset_css_online cpuset_css_offline", "cpusets", "turned cpusets on or off", "Keep one container running."),
+    ("once_deferred", "first-use", "was the first since the boot to use a network protocol"),
+    ("task_sched_runtime", "cpu-time", "read the CPU time of a thread whose turn was over", _OWN_CPU),
     ("drop_caches_sysctl_handler", "drop-caches", "dropped the caches", _OFF_HOURS),
     ("set_max_huge_pages", "huge-pages", "changed the count of huge pages", "Reserve them at boot."),
     (_COMPACTION, "compaction", "compacted memory", _COMPACTION_REMEDY),
@@ -88,7 +93,7 @@ WORK = Reason("work", "queued the kernel work {}")
 WAKE = Reason("wake-up", "woke {}", "A thread that polls needs no waking.")
 RAN = Reason("ran", "ran on the CPU")
 WOKE_UP = Reason("woke-up", "woke up on the CPU", "A thread that polls needs no waking.")
-SHARED = Reason("shared", "shared the CPU with another pinned task", "Give each thread a CPU of its own.")
+SHARED = Reason("shared", "shared the CPU with another pinned task", _OWN_CPU)
 THROTTLED = Reason("throttled", "was throttled", "Remove its CPUQuota=, or set kernel.sched_rt_runtime_us to -1.")
 OWN_TIMER = Reason("timer", "set a timer", "Keep timers and sleeps in threads on housekeeping CPUs.")
 KERNEL_TIMER = Reason("kernel-timer", "set the kernel timer {}")

@@ -19,6 +19,7 @@ from tuned_epyc.jitter.recorder.store import Store, Stretch
 from tuned_epyc.jitter.result import Blame, Gap, Mode, Watch
 
 _LAG_SECONDS = 5  # A recorder that is running has saved everything that is older than this.
+_ABSOLUTE = re.compile(r"@[0-9.]+|[0-9]+[:-][0-9:. -]+( UTC)?")  # date reads these as systemd does.
 _PARTLY = "The sum of a storm reaches beyond these times, and is counted whole."
 
 
@@ -32,9 +33,12 @@ class Question(NamedTuple):
 
 def parse_time(host: Host, text: str) -> int:
     """systemd reads it, so that whatever journalctl takes means the same here."""
-    seconds = re.search(r"UNIX seconds: @?([0-9.]+)", host.run("systemd-analyze", "timestamp", "--", text).out)
+    told = host.run("systemd-analyze", "timestamp", "--", text)
+    if "Unknown operation" in told.err and _ABSOLUTE.fullmatch(text):
+        told = host.run("date", "--date", text, "+UNIX seconds: %s.%N")  # RHEL 8's systemd lacks that command.
+    seconds = re.search(r"UNIX seconds: @?([0-9.]+)", told.out)
     if not seconds:
-        fix = "Write it as for journalctl: 09:31:07, '2027-01-31 09:31:07.5', '09:31 UTC', yesterday or -5min."
+        fix = "Write it as for journalctl: 09:31:07, '2027-01-31 09:31:07.5', '09:31 UTC', or from systemd 243, -5min."
         raise UserError(f"{quoted(text)} is not a time", fix)
     return int(Decimal(seconds[1]) * SECOND)
 

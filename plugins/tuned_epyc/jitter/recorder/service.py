@@ -30,14 +30,16 @@ from tuned_epyc.workloads import record
 TRACE = instance.INSTANCES + "/epyc-record"
 _SAVE_NS, _SEARCH_NS, _PRUNE_NS = SECOND // 3, 10 * SECOND, 60 * SECOND
 _CLOCK_STEP_NS = SECOND // 100  # NTP slews the clock by far less than this from one look to the next.
+_STEADY_NS = 3600 * SECOND  # A clock that has just been set may be wrong, and must not make the whole record old.
+_CALM_NS = 10 * SECOND  # Losses that follow one another within this time are one gap, so that the stretches stay few.
 
 
 class _Stretch:
     """A stretch that is not yet saved in full. Its times are those of the raw clock."""
 
-    def __init__(self, setup: Setup, lost: int) -> None:
+    def __init__(self, setup: Setup, first_ns: int, lost: int) -> None:
         self.setup, self.lost, self.id = setup, lost, 0
-        self.first_ns, self.last_ns = clock.now(), math.inf
+        self.first_ns, self.last_ns = first_ns, math.inf
 
 
 class Recorder:
@@ -49,17 +51,21 @@ class Recorder:
         self._stretches: Deque[_Stretch] = deque()
         self._stamps: List[int] = []
         self._done_ns: Dict[int, int] = {}  # By period: when its chore was last done.
-        self._missed = 0
+        self._missed, self._lost_ns, self._stepped_ns = 0, -_CALM_NS, clock.now()
         self._follow()
 
     def step(self) -> bool:
         """Returns whether more is waiting."""
         self._watch_clock()
-        read_until_ns, is_behind = self._feed.read_until_ns, self._feed.read()
+        emptied_ns, is_behind = self._feed.emptied_ns, self._feed.read()
         missed, self._missed = self._missed, self._feed.lost + self._feed.unparsed
         if missed != self._missed:
-            self._turn(self._stretches[-1].setup, read_until_ns, self._missed - missed)
+            delay_ns = _CALM_NS if clock.now() - self._lost_ns < _CALM_NS else 0
+            self._turn(self._stretches[-1].setup, emptied_ns, self._missed - missed, delay_ns)
+            self._lost_ns = clock.now()
         if self._is_due(_SAVE_NS):
+            if not self._trace.is_recording:
+                raise UserError(f"something has turned {TRACE} off", "A restart of the recorder turns it on again.")
             self._save(self._feed.told_until_ns)
             self._follow()
         if self._is_due(_SEARCH_NS):
@@ -68,7 +74,7 @@ class Recorder:
 
     def finish(self) -> None:
         self._feed.flush()
-        self._save(self._feed.read_until_ns)
+        self._save(self._feed.emptied_ns)
 
     def _is_due(self, period_ns: int) -> bool:
         if period_ns in self._done_ns and clock.now() - self._done_ns[period_ns] < period_ns:
@@ -82,6 +88,7 @@ class Recorder:
         self._offsets.append(now)
         if abs(now[1] - before) > _CLOCK_STEP_NS:
             self._turn(self._stretches[-1].setup, before_ns)
+            self._stepped_ns = before_ns
 
     def _time_of_day(self, raw_ns: int) -> int:
         earlier = (offset for since_ns, offset in reversed(self._offsets) if since_ns <= raw_ns)
@@ -104,14 +111,13 @@ class Recorder:
         if setup != before:
             self._turn(setup, None)
 
-    def _turn(self, setup: Setup, last_ns: Optional[int], lost: int = 0) -> None:
-        """Starts a new stretch now. The one before ends at `last_ns`, or else with no gap."""
-        new = _Stretch(setup, lost)
-        if self._stretches:
-            old = self._stretches[-1]
-            old.last_ns = new.first_ns if last_ns is None else last_ns
-            if old.last_ns <= old.first_ns:
-                new.lost += self._stretches.pop().lost
+    def _turn(self, setup: Setup, last_ns: Optional[int], lost: int = 0, delay_ns: int = 0) -> None:
+        """Starts a new stretch after the delay. The earlier ones end at `last_ns`, or else with no gap."""
+        new = _Stretch(setup, clock.now() + delay_ns, lost)
+        for old in self._stretches:
+            old.last_ns = min(old.last_ns, new.first_ns if last_ns is None else last_ns)
+        while self._stretches and self._stretches[-1].last_ns <= self._stretches[-1].first_ns:
+            new.lost += self._stretches.pop().lost
         self._stretches.append(new)
 
     def _take(self, seen: Interruption) -> None:
@@ -128,7 +134,8 @@ class Recorder:
                 each.id = each.id or self._store.begin(Stretch(first_ns, last_ns, each.lost, each.setup))
                 self._store.extend(each.id, last_ns)
             if self._is_due(_PRUNE_NS):
-                self._store.prune(self._time_of_day(until_ns), self._age_ns)
+                now_ns, is_steady = clock.time_of_day(), until_ns - self._stepped_ns >= min(_STEADY_NS, self._age_ns)
+                self._store.prune(now_ns, self._age_ns if is_steady else now_ns)
         while self._stretches[0].last_ns <= until_ns:
             self._stretches.popleft()
 

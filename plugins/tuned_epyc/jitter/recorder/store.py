@@ -20,13 +20,14 @@ from tuned_epyc.jitter.recorder.storms import LONGEST_SUM_NS, Row
 FOLDER = "/var/lib/epyc-record"
 PATH = FOLDER + "/record.sqlite"
 SCHEMA_VERSION = 1
-MOST_EVENTS, _MOST_STRETCHES = 2000000, 10000
+MOST_EVENTS, _MOST_STRETCHES = 2000000, 20000
 
 _SOURCE = "workload, process, thread, unit, reason_id, reason, remedy, function"
+_LABELS = "workload, process, unit, reason_id"
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE sources (id INTEGER PRIMARY KEY AUTOINCREMENT, {_SOURCE}, interrupts DEFAULT 0, preemptions DEFAULT 0,
-    last_ns, UNIQUE ({_SOURCE}));
+CREATE TABLE sources (id INTEGER PRIMARY KEY AUTOINCREMENT, {_SOURCE}, last_ns DEFAULT 0, UNIQUE ({_SOURCE}));
+CREATE TABLE totals ({_LABELS}, interrupts DEFAULT 0, preemptions DEFAULT 0, last_ns DEFAULT 0, UNIQUE ({_LABELS}));
 CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, source, pid, cpu, at_ns, is_preemption, length_ns, times,
     span_ns);
 CREATE INDEX events_by_time ON events (at_ns);
@@ -68,14 +69,21 @@ class Store:
     def save(self, row: Row) -> None:
         seen, (actor, reason) = row.seen, row.seen.origin
         source = row.workload, actor.process, actor.thread, actor.unit, *reason
-        self._run(f"INSERT OR IGNORE INTO sources ({_SOURCE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", source)
-        found = self._run(f"SELECT id FROM sources WHERE {_SOURCE.replace(',', ' = ? AND')} = ?", source).fetchone()[0]
+        found, last_ns = self._row("sources", _SOURCE, source), seen.at_ns + seen.span_ns
+        self._run("UPDATE sources SET last_ns = max(last_ns, ?) WHERE id = ?", (last_ns, found))
+        total = self._row("totals", _LABELS, (row.workload, actor.process, actor.unit, reason.id))
         count = "preemptions" if seen.is_preemption else "interrupts"
-        total = f"UPDATE sources SET {count} = {count} + ?, last_ns = max(ifnull(last_ns, 0), ?) WHERE id = ?"
-        self._run(total, (seen.times - row.saved, seen.at_ns + seen.span_ns, found))
+        rise = f"UPDATE totals SET {count} = {count} + ?, last_ns = max(last_ns, ?) WHERE rowid = ?"
+        self._run(rise, (seen.times - row.saved, last_ns, total))
         event = (row.id or None, found, actor.pid, *seen[:3], *seen[4:])
         row.id = self._run("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", event).lastrowid or 0
         row.saved = seen.times
+
+    def _row(self, table: str, columns: str, values: Sequence[str]) -> int:
+        """Finds the row with these values, or adds it."""
+        found = self._run(f"SELECT rowid FROM {table} WHERE {columns.replace(',', ' = ? AND')} = ?", values).fetchone()
+        adding = f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(values))})"
+        return int(found[0] if found else self._run(adding, values).lastrowid or 0)
 
     def begin(self, stretch: Stretch) -> int:
         about = json.dumps(stretch.setup._asdict())
@@ -91,19 +99,21 @@ class Store:
         horizon = (max(now_ns - age_ns, min(last_ns + 1, now_ns)),)
         self._run(f"DELETE {surplus}")
         self._run("DELETE FROM events WHERE at_ns < ?1 AND at_ns + span_ns < ?1", horizon)
-        self._run("DELETE FROM sources WHERE last_ns < ?", horizon)
+        for table in ("sources", "totals"):
+            self._run(f"DELETE FROM {table} WHERE last_ns < ?", horizon)
         self._run("UPDATE stretches SET first_ns = ?1, lost = 0 WHERE first_ns < ?1", horizon)
         newest = self._run("SELECT ifnull(max(id), 0) FROM stretches").fetchone()[0]
         emptied = "DELETE FROM stretches WHERE (id < ? AND last_ns <= first_ns) OR id <= ?"
         self._run(emptied, (newest, newest - _MOST_STRETCHES))
 
     def stretches(self, since_ns: int) -> List[Stretch]:
-        """Those that end after that time, in order."""
-        asked = "SELECT first_ns, last_ns, lost, about FROM stretches WHERE last_ns > max(?, first_ns) ORDER BY 1"
-        return [Stretch(first, last, lost, _setup(about)) for first, last, lost, about in self._run(asked, (since_ns,))]
+        """Those that end after that time, in order. Times that come again after a step of the clock are cut off."""
+        asked = "SELECT first_ns, min(last_ns, ?) AS until, lost, about FROM stretches WHERE until > max(?, first_ns)"
+        rows = self._run(asked + " ORDER BY first_ns", (self.recorded_until(), since_ns))
+        return [Stretch(first, last, lost, _setup(about)) for first, last, lost, about in rows]
 
     def recorded_until(self) -> int:
-        return int(self._run("SELECT ifnull(max(last_ns), 0) FROM stretches").fetchone()[0])
+        return int((self._run("SELECT last_ns FROM stretches ORDER BY id DESC LIMIT 1").fetchone() or [0])[0])
 
     def events(self, since_ns: int, until_ns: int) -> Iterator[Tuple[Interruption, str]]:
         """Each comes with its CPU's workload. A sum counts if any part of it lies between the times."""
@@ -118,10 +128,7 @@ class Store:
 
     def totals(self, since_ns: int) -> List[Total]:
         """The whole counts of the culprits that have been seen since that time, the latest first."""
-        asked = (
-            "SELECT workload, process, unit, reason_id, sum(interrupts), sum(preemptions) FROM sources "
-            "GROUP BY 1, 2, 3, 4 HAVING max(last_ns) >= ? ORDER BY max(last_ns) DESC"
-        )
+        asked = f"SELECT {_LABELS}, interrupts, preemptions FROM totals WHERE last_ns >= ? ORDER BY last_ns DESC"
         return [Total(*row) for row in self._run(asked, (since_ns,))]
 
     @contextlib.contextmanager
@@ -132,9 +139,12 @@ class Store:
 
 
 def _setup(text: str) -> Setup:
-    data = json.loads(text)
-    workloads = {int(cpu): name for cpu, name in data["workloads"].items()}
-    return Setup(workloads, data["kernel"], data["profile"], data["warnings"])
+    try:
+        data = json.loads(text)
+        workloads = {int(cpu): name for cpu, name in data["workloads"].items()}
+        return Setup(workloads, data["kernel"], data["profile"], data["warnings"])
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise sqlite3.DatabaseError("a stretch is damaged") from None
 
 
 @contextlib.contextmanager

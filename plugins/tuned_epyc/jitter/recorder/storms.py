@@ -18,13 +18,14 @@ LONGEST_SUM_NS = 3600 * SECOND
 
 class _Allowance:
     def __init__(self, burst: int, rate: float) -> None:
-        self._burst, self._rate, self._left, self._at_ns = burst, rate, float(burst), 0
+        self._burst, self._rate, self.left, self._at_ns = burst, rate, float(burst), 0
 
     def take(self, at_ns: int) -> bool:
-        """A request that is refused counts too, so that a storm stays a storm until it slackens."""
         gained = max(at_ns - self._at_ns, 0) * self._rate / SECOND
-        self._left, self._at_ns = max(min(self._left + gained, self._burst) - 1, -1), max(at_ns, self._at_ns)
-        return self._left >= 0
+        self.left, self._at_ns = min(self.left + gained, self._burst), at_ns
+        is_granted = self.left >= 1
+        self.left -= is_granted
+        return is_granted
 
 
 class Row:
@@ -49,10 +50,12 @@ class Storms:
     def add(self, seen: Interruption, workload: str) -> None:
         allowance = self._allowances.get(seen.origin.culprit) or _Allowance(BURST, _RATE)
         self._allowances.set(seen.origin.culprit, allowance)
-        if allowance.take(seen.at_ns):
-            if self._all.take(seen.at_ns):
-                self._finished.append(Row(seen, workload))
-                return
+        if not allowance.take(seen.at_ns):
+            allowance.left = 0  # A storm stays a storm until it slackens.
+        elif self._all.take(seen.at_ns):
+            self._finished.append(Row(seen, workload))
+            return
+        else:
             seen = seen._replace(origin=MANY)  # This is a storm of ever new culprits.
         key = seen.cpu, workload, seen.is_preemption, seen.origin.culprit
         if key in self._sums and self._is_over(self._sums[key], seen.at_ns):
