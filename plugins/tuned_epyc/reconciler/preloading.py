@@ -59,15 +59,15 @@ def _use_loopback(host: Host) -> None:
     """The kernel draws the secrets of a protocol at its first use, and then patches its code on every CPU."""
     addresses = {socket.AF_INET: "127.0.0.1", **({socket.AF_INET6: "::1"} if host.exists("/proc/net/if_inet6") else {})}
     for family, address in addresses.items():
-        for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
-            with contextlib.suppress(OSError):  # A firewall may drop even these packets.
-                _send_to_self(family, kind, address)
+        for kind, listens in ((socket.SOCK_STREAM, True), (socket.SOCK_STREAM, False), (socket.SOCK_DGRAM, False)):
+            with contextlib.suppress(OSError):  # One connection is meant to be refused, and a firewall may drop any.
+                _send_to_self(family, kind, address, listens)
 
 
-def _send_to_self(family: int, kind: int, address: str) -> None:
+def _send_to_self(family: int, kind: int, address: str, listens: bool) -> None:
     with socket.socket(family, kind) as server, socket.socket(family, kind) as client:
         server.bind((address, 0))
-        if kind == socket.SOCK_STREAM:
+        if listens:
             server.listen()
         client.settimeout(1)
         client.connect(server.getsockname())
