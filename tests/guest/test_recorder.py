@@ -25,7 +25,7 @@ def booted(guest):
     keeping.install_program(guest)
     guest.write("/etc/modprobe.d/site.conf", "blacklist tun\ninstall overlay /bin/false\nblacklist libcrc32c\n")
     guest.run(
-        "useradd trader; useradd -G systemd-journal operator; ln -sf /usr/share/zoneinfo/Asia/Tokyo /etc/localtime"
+        "useradd trader; useradd -G systemd-journal analyst; ln -sf /usr/share/zoneinfo/Asia/Tokyo /etc/localtime"
     )
     guest.run("; ".join(f"cp /usr/bin/dd /usr/local/bin/{name}" for name in SENDERS))
     settings = "boot_args_add = mce=ignore_ce\npreload_modules = default cpuid no-such-module\n"
@@ -76,7 +76,7 @@ def test_five_interruptions_are_found_by_their_times(guest):
         assert moment(since) < moment(event["time"]) < moment(until) and event["time"].endswith("+09:00")
         assert 0 < event["length_ns"] < 10**9
         assert answer["cpus"][0]["interrupts"] == counters.total(risen[CPU])
-    assert senders(ask(guest, since, until, prefix="runuser -u operator --")) == ["epsilon"]
+    assert senders(ask(guest, since, until, prefix="runuser -u analyst --")) == ["epsilon"]
     assert "may not read" in ask(guest, since, until, 2, prefix="runuser -u trader --")
     guest.run("systemctl start epyc-metrics", timeout=300)
     metrics = out(guest, "cat /var/lib/prometheus/node-exporter/epyc-jitter.prom")
@@ -136,4 +136,4 @@ def test_the_record_is_read_after_a_stop_and_a_reboot(guest):
     guest.run("systemctl disable --now epyc-record feed")
     steps.wait_for(guest, f"! ls {INSTANCES} | grep .")
     guest.reboot()
-    assert senders(ask(guest, since, until, prefix="runuser -u operator --")) == ["gamma"]
+    assert senders(ask(guest, since, until, prefix="runuser -u analyst --")) == ["gamma"]
