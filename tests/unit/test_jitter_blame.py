@@ -245,6 +245,19 @@ def test_a_culprit_gets_no_remedy_that_is_in_force(host, interval, remedy):
     assert blamed(host, call(WORKER, "vmstat_shepherd"), arrival()).result().culprits[0].remedy == remedy
 
 
+@pytest.mark.parametrize(
+    ("stack", "reason"),
+    [
+        ("resched_curr update_curr task_sched_runtime task_cputime_adjusted do_task_stat", "cpu-time"),
+        ("static_key_slow_inc_cpuslocked cpuset_css_online cgroup_apply_control_enable", "cpusets"),
+        ("static_key_slow_inc __nf_register_net_hook nf_tables_newchain", "netfilter"),
+        ("static_key_disable once_deferred", "first-use"),
+    ],
+)
+def test_what_an_ordinary_command_can_still_do_has_a_reason(host, stack, reason):
+    assert blamed(host, call(SHELL, stack), arrival()).result().culprits[0].id == reason
+
+
 def test_an_old_kernel_and_lost_records_are_reported(host):
     tracer = blamed(host, "CPU:3 [LOST 1200 EVENTS]\n", "a name\nwith a newline\n", arrival(), enabled={"tick_stop"})
     assert tracer.result().lost_records == 1200

@@ -11,6 +11,8 @@ from test_workloads_host import FEED, MAIN, enact, host, running, start  # noqa:
 from tuned_epyc.planning import modules
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import life_cycle
+from tuned_epyc.verify import output
+from tuned_epyc.verify.check import FAILED, Check
 from tuned_host import activate, verdict
 
 # ruff: noqa: F811
@@ -143,6 +145,12 @@ def test_verify_passes_only_the_times_that_it_saw_and_counts_a_task_that_was_pin
     assert verdict(host)[1]["kernel.modules"].status == "advice"
     host.remove("/run/udev/data/+module:veth")
     assert verdict(host)[1]["kernel.modules"].status == "unavailable"
+
+
+def test_verify_counts_the_details_that_it_leaves_out():
+    check = Check("kernel.modules", FAILED, "none", "many", "Reboot.", tuple(f"fault {n}" for n in range(12)))
+    assert "and 4 more" in output._in_full("failed", check, False)[-2]
+    assert "fault 11" in output._in_full("failed", check, True)[-2]
 
 
 def test_the_example_has_the_whole_of_amds_recipe():
