@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fake_host import FakeHost
-from machines import GUEST, M32_TEXT
+from machines import GUEST, M32_TEXT, ROOT
 from planner import lstopo
 from tuned_epyc.bridge import published
 from tuned_epyc.cli.main import build_parser
@@ -48,6 +48,8 @@ BLAME = found.Blame([CULPRIT], [found.Sibling(8, 9, 10**9, TIME, TIME, ["gzip (p
 SEEN = [found.WatchSlot(0, TIME, 3, 1, 1, "ip")], [found.WatchEvent(TIME, 3, "ip")]
 WATCHED = found.WatchedCpu(8, "feed", 3, 1, 1, TIME, TIME, [CAUSE], *SEEN)
 WATCH = found.Watch(*RUN[:4], False, 10**9, [WATCHED], RUN.unmeasured, RUN.warnings, BLAME)
+EVENT = found.WatchEvent(TIME, 3, "ip", 9000, TIME, "feed", "ip", 812, "ssh.service", "other")
+ANSWER = WATCH._replace(cpus=[WATCHED._replace(events=[EVENT], longest=EVENT)], gaps=[found.Gap(TIME, TIME, [8], 2)])
 SUMMARY = {"schema_version": 1, "profile": "epyc-hpc", "irqs": 40, "cgroup_v1": False, "complaints": ["Odd."]}
 
 
@@ -213,19 +215,26 @@ def test_the_message_names_the_plan_the_cause_and_the_fix(plan, path, value, cau
     assert "`systemctl restart tuned`" in caught.value.fix
 
 
-@pytest.mark.parametrize("result", [RUN, WATCH], ids=["spin", "watch"])
+@pytest.mark.parametrize("result", [RUN, ANSWER], ids=["spin", "watch"])
 def test_a_damaged_jitter_run_is_refused_or_serves_every_report(tmp_path, result):
     good, path = found.to_json(result, 1000, True), tmp_path / "run.json"
     derived = ("passed", "limit_ns", "max_ns", "per_second", "lost_percent", "loop_ns")
     forms = ("text", "json", "html")
     reports = {form: command("jitter", "--compare", path, path, "--format", form) for form in forms}
-    damages = broken(good, ("profile", "total_ns", "blame", "workload", "first", "last"), derived)
-    if result is RUN:  # A run saved by 1.3.0 lacks these fields.
-        damages = (each for each in damages if not re.search(r"'(time|cause|blame|mode)',?\) missing", each[0]))
+    damages = broken(good, ("profile", "total_ns", "blame", "workload", "first", "last", "longest"), derived)
+    # An earlier release lacks these fields, and two more of them may be null.
+    later = "'(more_pids|unparsed_lines|gaps|events_left_out|longest)'"
+    later += "|'(time|cause|blame|mode)'" if result is RUN else "|'(events', 0|longest'), '(?!time|count|cause)\\w+'"
+    null = "" if result is RUN else r"|('length_ns'|'gaps', 0, 'cpus')\) = None"
+    damages = (each for each in damages if not re.search(rf"({later}),?\) missing{null}", each[0]))
     assert unexpected(damages, path.write_bytes, reports, path, "refused") == []
     assert unexpected(odd(good), path.write_bytes, reports, path, "refused", "accepted") == []
     path.write_text(json.dumps(with_new_fields(good)))
     assert found.load(str(path)) == result
+
+
+def test_a_watch_that_1_5_0_saved_opens_whole():
+    assert found.load(os.path.join(ROOT, "tests/unit/data/watch-1.5.0.json")) == WATCH
 
 
 def test_a_damaged_report_is_refused_or_gives_a_plan(tmp_path):
