@@ -14,6 +14,8 @@ SITE = "/usr/lib/python3/dist-packages"
 SAMPLER = f"/usr/libexec/{NAME}/epyc-sampler"
 RELOADS = ["systemctl daemon-reload", "udevadm control --reload"]
 CLAIMS = "/run/tuned-epyc-claims"
+# try-restart starts nothing, and only gives a running recorder the new code.
+AT_INSTALL = [*RELOADS, f"systemctl start {CLAIMS}", "systemctl --no-block try-restart epyc-record.service"]
 
 
 @pytest.fixture(params=["apt", "dnf"])
@@ -70,16 +72,17 @@ def test_whole_life_in_a_chroot_without_dbus(root, manager):
 def test_scripts_only_reload_and_mount_and_a_failed_reset_does_not_stop_removal(root, manager):
     root.record_system_calls()
     manager.install()
-    assert root.system_calls() == [*RELOADS, f"systemctl start {CLAIMS}"]
+    assert root.system_calls() == AT_INSTALL
     activate(root)
     manager.serve(2)
     manager.upgrade()
-    assert root.system_calls() == [*RELOADS, f"systemctl start {CLAIMS}"]
+    assert root.system_calls() == AT_INSTALL
 
     root.write("/usr/bin/epyc-tune", "#!/bin/sh\nexit 2\n")
     manager.remove()
     assert not root.exists("/usr/bin/epyc-tune")
-    *triggers, unmount, daemon_reload, rules_reload = root.system_calls()
+    *triggers, recorder, unmount, daemon_reload, rules_reload = root.system_calls()
+    assert recorder == "systemctl --quiet --now disable epyc-record.service"
     assert [unmount, daemon_reload, rules_reload] == [f"systemctl --quiet stop {CLAIMS}", *RELOADS]
     assert all(re.fullmatch(r"systemctl --quiet --now disable epyc-\S+\.(timer|path)", call) for call in triggers)
     shipped = {unit.name for unit in host.REPOSITORY.glob("systemd/*") if unit.suffix in (".timer", ".path")}
