@@ -15,7 +15,7 @@ Release: 1
 Summary: The names of the dependencies
 License: GPL-2.0-or-later
 Provides: tuned hwloc coreutils util-linux /bin/sh /bin/bash /usr/bin/python3 /usr/libexec/platform-python
-Provides: python(abi) = {python} rtld(GNU_HASH) {libc}
+Provides: python3 python(abi) = {python} rtld(GNU_HASH) {libc}
 %description
 %files
 """

@@ -91,7 +91,7 @@ def test_each_branch_of_the_spec(built, target, folder, python, interpreter):
     assert (WICKED_HOOK in files) == suse
     assert {f"{name} cn" for name in SETTINGS} <= query("--qf", "[%{FILENAMES} %{FILEFLAGS:fflags}\n]")
     needs = query("--requires")
-    assert {"tuned", "hwloc", "util-linux", f"python(abi) = {python}"} <= needs
+    assert {"tuned", "hwloc", "util-linux", f"python(abi) = {python}", *["python3"] * suse} <= needs
     assert {name for name in needs if name.startswith("/") and "python" in name} == {interpreter}
     assert query("--recommends") == {f"{NAME}-jitter", "python3-perf", *["python3-schedutils"] * suse}
 
