@@ -68,7 +68,7 @@ install-main: manual
 		[ $(PROFILE_LINKS) = no ] || ln -sfT profiles/$$name "$(DESTDIR)/usr/lib/tuned/$$name" || exit; \
 	done
 	$(call put,644,profiles/*.conf,/etc/tuned)
-	$(call put,644,systemd/*.service systemd/*.slice systemd/*.timer systemd/*.path,$(UNIT_DIR))
+	$(call put,644,systemd/*.service systemd/*.timer systemd/*.path,$(UNIT_DIR))
 	install -d "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants"
 	ln -sf ../epyc-tune.service "$(DESTDIR)$(UNIT_DIR)/tuned.service.wants/"
 	for unit in irqbalance tuned tuned-ppd; do \

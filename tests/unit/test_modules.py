@@ -153,6 +153,12 @@ def test_verify_counts_the_details_that_it_leaves_out():
     assert "fault 11" in output._in_full("failed", check, True)[-2]
 
 
+def test_no_unit_file_turns_cpusets_on_by_being_loaded():
+    """Before Linux 6.2 that would reset the mask of every task, whatever the unit's conditions say."""
+    lines = [line for unit in Path(ROOT, "systemd").iterdir() for line in unit.read_text(encoding="utf-8").splitlines()]
+    assert [line for line in lines if line.startswith(("AllowedCPUs", "AllowedMemoryNodes", "Delegate"))] == []
+
+
 def test_the_example_has_the_whole_of_amds_recipe():
     example = Path(ROOT, "contrib/examples/amd-low-latency-variables.conf")
     plan = planned("--config", str(example), topology="pack:2 [numa(memory=64GB)] l3:4 core:4 pu:2")
