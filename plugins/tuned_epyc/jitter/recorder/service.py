@@ -98,9 +98,10 @@ class Recorder:
         """Goes by the kernel and the recorded placement, which both stay while TuneD restarts."""
         host = self._host
         stamps = [host.changed_at(path) for path in (record.PATH, loans.PATH, published.PLAN, journal.PATH)]
-        if [*stamps, *sorted(host.cpus("online"))] == self._stamps:
+        stamps += sorted(host.cpus("online"))
+        if stamps == self._stamps:
             return
-        self._stamps, before = [*stamps, *sorted(host.cpus("online"))], self._stretches and self._stretches[-1].setup
+        self._stamps, before = stamps, self._stretches[-1].setup if self._stretches else None
         cpus, plan = recorded_cpus(host), published.read_plan(host)
         owners = {cpu: placed.name for placed in record.read(host) for cpu in placed.cpus}
         profile = plan.profile if plan else before.profile if before else None
