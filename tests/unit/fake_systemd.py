@@ -17,6 +17,7 @@ class FakeSystemd:
         self.units = {}
         self.irqbalance_files = ["/etc/default/irqbalance"]
         self.later_drop_in = []
+        self.reloaded = []
         self.seen_masked = set()  # As of the last reload.
         self.stopped_cleanly = set()  # With ExecStop=, which a masked unit no longer has.
 
@@ -60,6 +61,9 @@ class FakeSystemd:
 
     def _environment_files(self):
         return [*self.irqbalance_files, SHIPPED_DROP_IN.read_text().partition("=-")[2].strip(), *self.later_drop_in]
+
+    def _reload(self, name):
+        self.reloaded.append(name)
 
     def _mask(self, name):
         if not self._is_masked(name):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpu_cases import check_gpu_layout
+from guest_life import Hypervisor, check_random_life
 from machines import plan_for
 from planner import PROFILES, refusal, refused
 from test_allocation import check_equal_spans
@@ -99,6 +100,16 @@ def test_a_guest_of_every_size(capture):
     if hwloc_reads(capture):
         host = hwloc.load(capture)
         assert len(host.cores) == 1 or check_every_size(host)
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [c for c in CAPTURES if re.search(r"/(naples|rome|milan|genoa|turin|trento)-", c) and hwloc_reads(c)],
+    ids=os.path.basename,
+)
+def test_a_random_life_of_guests(capture, tmp_path, monkeypatch, capsys):
+    with Hypervisor(tmp_path, monkeypatch, capsys, hwloc.load(capture)) as host:
+        assert check_random_life(host, os.path.basename(capture), rounds=3)["created"]
 
 
 @pytest.mark.parametrize("capture", list(filter(hwloc_reads, CAPTURES)), ids=os.path.basename)

@@ -389,6 +389,8 @@ def test_a_users_container_gains_nothing_by_its_name(host, keep, cgroup):
         (f"/system.slice/slurmstepd.scope/job_1/libpod-{ID}.scope", ""),
         ("/machine.slice/machine-qemu\\x2d1\\x2dweb.scope", ""),
         ("/system.slice/other.service", ""),
+        ("/lxc/101/ns", ""),
+        ("/lxc.payload.web", "0-31"),
     ],
 )
 def test_what_names_its_cpus_or_is_no_container_stays(host, keep, cgroup, cpus):
@@ -396,6 +398,21 @@ def test_what_names_its_cpus_or_is_no_container_stays(host, keep, cgroup, cpus):
     host.put(f"/sys/fs/cgroup{cgroup}/cpuset.cpus", cpus)
     keep(2)
     assert keep.log == []
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        "/lxc.payload.web/init.scope",
+        "/machine.slice/machine-lxc\\x2d7\\x2dweb.scope/libvirt",
+        "/machine.slice/systemd-nspawn@web.service/payload",
+        "/machine.slice/machine-web.scope/payload/init.scope",
+    ],
+)
+def test_a_system_container_is_confined_like_any_other(host, keep, cgroup):
+    host.add_task(800, "init", cgroup=cgroup)
+    keep(2)
+    assert host.mask_of(800) == "0-7"
 
 
 @pytest.mark.parametrize("release", ["6.1.0", "6.2.0"])

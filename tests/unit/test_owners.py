@@ -10,7 +10,7 @@ from fake_host import FakeHost
 from machines import GUEST, M32, epyc_tune, machine, plan_for
 from tuned_epyc import cpulist
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import main, options, ownership, pin, run, status, sweep, vm
+from tuned_epyc.cli import guest_inventory, main, options, ownership, pin, run, status, sweep
 from tuned_epyc.errors import UserError
 from tuned_epyc.host import scope
 from tuned_epyc.host.system import CPU_FOLDER
@@ -47,7 +47,7 @@ class Shell(FakeHost):
         os.makedirs(self.path(claims.FOLDER))
         os.chmod(self.path(claims.FOLDER), 0o1777)
         self.apply(self.plan)
-        for module in (options, ownership, pin, run, status, sweep, vm):
+        for module in (options, ownership, pin, run, status, sweep, guest_inventory):
             monkeypatch.setattr(module, "Host", lambda: self)
         monkeypatch.setattr(options.hwloc, "load", lambda _=None: topology)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: self.mask)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,21 @@ def test_guests_of_both_hypervisors_are_found_whether_they_run_or_not(host):
     assert seen(host) == ([("db", {2, 3}, False), ("100", {4, 5}, False)], [])
     host.save("/run/libvirt/qemu/db.xml", "<domstatus/>")
     assert seen(host) == ([("db", {2, 3}, True), ("100", {4, 5}, False)], [])
+
+
+def test_a_running_guest_counts_as_it_runs_and_as_it_will_start(host):
+    running = DB.partition("\n")[2].replace("2-3", "6-7")
+    host.save("/run/libvirt/qemu/db.xml", f"<domstatus>{running}</domstatus>")
+    assert seen(host) == ([("db", {6, 7}, True), ("db", {2, 3}, False)], [])
+    host.remove("/etc/libvirt/qemu/db.xml")
+    assert seen(host) == ([("db", {6, 7}, True)], [])
+
+
+def test_an_arrival_that_libvirt_gave_up_holds_its_cores_only_for_a_while(host):
+    host.save(stored.ARRIVALS + "/new.xml", DB.replace("db", "new").replace("2-3", "6-7"))
+    assert seen(host)[0][1:] == [("new", {6, 7}, False)]
+    host.backdate(stored.ARRIVALS + "/new.xml", int((time.time() - 301) * 1e9))
+    assert seen(host)[0][1:] == []
 
 
 @pytest.mark.parametrize("path", ["/etc/libvirt/qemu/bad.xml", "/etc/pve/qemu-server/101.conf"])

@@ -17,7 +17,9 @@ def runs_unit(root, event):
     def matches(key, value):
         if key == "PROGRAM":
             return subprocess.call(value.replace(" /run/", f" {root}/").split()) == 0
-        return key == "TEST" or any(fnmatch.fnmatchcase(event.get(key, ""), each) for each in value.split("|"))
+        if key == "TEST":
+            return value.startswith("/run/") or (root / value[1:]).exists()
+        return any(fnmatch.fnmatchcase(event.get(key, ""), each) for each in value.split("|"))
 
     label = None
     for line in Path(ROOT, "systemd/90-tuned-epyc.rules").read_text().replace("\\\n", "").splitlines():
@@ -54,3 +56,9 @@ def test_a_new_guest_runs_the_unit_only_if_a_real_time_vcpu_would_be_throttled(t
     (tmp_path / "libvirt/qemu").mkdir(parents=True)
     (tmp_path / "libvirt/qemu/ran.xml").write_text(f"<vcpusched vcpus='0' scheduler='{scheduler}' priority='1'/>")
     assert runs_unit(tmp_path, {**NEW_GUEST, RUNTIME: "950000", **differences}) == runs
+
+
+def test_on_a_proxmox_node_every_new_guest_runs_the_unit(tmp_path):
+    (tmp_path / "usr/sbin/qm").mkdir(parents=True)
+    assert runs_unit(tmp_path, {**NEW_GUEST, RUNTIME: "-1"})
+    assert not runs_unit(tmp_path, {**NEW_GUEST, "ENV{EVENT}": "destroy"})

@@ -129,7 +129,10 @@ def test_free_huge_pages_of_a_live_host(tmp_path):
     running = known._replace(running=True)
 
     def room(defined, retuned=None):
-        return [size // GIB for size in pool_for(plan, defined, Host(str(tmp_path)), retuned).free_bytes[GIB]]
+        return [
+            size // GIB
+            for size in pool_for(plan, defined, Host(str(tmp_path)), [retuned] if retuned else []).free_bytes[GIB]
+        ]
 
     assert (room([]), room([known]), room([running]), room([running], known)) == ([10, 40], [6, 40], [10, 40], [14, 40])
 

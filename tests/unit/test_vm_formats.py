@@ -10,8 +10,7 @@ import pytest
 from machines import M32, M32_TEXT, plan_for
 from test_vm_libvirt import CAPABILITIES, vm
 from tuned_epyc.bridge import published
-from tuned_epyc.cli import main
-from tuned_epyc.cli import vm as command
+from tuned_epyc.cli import guest_inventory, main
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 
@@ -97,7 +96,7 @@ def test_qemu(tmp_path):
     subprocess.run(["shellcheck", "-e", "SC2016", "-"], input=script.encode(), check=True)
     assert set(qemu_options(script)) >= {
         ("-name", f"guest={NAME.replace(',', ',,')},debug-threads=on"),
-        ("-cpu", "host,topoext=on,host-phys-bits=on,host-cache-info=on"),
+        ("-cpu", "host,topoext=on,host-phys-bits=on,host-cache-info=on,kvm-hint-dedicated=on,kvm-poll-control=on"),
         ("-smp", "240,sockets=2,dies=15,cores=4,threads=2"),
         ("-numa", "node,nodeid=1,cpus=120-239,memdev=cell1"),
         ("-numa", "dist,src=0,dst=1,val=32"),
@@ -123,7 +122,7 @@ def test_one_affinity_list_without_load_balancing():
 def test_proxmox_while_lowlatency_is_active(tmp_path, monkeypatch, capsys):
     host = Host(str(tmp_path))
     published.publish(host, plan_for(M32, "lowlatency"))
-    monkeypatch.setattr(command, "Host", lambda: host)
+    monkeypatch.setattr(guest_inventory, "Host", lambda: host)
     monkeypatch.setattr(hwloc, "load", lambda source: M32)
     assert main.main(["vm", *map(str, SMALL), "--format", "proxmox", "--config", "/dev/null"]) == 0
     assert re.search("pile up on one CPU.*epyc-kvm-host.*load_balance = true", capsys.readouterr().err)

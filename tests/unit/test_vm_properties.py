@@ -61,7 +61,17 @@ def test_the_rules_hold(seed):
     pages = plan.hugepages
     limits = {n: count * pages.page_bytes for n, count in pages.pages} if pages else dict.fromkeys(used, 31 * GIB)
     assert all(used[node] <= limits[node] for node in used)
-    assert audit.faults(plan, [libvirt_xml.parse(libvirt.new(g, True, None), "new") for g in guests]) == []
+    assert unexpected_faults(plan, [libvirt_xml.parse(libvirt.new(g, True, None), "new") for g in guests]) == []
+
+
+def unexpected_faults(plan, domains):
+    """A guest with unequal shares of its CCXs cannot see its true L3 caches. The audit must say so of just those."""
+    host, found = plan.topology, audit.faults(plan, domains)
+    told = [fault for fault in found if "size that divides evenly" in fault.message]
+    asking = (each for each in domains if each.wishes.dies and not each.wishes.is_shared)
+    uneven = {each.name for each in asking if len(set(map(len, host.ccxs_in(each.cpus)))) > 1}
+    assert {fault.guest for fault in told} == uneven
+    return [fault for fault in found if fault not in told]
 
 
 def check_topology(host, g):
@@ -148,7 +158,7 @@ def check_every_size(host):
             assert g.shape.sockets <= len(within(host.sockets, own)), vcpus
             assert g.shape.sockets * g.shape.dies <= len(host.ccxs_in(own)), vcpus
             written = libvirt_xml.parse(libvirt.new(g, True, None), "new")
-            assert audit.faults(plan, [written]) == [], vcpus
+            assert unexpected_faults(plan, [written]) == [], vcpus
             assert packing.repack(pool, requests[0], written.cpus).cpus == g.cpus, vcpus
     return placed
 
@@ -184,9 +194,9 @@ def test_guests_that_come_one_by_one_pass_the_audit_and_stay_where_they_are(seed
         xml = libvirt.new(g, True, None)
         defined.append(libvirt_xml.parse(xml, "new"))
         assert wishes.marks(defined[-1].wishes) == wishes.marks(wanted.wishes)
-        again = pool_for(plan, defined, None, defined[-1])
+        again = pool_for(plan, defined, None, defined[-1:])
         assert guest.from_claims(again, [packing.repack(again, wanted, defined[-1].cpus)]) == [g]
         assert libvirt.retune(xml, g, True, None) == xml
-    kinds = {fault.kind for fault in audit.faults(plan, defined)}
+    kinds = {fault.kind for fault in unexpected_faults(plan, defined)}
     # With no housekeeping, emulator threads run on a core that is spare when their guest is placed.
     assert kinds <= ({"emulator"} if settings["housekeeping"] == "none" else set())

@@ -198,7 +198,7 @@ def test_the_guests_of_a_node(tmp_path):
     host.save("/proc/77/cmdline", "/usr/bin/kvm\0-pidfile\0/var/run/qemu-server/100.pid\0")
     domains, warnings = stored.proxmox_guests(host, M32)
     guests = [(guest.name, cpulist.to_text(guest.cpus), guest.running) for guest in domains]
-    assert guests == [("100", "8-9", True), ("100", "10-11", True), ("101", "10-11", False)]
+    assert guests == [("100", "8-9", True), ("100", "10-11", False), ("101", "10-11", False)]
     assert len(warnings) == 1
     assert "103.conf, line 1" in warnings[0]
 
@@ -216,10 +216,11 @@ def test_a_retune_only_adds_to_this_guest(ending):
 @pytest.mark.parametrize(
     ("lines", "arguments", "expected", "said"),
     [
-        ("cpu: x86-64-v3,flags=+aes", (), {"cpu": "host,flags=+aes"}, "only to identical hosts"),
+        ("cpu: x86-64-v3,flags=+aes", (), {"cpu": "x86-64-v3,flags=+aes"}, "the CPU stays 'x86-64-v3'"),
+        ("cpu: x86-64-v3,flags=+aes", ("--cpu", "host"), {"cpu": "host,flags=+aes"}, "only to identical hosts"),
         ("cpu: hidden=1,cputype=EPYC-v4", (), {"cpu": "hidden=1,cputype=EPYC-v4"}, None),
         ("smp: 2", (), {"smp": None, "sockets": "1", "cores": "8"}, "`sockets` from 2 to 1"),
-        ("vcpus: 2", (), {"vcpus": "2", "cores": "4"}, "`vcpus: 2` stays"),
+        ("vcpus: 2", (), {"vcpus": "2", "cores": "4"}, "starts with 2 of its 4 vCPUs"),
         ("vcpus: 4", ("--vcpus", 8), {"vcpus": None, "cores": "8"}, "removes `vcpus: 4`"),
         ("cpulimit: 4", (), {"cpulimit": "4"}, None),
         ("cpulimit: 4", ("--vcpus", 8), {"cpulimit": "4"}, "throttles"),

@@ -78,9 +78,10 @@ def test_qemu_arguments_that_override_ours_are_told_and_fail_the_audit(tmp_path,
 QUEUES = "<controller type='scsi' model='virtio-scsi'><driver queues='4'/></controller>"
 TOLD = {
     "each vCPU had a core, and now two share one": (xml(tune=PINS), ()),
-    "from 'host-model' to host-passthrough": (xml(mode="host-model"), ()),
-    "from 'Opteron_G5' to host-passthrough": (xml(mode="custom", cpu="<model>Opteron_G5</model>"), ()),
-    "has that model's size": (xml(mode="custom", cpu="<model>EPYC</model>"), ("--vcpus", 8)),
+    "from 'host-model' to host-passthrough": (xml(mode="host-model"), ("--cpu", "host")),
+    "the CPU stays 'host-model'": (xml(mode="host-model"), ()),
+    "from 'Opteron_G5' to host-passthrough": (xml(mode="custom", cpu="<model>Opteron_G5</model>"), ("--cpu", "host")),
+    "sees that model's size of L3": (xml(mode="custom", cpu="<model>EPYC</model>"), ("--vcpus", 8)),
     "<currentMemory> becomes 2 GiB": (xml("<currentMemory unit='GiB'>1</currentMemory>"), ()),
     "from interleave to strict": (xml("<numatune><memory mode='interleave' nodeset='0'/></numatune>"), ()),
     "<page> loses its nodeset": (

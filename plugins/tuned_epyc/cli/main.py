@@ -27,6 +27,7 @@ COMMANDS = {
     "jitter": "measure or watch interruptions on isolated CPUs, and name who caused them",
     "record": "keep each interruption of the isolated CPUs; epyc-record.service runs this",
     "vm": "place virtual machines on CCXs",
+    "hook": "place an adopted guest that starts or arrives; the hypervisors' hooks run this",
     "pin": "print CPU bindings for MPI, OpenMP and Slurm",
     "run": "start a job in the least busy CCX, or a program as a workload",
     "sweep": "find the best count of cores per L3 for a program",

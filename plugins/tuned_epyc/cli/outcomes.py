@@ -19,7 +19,11 @@ def show(outcome: Outcome) -> int:
             print(printable(change))
         sys.stdout.flush()
     finally:  # The user must see the failures even if standard output is closed or full.
-        for label, lines in (("note", outcome.notes), ("error", outcome.failures)):
-            for line in lines:
-                print(f"{label}: {printable(line)}", file=sys.stderr)
+        show_problems(outcome)
     return EXIT_FAILED if outcome.failures else EXIT_OK
+
+
+def show_problems(outcome: Outcome) -> None:
+    for label, lines in (("note", outcome.notes), ("error", outcome.failures)):
+        for line in lines:
+            print(f"{label}: {printable(line)}", file=sys.stderr)

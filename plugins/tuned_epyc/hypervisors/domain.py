@@ -60,6 +60,9 @@ class Domain(NamedTuple):
     wishes: Wishes  # The marks in the file, and its mode of SEV.
     page_bytes: Optional[int] = None
     running: bool = False
+    unplugged: int = 0  # How many of the vCPUs the guest starts without.
+    is_adopted: bool = False  # `vm --apply` has marked the guest, so our hooks may place it again.
+    is_container: bool = False  # It only holds its CPUs. We never place it.
     # Only libvirt's XML can express the rest.
     emulator: CpuSet = NO_CPUS  # The host CPUs of those emulator and I/O threads that are pinned.
     emulator_pinned: bool = True  # The emulator and every I/O thread are pinned.
@@ -77,10 +80,20 @@ class Domain(NamedTuple):
     def cpus(self) -> CpuSet:
         return union(self.allowed)
 
+    @property
+    def view(self) -> object:
+        """What the guest sees of its placement."""
+        cells = [bank._replace(nodes=frozenset()) for bank in self.banks]
+        return self.shape, len(self.allowed), cells, self.cache_passthrough
+
+    def cpus_of(self, bank: Bank) -> CpuSet:
+        return union(self.allowed[vcpu] for vcpu in bank.vcpus)
+
     def is_pinned(self, topology: Topology) -> bool:
         """A vCPU that may use every CPU counts as unpinned, because that is how `virsh vcpupin` undoes a pin.
         A shared guest may have been given every CPU on purpose."""
-        return all(cpus and (self.wishes.is_shared or not cpus >= topology.online) for cpus in self.allowed)
+        online = topology.online
+        return all(cpus and (self.wishes.is_shared or not cpus >= online) for cpus in self.allowed)
 
 
 def number(text: str, what: str) -> int:

@@ -1,4 +1,4 @@
-"""Asks libvirt about its domains and capabilities, without changing anything."""
+"""Connects to libvirt, and asks it about its domains and capabilities."""
 
 import contextlib
 from typing import Any, Iterator, List
@@ -8,10 +8,11 @@ from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
 
 DEFAULT_URI = "qemu:///system"
+SECURE, INACTIVE = 1, 2  # The flags of XMLDesc that include passwords, and that give the saved definition.
 
 
 @contextlib.contextmanager
-def _connection(uri: str, read_only: bool) -> Iterator[Any]:
+def connected(uri: str, read_only: bool) -> Iterator[Any]:
     try:
         import libvirt  # Imported late, because only a libvirt host has the binding.
     except ImportError:
@@ -19,28 +20,42 @@ def _connection(uri: str, read_only: bool) -> Iterator[Any]:
         raise UserError("libvirt's Python binding is not installed", fix) from None
     # Without a handler, libvirt prints each error to stderr as well as raising it.
     libvirt.registerErrorHandler(lambda *_: None, None)
+    opening, fix = (
+        libvirt.openReadOnly if read_only else libvirt.open,
+        "Check --connect, libvirtd and your permissions.",
+    )
+    with errors_at(f"libvirt at {uri}", fix), contextlib.closing(opening(uri)) as connection:
+        yield connection
+
+
+@contextlib.contextmanager
+def errors_at(place: str, fix: str) -> Iterator[None]:
+    """Turns an error of libvirt's into ours. Use it inside `connected`."""
+    import libvirt
+
     try:
-        with contextlib.closing(libvirt.openReadOnly(uri) if read_only else libvirt.open(uri)) as connection:
-            yield connection
+        yield
     except libvirt.libvirtError as error:
-        raise UserError(f"libvirt at {uri}: {error}", "Check --connect, libvirtd and your permissions.") from None
+        raise UserError(f"{place}: {error}", fix) from None
 
 
 def domains(uri: str) -> List[Domain]:
     """A running domain is listed with its live configuration, and again with its saved one if the two differ."""
-    found = []
-    with _connection(uri, read_only=True) as connection:
-        import libvirt
+    with connected(uri, read_only=True) as connection:
+        return [version for handle in handles(connection) for version in versions(handle)]
 
-        for handle in sorted(connection.listAllDomains(), key=lambda handle: str(handle.name())):
-            source = f"libvirt's domain {handle.name()!r}"
-            now = libvirt_xml.parse(handle.XMLDesc(0), source)
-            later = libvirt_xml.parse(handle.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE), source)
-            found += [now._replace(running=bool(handle.isActive()))] + ([later] if later != now else [])
-    return found
+
+def handles(connection: Any) -> List[Any]:
+    return sorted(connection.listAllDomains(), key=lambda handle: str(handle.name()))
+
+
+def versions(handle: Any) -> List[Domain]:
+    source = f"libvirt's domain {handle.name()!r}"
+    now, later = (libvirt_xml.parse(handle.XMLDesc(flags), source) for flags in (0, INACTIVE))
+    return [now._replace(running=bool(handle.isActive()))] + ([later] if later != now else [])
 
 
 def capabilities(uri: str) -> str:
     """Opens a read-write connection, because libvirt refuses getDomainCapabilities on a read-only one."""
-    with _connection(uri, read_only=False) as connection:
+    with connected(uri, read_only=False) as connection:
         return str(connection.getDomainCapabilities(None, "x86_64", "q35", "kvm"))

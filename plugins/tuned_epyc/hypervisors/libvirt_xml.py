@@ -13,6 +13,9 @@ from tuned_epyc.planning.settings import Sev
 
 NAMESPACE = "urn:tuned-profiles-epyc:guest"
 MARK = f"{{{NAMESPACE}}}guest"  # Our element in <metadata>.
+# libvirt keeps one element for each namespace, and release 1.5.0 refuses an attribute of MARK that it does not know.
+ADOPTED_NAMESPACE = "urn:tuned-profiles-epyc:adopted"
+ADOPTED = f"{{{ADOPTED_NAMESPACE}}}adopted"
 
 _MOST_LEVELS = 100
 _ENCRYPTED_STATE = 0x4  # The bit of an SEV policy that makes it SEV-ES.
@@ -52,7 +55,16 @@ def parse_xml(text: str, tag: str, source: str, fix: str) -> Element:
 
 
 def parse(text: str, source: str) -> Domain:
-    root = parse_xml(text, "domain", source, DUMP)
+    return _checked(parse_xml(text, "domain", source, DUMP), source)
+
+
+def parse_status(text: str, source: str) -> Domain:
+    """A running guest, from the file in which libvirt keeps its state."""
+    root = parse_xml(text, "domstatus", source, "Restart the guest.").find("domain")
+    return _checked(Element("domain") if root is None else root, source)._replace(running=True)
+
+
+def _checked(root: Element, source: str) -> Domain:
     try:
         return _domain(root)
     except UserError as error:
@@ -86,6 +98,8 @@ def _domain(root: Element) -> Domain:
         name=root.findtext("name", ""),
         memory=sum(bank.memory for bank in banks),
         allowed=tuple(pins.get(vcpu, default) for vcpu in range(vcpus)),
+        unplugged=vcpus - min((int(each.attrib["current"]) for each in root.findall("vcpu[@current]")), default=vcpus),
+        is_adopted=root.find("metadata/" + ADOPTED) is not None,
         emulator=union(cpus or default for cpus in helpers),
         emulator_pinned=all(cpus or default for cpus in helpers),
         shape=_shape(root.find("cpu/topology"), vcpus),

@@ -1,7 +1,7 @@
 """The syntax of Proxmox's VMID.conf, as parse_vm_config in its qemu-server reads it."""
 
 import re
-from typing import Callable, Dict, List, Mapping, Optional, TypeVar
+from typing import Callable, Container, Dict, List, Mapping, Optional, TypeVar
 from urllib.parse import unquote
 
 from tuned_epyc.errors import UserError, quoted
@@ -9,6 +9,7 @@ from tuned_epyc.hypervisors import wishes
 
 _Value = TypeVar("_Value")
 
+_ADOPTED = "# tuned-epyc adopted"
 _SECTION = re.compile(r"\[([^\]]*)\]\s*")
 _SETTING = re.compile(r"([a-z][a-z_-]*[0-9]*):\s*(\S.*)")
 
@@ -70,6 +71,32 @@ class Conf:
                 raise error.at(f"{self.source}, line {number}") from None
         return found
 
+    @property
+    def is_adopted(self) -> bool:
+        return _ADOPTED in map(_decoded, self._lines[: self._end])
+
+    def with_adoption(self, is_adopted: bool) -> str:
+        main = _marked(self._lines[: self._end], _ADOPTED.__eq__, [_ADOPTED] * is_adopted, "")
+        return "\n".join(main + self._lines[self._end :])
+
+    def with_pending(self, changes: Mapping[str, Optional[str]], dropped: Container[str]) -> str:
+        """Makes the changes wait for the guest's next start, and forgets what was pending for the `dropped` keys."""
+        lines = [*self._lines, *([""] if self._lines[-1] else [])]
+        headers = [n for n, line in enumerate(lines) if _SECTION.fullmatch(line)] + [len(lines)]
+        start = next((n for n in headers[:-1] if lines[n].strip().lower() == "[pending]"), None)
+        start, end = (headers[0],) * 2 if start is None else (start, headers[headers.index(start) + 1])
+        old = [(match[1], match[2]) for match in map(_SETTING.fullmatch, map(str.rstrip, lines[start:end])) if match]
+        # In `delete`, an exclamation mark before a key forces the deletion.
+        deleted = [word for key, value in old if key == "delete" for word in re.findall(r"!?[\w-]+", value)]
+        deleted = [word for word in deleted if word.lstrip("!") not in changes and word.lstrip("!") not in dropped]
+        deleted += [key for key, value in changes.items() if value is None]
+        new = {**{key: value for key, value in old if key not in dropped}, **changes, "delete": ",".join(deleted)}
+        section = [f"{key}: {value}" for key, value in sorted(new.items()) if value]
+        if not section and start == end:
+            return "\n".join(self._lines)
+        rest = lines[:start] + (["[PENDING]", *section, ""] if section else []) + lines[end:]
+        return "\n".join(rest).rstrip("\n") + "\n"
+
     def edited(self, changes: Mapping[str, Optional[str]], marks: List[str]) -> str:
         """Sets keys in the main section, or removes those that map to None. All other lines stay as they are."""
         ending = "\r" if self._lines[0].endswith("\r") else ""
@@ -85,11 +112,11 @@ class Conf:
             lines = [*lines[:-1], *(line.rstrip("\r") + ending for line in lines[-1:]), ""]
         end = max((n for n, line in enumerate(lines, 1) if line.strip()), default=0)
         lines[end:end] = left.values()
-        return "\n".join(_marked(lines, marks, ending) + self._lines[self._end :])
+        return "\n".join(_marked(lines, wishes.is_comment, marks, ending) + self._lines[self._end :])
 
 
-def _marked(lines: List[str], marks: List[str], ending: str) -> List[str]:
-    old = [line for line in lines if wishes.is_comment(_decoded(line))]
+def _marked(lines: List[str], is_ours: Callable[[str], bool], marks: List[str], ending: str) -> List[str]:
+    old = [line for line in lines if is_ours(_decoded(line))]
     if [_decoded(line) for line in old] == marks:
         return lines
     rest = [line for line in lines if line not in old]

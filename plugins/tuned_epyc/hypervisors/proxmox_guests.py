@@ -24,12 +24,16 @@ def versions(host: Host, path: str, topology: Topology) -> List[Domain]:
     """A running guest with pending changes is listed twice: as it runs, and then as it will next start."""
     vmid = os.path.basename(path).partition(".")[0]
     text = host.read_bytes(path).decode("utf-8", "replace")
-    # A pid file can outlive its QEMU, so Proxmox too looks for the file's name on the process's command line.
-    pid = host.get(f"/run/qemu-server/{vmid}.pid") or ""
-    running = pid.isdigit() and f"/{vmid}.pid" in (host.get(f"/proc/{pid}/cmdline") or "")
+    running = bool(pid_of(host, vmid))
     confs = [Conf(text, path, with_pending) for with_pending in ([False, True] if running else [True])]
-    found = (_domain(conf, topology)._replace(running=running) for conf in confs if not conf.is_on("template"))
-    return list(dict.fromkeys(found))
+    found = dict.fromkeys(domain_of(conf, topology) for conf in confs if not conf.is_on("template"))
+    return [each._replace(running=running and not place) for place, each in enumerate(found)]
+
+
+def pid_of(host: Host, vmid: str) -> int:
+    """The guest's QEMU, or 0. A pid file can outlive its QEMU, so Proxmox too looks at the process's command line."""
+    pid = host.get(f"/run/qemu-server/{vmid}.pid") or ""
+    return int(pid) if pid.isdigit() and f"/{vmid}.pid" in (host.get(f"/proc/{pid}/cmdline") or "") else 0
 
 
 def parse(text: str, source: str, topology: Topology) -> Domain:
@@ -40,14 +44,14 @@ def parse(text: str, source: str, topology: Topology) -> Domain:
     if conf.is_on("template"):
         problem = f"{conf.place('template')}: a template never runs, and its clones cannot all have the same CPUs"
         raise UserError(problem, "Leave this file out, and retune each clone.")
-    return _domain(conf, topology)
+    return domain_of(conf, topology)
 
 
-def _domain(conf: Conf, topology: Topology) -> Domain:
+def domain_of(conf: Conf, topology: Topology) -> Domain:
     shape = shape_of(conf)
     vcpus = shape.sockets * shape.cores
     memory = conf.read("memory", lambda text: _bytes(properties(text, "current").get("current", "512")))
-    banks = _banks(conf, vcpus) or (Bank(frozenset(range(vcpus)), memory, frozenset()),)
+    banks = _banks(conf, vcpus) or _usual_banks(conf, shape, memory)
     return Domain(
         hypervisor=HypervisorName.PROXMOX,
         # `name:` may be missing or repeated. The file's name is unique on a node, and a copy of the file keeps it.
@@ -59,6 +63,8 @@ def _domain(conf: Conf, topology: Topology) -> Domain:
         page_bytes=_page_bytes(conf, banks),
         devices=tuple(a for key in conf.numbered("hostpci") for a in conf.read(key, lambda t: _devices(t, topology))),
         wishes=conf.marks()._replace(sev=conf.read("amd-sev", _sev)),
+        unplugged=max(vcpus - conf.read("vcpus", lambda text: domain.number(text, "vcpus"), str(vcpus)), 0),
+        is_adopted=conf.is_adopted,
     )
 
 
@@ -87,6 +93,13 @@ def _banks(conf: Conf, vcpus: int) -> Tuple[Bank, ...]:
         return Bank(cpus & frozenset(range(vcpus)), _bytes(cell.get("memory", "")), nodes)
 
     return tuple(conf.read(key, bank) for key in CELL_KEYS if key in conf.values and conf.is_on("numa"))
+
+
+def _usual_banks(conf: Conf, shape: Shape, memory: int) -> Tuple[Bank, ...]:
+    """Without numaN lines, NUMA gives each socket a cell. A cell's huge pages come from the node of the same number."""
+    cells, size = (shape.sockets, shape.cores) if conf.is_on("numa") else (1, shape.sockets * shape.cores)
+    nodes = [frozenset([n] if conf.is_on("numa") and "hugepages" in conf.values else []) for n in range(cells)]
+    return tuple(Bank(frozenset(range(n * size, (n + 1) * size)), memory // cells, nodes[n]) for n in range(cells))
 
 
 def _page_bytes(conf: Conf, banks: Tuple[Bank, ...]) -> Optional[int]:

@@ -23,6 +23,11 @@ class Packing(Word):
     DENSE = "dense"
 
 
+class Cpu(Word):
+    KEEP = "keep"
+    HOST = "host"
+
+
 class Wishes(NamedTuple):
     mode: Mode = Mode.PINNED
     threads: Optional[int] = None  # vCPUs on each core; None for as many as the count of vCPUs allows.
@@ -33,6 +38,7 @@ class Wishes(NamedTuple):
     dies: bool = True
     exclusive_l3: bool = False
     packing: Packing = Packing.SPREAD
+    cpu: Cpu = Cpu.KEEP  # What a retune does with the guest's CPU model. A new guest has the host's.
 
     @property
     def is_shared(self) -> bool:
@@ -50,9 +56,9 @@ NONE = Wishes()
 KEYS = tuple(field.replace("_", "-") for field in Wishes._fields)
 SWITCHES = ("realtime", "exclusive-l3")  # These need no value.
 
-# A guest's file keeps these, so that a retune and the audit know them. SEV and the page size need no mark,
+# A guest's file keeps these, so that a retune and the audit know them. SEV, the page size and the CPU need no mark,
 # because the hypervisor's own settings show them.
-_MARKED = tuple(key for key in KEYS if key not in ("sev", "page-size"))
+_MARKED = tuple(key for key in KEYS if key not in ("sev", "page-size", "cpu"))
 
 
 def _threads(text: str) -> Optional[int]:
@@ -85,6 +91,7 @@ _PARSERS: Dict[str, Callable[[str], Any]] = {
     "dies": values.switch,
     "exclusive-l3": values.switch,
     "packing": values.choice(*Packing),
+    "cpu": values.choice(*Cpu),
 }
 
 

@@ -186,6 +186,7 @@ def parse(text: str, source: str, topology: Topology) -> Domain:
         banks=banks,
         devices=tuple(devices(file, topology)),
         wishes=file.comments(wishes.is_comment, wishes.from_comment),
+        unplugged=count - vcpus(file).start,
     )
 
 

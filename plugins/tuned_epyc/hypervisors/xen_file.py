@@ -1,5 +1,6 @@
 """The syntax of xl.cfg: reads its settings, and edits them in place."""
 
+import bisect
 import re
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple, TypeVar
 
@@ -15,6 +16,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _ESCAPES = dict(zip("\\\"'abfnrtv", "\\\"'\a\b\f\n\r\t\v"))
+_REST = re.compile(r"([ \t]*;?[ \t]*)(\r*\n|\r*\Z)?")  # What follows a statement on its line.
 _MOST_DEPTH = 16
 _SYNTAX = 'Write KEY = VALUE, where a value is a number, a "string" or a [list]. xl.cfg is not Python.'
 
@@ -33,6 +35,13 @@ class _Statement(NamedTuple):
     value_start: int
     end: int
     adds: bool
+
+
+class _Edit(NamedTuple):
+    start: int
+    end: int
+    text: str  # What takes the place of that stretch.
+    removes: bool  # The statement or comment goes.
 
 
 def literal(value: Any) -> str:
@@ -108,13 +117,14 @@ class File:
         """The key's value as `read` converts it. As in xl, the last `=` wins, and `+=` appends."""
         if key not in self:
             return default
-        value = None
+        parts: List[Any] = []
         try:
             for statement in self._statements[key]:
-                if statement.adds and value is not None and type(value) is not type(statement.value):
+                if statement.adds and parts and type(parts[0]) is not type(statement.value):
                     raise UserError("+= joins a string and a list", "Write both as lists, or both as strings.")
-                value = value + statement.value if statement.adds and value else statement.value
-            return read(value)
+                parts = parts if statement.adds else []
+                parts.append(statement.value)
+            return read("".join(parts) if isinstance(parts[0], str) else [item for part in parts for item in part])
         except UserError as error:
             raise error.at(self.place_of(key)) from None
 
@@ -133,35 +143,35 @@ class File:
         """Sets the key where it last stands, or at the end. None removes the key."""
         if key not in self:
             return self if value is None else self.with_lines([f"{key} = {literal(value)}"])
-        text = self.text
-        for place, old in enumerate(reversed(self._statements[key])):
+        statements, starts, edits = self._statements[key], [comment.start for comment in self._comments], []
+        for old in statements:
             # Comments between the items of a list move to the lines above the key.
-            kept = "".join(c.text + self._newline for c in self._comments if old.start < c.start < old.end)
-            if place or value is None:
-                text = _cut(text[: old.start] + kept, text[old.end :])
-            else:
-                head = text[old.start : old.value_start].replace("+=", "=")
-                text = text[: old.start] + kept + head + literal(value) + text[old.end :]
-        return File(text, self.source)
+            inside = self._comments[bisect.bisect(starts, old.start) : bisect.bisect(starts, old.end - 1)]
+            kept = "".join(comment.text + self._newline for comment in inside)
+            head = self.text[old.start : old.value_start].replace("+=", "=")
+            stays = old is statements[-1] and value is not None
+            edits.append(_Edit(old.start, old.end, kept + head + literal(value) if stays else kept, not stays))
+        return self._edited(edits)
+
+    def _edited(self, edits: Sequence[_Edit]) -> "File":
+        """Copies the text only once, since a key can repeat thousands of times. The edits are in the text's order."""
+        done: List[str] = []
+        indent, starts_line, end = "", True, 0  # The indent is not yet in `done`, since its line may go.
+        for edit in edits:
+            piece, end = indent + self.text[end : edit.start] + edit.text, edit.end
+            done.append(piece.rstrip(" \t"))
+            indent, starts_line = piece[len(done[-1]) :], done[-1].endswith("\n") if done[-1] else starts_line
+            rest = _REST.match(self.text, end) if edit.removes else None
+            if rest:  # Its semicolon goes too, and so does its line if that is now blank.
+                indent, end = ("", rest.end()) if starts_line and rest[2] is not None else (indent, rest.end(1))
+        return File("".join([*done, indent, self.text[end:]]), self.source)
 
     def with_comments(self, ours: Callable[[str], bool], lines: List[str]) -> "File":
         """Replaces the comments that `ours` picks."""
         if self.comments(ours, list) == lines:
             return self
-        text = self.text
-        for token in reversed(self._comments):
-            text = _cut(text[: token.start], text[token.end :]) if ours(token.text) else text
-        return File(text, self.source).with_lines(lines)
+        return self._edited([_Edit(c.start, c.end, "", True) for c in self._comments if ours(c.text)]).with_lines(lines)
 
     def with_lines(self, lines: Sequence[str]) -> "File":
         ending = self._newline if self.text and not self.text.endswith("\n") else ""
         return File(self.text + ending + "".join(line + self._newline for line in lines), self.source)
-
-
-def _cut(before: str, after: str) -> str:
-    """Joins the text around a removed statement, without its semicolon, and without its line if that is now blank."""
-    after = re.sub(r"\A[ \t]*;?[ \t]*", "", after)
-    indented = before.rstrip(" \t")
-    if indented[-1:] in ("", "\n") and after[:1] in ("", "\r", "\n"):
-        return indented + after.partition("\n")[2]
-    return before + after

@@ -15,6 +15,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.keeper import moves
 from tuned_epyc.keeper.moves import Move
 from tuned_epyc.keeper.tracking import Process
+from tuned_epyc.owners.containers import is_system_container
 from tuned_epyc.owners.threads import container_of
 
 # Kubernetes pods, guests and batch jobs get their CPUs from their own managers.
@@ -46,8 +47,11 @@ class Confiner:
 
     def moves(self, process: Process, is_member: bool) -> List[Move]:
         """A workload's threads only get back a mask that they had. Their assignment does the rest."""
-        container = not is_member and bool(container_of(process.cgroup))
-        if not (container or (self._may_reset and self.inherits)) or _MANAGED.search(process.cgroup):
+        is_system = is_system_container(process.cgroup)
+        container = not is_member and (is_system or bool(container_of(process.cgroup)))
+        if not (container or (self._may_reset and self.inherits)) or (
+            _MANAGED.search(process.cgroup) and not is_system
+        ):
             return []
         return list(self._narrowed(process, is_member, container))
 
@@ -69,5 +73,6 @@ class Confiner:
             self._masks[pid] = masks
 
     def _names_cpus(self, cgroup: str) -> bool:
-        """Whether the cgroup, or a parent below the top slice, has asked for CPUs of its own."""
-        return any(cgroups.own_cpus(self._host, path.strip("/")) for path in cgroups.lineage(cgroup)[:-2])
+        """Whether the cgroup, or a parent below the top slice, has asked for CPUs of its own. LXC uses no slice."""
+        paths = cgroups.lineage(cgroup)[: -1 if cgroup.startswith("/lxc.") else -2]
+        return any(cgroups.own_cpus(self._host, path.strip("/")) for path in paths)

@@ -28,7 +28,7 @@ from tuned_epyc.workloads.model import Placed
 
 SECONDS = 0.9  # The time between passes. A thread must have its core within a second.
 
-_PLAN = RUN_FOLDER + "/keeper-plan.json"
+PLAN = RUN_FOLDER + "/keeper-plan.json"
 _LOCK = RUN_FOLDER + "/keeper.lock"
 
 
@@ -85,8 +85,8 @@ class Keeper:
         host = self._host
         stamps, text = self._read_stamps(), host.get(published.PLAN)
         if text:
-            host.provide(_PLAN, text)
-        plan, workloads = published.read_plan(host, _PLAN), record.read(host)
+            host.provide(PLAN, text)
+        plan, workloads = published.read_plan(host, PLAN), record.read(host)
         self.is_needed, self._workloads, self._kept = is_needed(plan, workloads), [], kept.read(host)
         self._confiner.isolated = NO_CPUS
         if plan and self.is_needed:
@@ -213,8 +213,8 @@ def stop(host: Host) -> List[Line]:
     if not host.exists(_LOCK) and not systemd.is_active(host, systemd.KEEPER):
         return []
     host.run("systemctl", "stop", systemd.KEEPER)
-    host.remove(_PLAN)
+    host.remove(PLAN)
     lines = once(host)
-    for path in (kept.PATH, _PLAN, _LOCK):
+    for path in (kept.PATH, PLAN, _LOCK):
         host.remove(path)
     return lines

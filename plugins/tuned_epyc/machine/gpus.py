@@ -5,6 +5,7 @@ import math
 import re
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.machine.model import Device, DeviceKind, Topology
 
@@ -52,6 +53,11 @@ def of(topology: Topology) -> List[Gpu]:
         fix = "Choose another --ranks-per. A capture shows GPUs only if it was made with `lstopo --whole-io`."
         raise UserError("this topology has no GPU of NVIDIA or AMD; a display chip does not count", fix)
     return found
+
+
+def near_cpus(topology: Topology) -> CpuSet:
+    """The CPUs that are local to a GPU."""
+    return union(d.cpus for d in topology.devices if d.kind == DeviceKind.GPU and d.pci_id not in _BUILT_IN)
 
 
 def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: str) -> List[Gpu]:

@@ -12,6 +12,8 @@ _PCI_CLASSES = {DeviceKind.STORAGE: ("01",), DeviceKind.NETWORK: ("02", "0c06"),
 # PCI classes that the model leaves out: bridges, system peripherals, USB, SMBus, AMD's security processor and its
 # dummy functions.
 _CHIPSET_CLASSES = ("06", "08", "0c03", "0c05", "10", "13")
+# NVIDIA, AMD and Intel. Any other maker's display chip is the console of a management controller or a hypervisor.
+_GPU_MAKERS = ("10de", "1002", "8086")
 _NETWORK_OS_DEVICE, _RDMA_OS_DEVICE = "2", "3"
 
 
@@ -119,6 +121,7 @@ def _pci_device(element: Element, near: CpuSet) -> Device:
     types = {e.attrib["name"]: e.get("osdev_type") for e in element.findall("object") if e.get("type") == "OSDev"}
     rdma = min((name for name, kind in types.items() if kind == _RDMA_OS_DEVICE), default="")
     label = next((kind for kind, classes in _PCI_CLASSES.items() if text.startswith(classes)), DeviceKind.OTHER)
+    label = DeviceKind.OTHER if text.startswith("03") and text[6:10] not in _GPU_MAKERS else label
     return Device(element.get("pci_busid", ""), label, tuple(sorted(types)), near, text[:4], text[6:15], rdma)
 
 

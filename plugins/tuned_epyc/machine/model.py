@@ -103,6 +103,24 @@ class Topology(NamedTuple):
         siblings = threads * len(self.cores) - len(self.logical_order)
         return max(len(self.offline) - siblings, 0) // threads
 
+    def without_siblings(self) -> "Topology":
+        """The machine as a boot with nosmt leaves it: only the first thread of each core is online."""
+        kept = frozenset(map(min, self.cores))
+        return self._replace(
+            sockets=within(self.sockets, kept),
+            dies=within(self.dies, kept),
+            ccxs=within(self.ccxs, kept),
+            cores=within(self.cores, kept),
+            nodes=tuple(node._replace(cpus=node.cpus & kept) for node in self.nodes),
+            logical_order=tuple(cpu for cpu in self.logical_order if cpu in kept),
+            offline=self.present - kept,
+            devices=tuple(device._replace(cpus=device.cpus & kept) for device in self.devices),
+        )
+
+    def whole_cores(self, cpus: CpuSet) -> CpuSet:
+        """These CPUs and their siblings."""
+        return cpus.union(*(core for core in self.cores if not core.isdisjoint(cpus)))
+
     def cores_in(self, cpus: CpuSet) -> CpuSets:
         return within(self.cores, cpus)
 

@@ -1,6 +1,6 @@
 """Adds the guests that a hypervisor defines to the owners, whether they are running or shut off."""
 
-from typing import List, Sequence, Tuple
+from typing import Dict, List, Sequence, Tuple
 
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import NO_WARNINGS, Warnings
@@ -24,16 +24,29 @@ def and_others(
 
 def added(plan: Plan, owners: Sequence[Owner], defined: Sequence[Domain]) -> List[Owner]:
     """Adds the pinned guests to the owners. Each takes the place of its own threads, if /proc has shown them."""
-    found = list(owners)
-    for name in dict.fromkeys(domain.name for domain in defined):
-        versions = [domain for domain in defined if domain.name == name]
-        seen = [owner for owner in found if is_guest(plan.topology, owner, versions)]
+    rest, found = list(owners), []
+    for name, versions in by_name(defined).items():
+        seen = [owner for owner in rest if is_guest(plan.topology, owner, versions)]
         claimed = union(claimed_cpus(plan.topology, domain) for domain in versions) | table.held(seen)
-        vcpus = union(cpus for domain in versions for cpus in domain.allowed if not cpus >= plan.topology.online)
+        vcpus = union(_pinned_cpus(plan.topology, domain) for domain in versions)
         guest = table.on_cpus(plan, name, Kind.GUEST, claimed - plan.reserved)
         threads = tuple(thread for owner in seen for thread in owner.threads)
-        found = [owner for owner in found if owner not in seen]
+        rest = [owner for owner in rest if owner not in seen]
         found += [guest._replace(cpus=vcpus or guest.cpus, threads=threads, is_defined=True)] if claimed else []
+    return rest + found
+
+
+def without(topology: Topology, owners: Sequence[Owner], defined: Sequence[Domain]) -> List[Owner]:
+    """The owners, less those that are only the threads of these guests."""
+    guests = by_name(defined).values()
+    return [owner for owner in owners if not any(is_guest(topology, owner, versions) for versions in guests)]
+
+
+def by_name(defined: Sequence[Domain]) -> Dict[str, List[Domain]]:
+    """A running guest has a second version if its next start will differ."""
+    found: Dict[str, List[Domain]] = {}
+    for domain in defined:
+        found.setdefault(domain.name, []).append(domain)
     return found
 
 
@@ -42,13 +55,24 @@ def is_guest(topology: Topology, owner: Owner, versions: Sequence[Domain]) -> bo
     scope without machined, so a running guest is also known by its CPUs."""
     if owner.is_defined or owner.kind not in (Kind.GUEST, Kind.TASK):
         return False
-    running = union(claimed_cpus(topology, domain) | domain.emulator for domain in versions if domain.running)
-    return (owner.kind == Kind.GUEST and owner.name == versions[0].name) or owner.cpus <= running
+    if owner.kind == Kind.GUEST and owner.name == versions[0].name:
+        return True
+    return any(_may_run_on(topology, domain, owner.cpus) for domain in versions if domain.running)
+
+
+def _may_run_on(topology: Topology, domain: Domain, cpus: CpuSet) -> bool:
+    is_near = any(not cpus.isdisjoint(own) for own in (*domain.allowed, domain.emulator))
+    return is_near and cpus <= claimed_cpus(topology, domain) | domain.emulator
+
+
+def _pinned_cpus(topology: Topology, domain: Domain) -> CpuSet:
+    online = topology.online
+    return union(cpus for cpus in domain.allowed if domain.wishes.is_shared or not cpus >= online)
 
 
 def claimed_cpus(topology: Topology, domain: Domain) -> CpuSet:
     """The CPUs of the pinned vCPUs, or their whole CCXs. The emulator's CPUs count if they all lie in one CCX."""
-    vcpus = union(cpus for cpus in domain.allowed if domain.wishes.is_shared or not cpus >= topology.online)
+    vcpus = _pinned_cpus(topology, domain)
     if domain.wishes.exclusive_l3:
         vcpus = topology.whole_ccxs(vcpus)
     return vcpus | domain.emulator if len(topology.ccxs_in(domain.emulator)) == 1 else vcpus

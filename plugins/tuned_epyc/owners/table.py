@@ -60,7 +60,7 @@ def with_loan(host: Host, plan: Plan, workloads: Sequence[Placed]) -> List[Owner
 
 
 def on_cpus(plan: Plan, name: str, kind: Kind, cpus: CpuSet) -> Owner:
-    return Owner(name, kind, cpus, cpus | union(core for core in plan.topology.cores if not core.isdisjoint(cpus)))
+    return Owner(name, kind, cpus, plan.topology.whole_cores(cpus))
 
 
 def live(host: Host, plan: Plan, workloads: Sequence[Placed], seen: Optional[Snapshot] = None) -> List[Owner]:

@@ -39,6 +39,16 @@ class Plan(NamedTuple):
         """Whether cpusets keep the system off the isolated CPUs, and each workload has a partition."""
         return self.settings.isolation == Isolation.DYNAMIC and bool(self.isolated)
 
+    def once_booted(self) -> "Plan":
+        """The plan without the CPUs that its boot arguments take offline. A guest's pins outlast a reboot."""
+        if not kernel_args.disable_smt(self.boot_args):
+            return self
+        topology = self.topology.without_siblings()
+        online = topology.online
+        return self._replace(
+            topology=topology, housekeeping=self.housekeeping & online, isolated=self.isolated & online
+        )
+
     def boot_cpus(self, name: str, flag: str = "") -> CpuSet:
         """The CPUs listed in the boot argument `name`. If `flag` is given, the argument must have that flag."""
         for argument in self.boot_args:

@@ -8,10 +8,10 @@ from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
 from tuned_epyc.keeper import service
 from tuned_epyc.owners import loans
-from tuned_epyc.reconciler import edits, journal, preloading
-from tuned_epyc.reconciler.concerns import drop_ins
+from tuned_epyc.reconciler import concerns, edits, journal, preloading
+from tuned_epyc.reconciler.concerns import drop_ins, guests
 from tuned_epyc.reconciler.outcome import Outcome
-from tuned_epyc.reconciler.reconcile import place_threads, reconcile
+from tuned_epyc.reconciler.reconcile import place_threads, reconcile, reconcile_part
 from tuned_epyc.workloads import record
 
 GRACE_SECONDS = 15
@@ -85,6 +85,10 @@ def _forget(host: Host, outcome: Outcome) -> None:
     with outcome.attempt("forget which workloads file was enacted"):
         host.remove(edits.PATH)
         host.remove(published.CHOSEN)
+    if host.exists(guests.HOOK):
+        with outcome.attempt("remove our hook from libvirt"):
+            host.remove(guests.HOOK)
+            outcome.changes.append(f"{guests.HOOK}: our hook -> absent")
     with outcome.attempt("remove the copy of the settings"):
         last_good.forget(host)
 
@@ -132,6 +136,16 @@ def pin_threads(host: Host, unit: str) -> Outcome:
     outcome = Outcome([], [], [])
     place_threads(host, outcome)
     return outcome
+
+
+def follow_guests(host: Host, outcome: Outcome) -> None:
+    """Does the unit's work for guests that have just been adopted or moved."""
+    with outcome.attempt("install the hook and confine the containers"), journal.locked(host) as locked:
+        plan = published.read_plan(host)
+        if plan:
+            reconcile_part(host, plan, locked, outcome, concerns.GUESTS)
+        else:
+            outcome.notes.append("no profile of ours is applied, so no guest is placed again when it starts or arrives")
 
 
 def mend_bls_entries(host: Host) -> Outcome:

@@ -21,6 +21,7 @@ class Group(NamedTuple):
     glyph: str  # The ASCII character that the text map shows for each core of the group.
     cpus: CpuSet
     detail: str = ""  # What the legend says of the group, in place of its CPU list.
+    shares: bool = False  # It is meant to have CPUs in common with other such groups.
 
 
 class Area(NamedTuple):

@@ -24,6 +24,7 @@ def _groups(survey: Survey) -> List[Group]:
     """The host, then each owner with its whole cores, then the rest of the workloads' CCXs."""
     used = [o.held & (survey.workloads[o.name].occupied if o.kind == Kind.WORKLOAD else o.held) for o in survey.owners]
     groups = layout.lettered((owner.name, cpus) for owner, cpus in zip(survey.owners, used))
+    groups = [g._replace(shares=g.label in survey.guests and survey.guests[g.label].wishes.is_shared) for g in groups]
     empty = table.held(survey.owners) - union(used)
     return [Group("housekeeping", "H", survey.plan.reserved), *groups, *layout.kept_empty(empty)]
 

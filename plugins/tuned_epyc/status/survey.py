@@ -117,9 +117,9 @@ def _memory(
         pages = {size: int(live.get(path_of(node.id, size, "free_hugepages")) or 0) for size in sizes}
         return int(free.group(1)) * units.KIB if free else None, pages
     size, reserved = SIZES[plan.settings.hugepage_size], pages_by_node(plan, []).get(node.id, 0)
-    domains = guest_memory.distinct(defined)
-    in_pages = guest_memory.by_node(plan.topology, (each for each in domains if each.page_bytes))[node.id]
-    ordinary = guest_memory.by_node(plan.topology, (each for each in domains if not each.page_bytes))[node.id]
+    needs = guest_memory.needs(plan.topology, SIZES.values(), defined).values()
+    in_pages = sum(need[page, node.id] for need in needs for page in SIZES.values())
+    ordinary = sum(need[None, node.id] for need in needs)
     taken = ordinary + max(in_pages, reserved * size) + pages_by_node(None, workloads).get(node.id, 0) * size
     pages = {size: max(reserved - in_pages // size, 0)} if reserved else {}
     return None if node.memory is None else max(node.memory - taken, 0), pages

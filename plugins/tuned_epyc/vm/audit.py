@@ -1,7 +1,7 @@
 """Finds the faults in the placement of guests that are already defined."""
 
 import itertools
-from typing import Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
@@ -17,6 +17,7 @@ from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.vm import choices, memory
 from tuned_epyc.vm.formats import hypervisors
+from tuned_epyc.vm.guest_warnings import grouped
 from tuned_epyc.vm.pool import NOBODY, Others, pool_for
 from tuned_epyc.vm.request import Request
 from tuned_epyc.words import Word
@@ -49,7 +50,7 @@ class Fault(NamedTuple):
 
 def faults(plan: Plan, domains: Sequence[Domain], beside: Others = NOBODY, live: Optional[Host] = None) -> List[Fault]:
     found: List[Fault] = []
-    for domain in domains:
+    for domain in (domain for domain in domains if not domain.is_container):
         # A running guest is listed twice if its saved configuration differs. The second entry is the saved one.
         is_first = domain is next(other for other in domains if other.name == domain.name)
         for kind, message in _of_domain(plan, domain, domains, beside):
@@ -59,14 +60,13 @@ def faults(plan: Plan, domains: Sequence[Domain], beside: Others = NOBODY, live:
 
 
 def unchecked(topology: Topology, domains: Sequence[Domain]) -> Warnings:
-    found = []
+    found: Dict[str, List[str]] = {}
     for domain in domains:
         lacking = (address for address in domain.devices if not devices.find(topology, address))
         texts = [f"the topology lacks the device {address}, so its node was not checked." for address in lacking]
-        found += [f"{quoted(domain.name)}: {text}" for text in (*domain.unchecked, *texts)]
-    if any(node.memory is None for node in topology.nodes):
-        found.append("The topology gives no memory sizes, so the guests' memory was not added up.")
-    return Warnings(found)
+        found.setdefault(domain.name, []).extend([*domain.unchecked, *texts])
+    unsized = "The topology gives no memory sizes, so the guests' memory was not added up."
+    return Warnings(grouped(found), unsized if any(node.memory is None for node in topology.nodes) else None)
 
 
 def _of_domain(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: Others) -> _Faults:
@@ -179,7 +179,7 @@ def _split_ccxs(plan: Plan, domain: Domain, domains: Sequence[Domain], beside: O
     passed = devices.known(topology, domain.devices)
     wishes = domain.wishes._replace(threads=None, page_size=domain.page_bytes)
     request = Request(domain.name, cores * topology.threads_per_core, domain.memory, passed, wishes)
-    free = pool_for(plan, domains, None, domain, beside).only(union(zone.cpus for zone in zones))
+    free = pool_for(plan, domains, None, [domain], beside).only(union(zone.cpus for zone in zones))
     for claim in choices.good_claims(free, request, keep_apart=True)[:1]:
         is_even = len(set(shares)) == 1 < shares[0] and wishes.dies
         better = choices.evened(free, claim) if is_even else claim
@@ -193,15 +193,15 @@ def _overdrawn(plan: Plan, domains: Sequence[Domain], live: Optional[Host], besi
     """A fault for each guest on a node whose memory does not add up."""
     accounts = memory.capacity(plan, live, beside.pages)
     sized = [memory.with_page_size(plan, live, domain) for domain in domains]
+    shares = memory.needs(plan.topology, accounts, sized)
     for page, there in accounts.items():
-        shares = {d.name: memory.by_node(plan.topology, [d]) for d in memory.users(accounts, page, sized)}
         what = f"{units.exact_size(page)} huge pages" if page else "ordinary memory"
         for node, size in there.items():
-            names, need = [name for name in shares if shares[name][node]], sum(own[node] for own in shares.values())
-            if need > size:
-                has = units.human_size(size) if size > 0 else "none"
-                text = f"the guests of node {node} need {units.human_size(need)} of {what}, and the node has {has}"
-                yield from (Fault(name, Kind.MEMORY, text) for name in names)
+            users = {name: own[page, node] for name, own in shares.items() if own[page, node]}
+            if sum(users.values()) > size:
+                need, has = units.human_size(sum(users.values())), units.human_size(size) if size > 0 else "none"
+                text = f"the guests of node {node} need {need} of {what}, and the node has {has}"
+                yield from (Fault(name, Kind.MEMORY, text) for name in users)
 
 
 def _misbound(topology: Topology, domain: Domain) -> Iterator[str]:
@@ -211,7 +211,7 @@ def _misbound(topology: Topology, domain: Domain) -> Iterator[str]:
         # One list of CPUs spans all cells, so the cells are judged as one.
         banks = (banks[0]._replace(nodes=union(bank.nodes for bank in banks)),)
     for number, bank in enumerate(banks):
-        cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
+        cpus = domain.cpus_of(bank)
         near = {zone.id for zone in zones if zone.cpus & cpus}
         what = f"the memory of cell {number}" if len(banks) > 1 else "the guest's memory"
         home = f"its vCPUs' node {cpulist.to_text(near)}"
@@ -229,7 +229,7 @@ def _contested(domain: Domain, domains: Sequence[Domain]) -> Iterator[str]:
 
 def _far(topology: Topology, domain: Domain) -> Iterator[str]:
     zones, told = zones_of(topology), dict(domain.device_cells)
-    cells = [union(domain.allowed[vcpu] for vcpu in bank.vcpus) for bank in domain.banks]
+    cells = [domain.cpus_of(bank) for bank in domain.banks]
     for device in devices.known(topology, domain.devices):
         homes = [zone for zone in zones if zone.cpus & device.cpus]
         near = [number for number, cpus in enumerate(cells) if any(zone.cpus & cpus for zone in homes)]
@@ -280,9 +280,9 @@ def _seen_caches(topology: Topology, domain: Domain) -> Iterator[str]:
     across = _first_across(domain, size, topology.ccxs)
     # Dies all have one size, so they can show only equal shares, and only one for each CCX.
     could_show = len(set(shares)) == 1 and len(parts) == len(topology.ccxs_in(domain.cpus))
-    is_wanted = domain.wishes.dies and not domain.wishes.is_shared
-    if across and could_show and is_wanted:
-        yield f"vCPUs {across} appear to the guest to share an L3, but run in different CCXs"
+    if across and domain.wishes.dies and not domain.wishes.is_shared:
+        fix = "" if could_show else "; give it a size that divides evenly, or accept that with --dies off"
+        yield f"vCPUs {across} appear to the guest to share an L3, but run in different CCXs{fix}"
     elif could_show and not across and shares[0] > size:
         yield f"{shares[0]} vCPUs share each L3, but the guest sees one L3 per {units.count(size, 'vCPU')}"
     if domain.cache_passthrough and any(ccx & domain.cpus and ccx - domain.cpus for ccx in topology.ccxs):

@@ -44,7 +44,7 @@ def cost(pool: Pool, claim: Claim) -> GuestCost:
     span = allocation.cost(slots)
     return GuestCost(
         nodes=abs(len(claim.zones) - _fewest_nodes(pool, claim.request)),
-        device_distance=sum(_device_distance(pool, zone, claim.request) for zone in claim.zones),
+        device_distance=sum(device_distance(pool, zone, claim.request) for zone in claim.zones),
         unequal_cells=int(len(set(cells.values())) > 1),
         far_ccxs=sum(slot.far for slot in slots),
         dies=span.dies,
@@ -53,7 +53,7 @@ def cost(pool: Pool, claim: Claim) -> GuestCost:
     )
 
 
-def _device_distance(pool: Pool, zone: int, request: Request) -> int:
+def device_distance(pool: Pool, zone: int, request: Request) -> int:
     """The distance to the nearest device, so that each device's own node is as good as any other's."""
     topology, here = pool.topology, pool.zones[zone].node
     return min((topology.distance(here, n) for cpus in _homes(request) for n in topology.nodes_of(cpus)), default=0)
@@ -79,11 +79,11 @@ def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
     other guests, which leaves whole CCXs free.
     """
     keep_apart, fewest = keep_apart and not request.wishes.is_dense, _fewest_nodes(pool, request)
-    offers = list(_offers(pool, request, keep_apart))
+    offers = list(offers_for(pool, request, keep_apart))
     for nodes in sorted(range(1, min(pool.cores_for(request), len(pool.zones)) + 1), key=lambda n: abs(n - fewest)):
         ranked = []
         for cells in _arrangements(pool, request, offers, nodes):
-            shares = tuple(share for cell in cells for share in _shares(cell, keep_apart))
+            shares = tuple(share for cell in cells for share in shares_of(*cell, keep_apart))
             claim = pool.claim(request, shares)
             ranked.append((cost(pool, claim), allocation.joined(cell.pick for cell in cells).tie_break, shares, claim))
         if ranked:
@@ -91,14 +91,21 @@ def good_claims(pool: Pool, request: Request, keep_apart: bool) -> List[Claim]:
     return []
 
 
-def _offers(pool: Pool, request: Request, keep_apart: bool) -> Iterator[Offer]:
-    """Ties go to the fewest CCXs with a neighbour, then the fewest such dies, then the smallest CCXs and dies."""
+def offers_for(pool: Pool, request: Request, keep_apart: bool) -> Iterator[Offer]:
+    """Ties go to the fewest CCXs that a GPU's guest may need, then the fewest with a neighbour, then the fewest such
+    dies, then the smallest CCXs and dies."""
     usable = [(slot, len(cores)) for slot, cores in zip(pool.slots, pool.usable(request)) if cores]
     in_die = Counter((slot.zone, slot.die) for slot, size in usable for _ in range(size))
     for slot, size in usable:
         shares_ccx = keep_apart and pool.free[slot.number] != slot.cores
         shares_die = keep_apart and slot.die in pool.guest_dies
-        yield Offer(slot, size, (shares_ccx, 0, size, 0), (0, shares_die, 0, in_die[slot.zone, slot.die]), (slot.far,))
+        tie_break = (blocks_gpu(pool, request, slot.cpus), shares_ccx, 0, size, 0)
+        yield Offer(slot, size, tie_break, (0, 0, shares_die, 0, in_die[slot.zone, slot.die]), (slot.far,))
+
+
+def blocks_gpu(pool: Pool, request: Request, cpus: CpuSet) -> bool:
+    """Whether a guest with no device would take CPUs near a GPU."""
+    return not request.devices and not cpus.isdisjoint(pool.near_gpus)
 
 
 def _arrangements(pool: Pool, request: Request, offers: Sequence[Offer], nodes: int) -> Iterator[List[_Cell]]:
@@ -124,7 +131,7 @@ def _zone_picks(pool: Pool, request: Request, offers: Sequence[Offer]) -> Iterat
     for zone, members in itertools.groupby(offers, lambda offer: offer.slot.zone):
         inside = tuple(members)
         picks = allocation.narrowest_up_to(inside, pool.cores_for(request))
-        yield _ZonePicks(inside[0].slot.socket, _device_distance(pool, zone, request), picks)
+        yield _ZonePicks(inside[0].slot.socket, device_distance(pool, zone, request), picks)
 
 
 def _equal_cells(zones: List[_ZonePicks], cores: int, nodes: int) -> Optional[List[_Cell]]:
@@ -156,12 +163,12 @@ def _unequal_cells(zones: List[_ZonePicks], cores: int, nodes: int) -> List[_Cel
     return best[nodes, cores][1]
 
 
-def _shares(cell: _Cell, keep_apart: bool) -> Shares:
-    """Divides the cores among the cell's CCXs: equally if it can with `keep_apart`, else the smallest gaps first."""
-    offers = sorted(cell.pick.offers, key=lambda offer: offer.size)
-    each, rest = divmod(cell.cores, len(offers))
+def shares_of(pick: Pick, cores: int, keep_apart: bool) -> Shares:
+    """Divides the cores among the pick's CCXs: equally if it can with `keep_apart`, else the smallest gaps first."""
+    offers = sorted(pick.offers, key=lambda offer: offer.size)
+    each, rest = divmod(cores, len(offers))
     least = each if keep_apart and not rest and offers[0].size >= each else 1
-    left, found = cell.cores - least * len(offers), []
+    left, found = cores - least * len(offers), []
     for offer in offers:
         extra = min(left, offer.size - least)
         found.append((offer.slot.number, least + extra))
@@ -192,10 +199,15 @@ def shared_claims(pool: Pool, request: Request) -> Iterator[Claim]:
 
 
 def _shared_rank(pool: Pool, claim: Claim, present: CpuSet) -> Tuple[int, bool, bool, int, List[float]]:
-    own, after = cost(pool, claim), pool.after([claim]).load(claim.cpus)
+    own, cpus = cost(pool, claim), claim.cpus
+    after = pool.load(cpus) + claim.request.vcpus / len(cpus)
     # Dense packing fills a CCX to one vCPU for each CPU before it starts on the next.
-    crowding = [max(after, 1), -after] if claim.request.wishes.is_dense else [after]
-    return own.device_distance, own.ccxs > 1, claim.cpus != present, own.far_ccxs, crowding
+    crowding = [
+        max(after, 1),
+        blocks_gpu(pool, claim.request, cpus),
+        -after if claim.request.wishes.is_dense else after,
+    ]
+    return own.device_distance, own.ccxs > 1, cpus != present, own.far_ccxs, crowding
 
 
 def best_claim(pool: Pool, request: Request) -> Optional[Claim]:

@@ -1,19 +1,22 @@
 """A placed guest: its vCPU pins, its NUMA cells, and the topology that it sees."""
 
 from collections import Counter
-from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, FrozenSet, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
-from tuned_epyc.hypervisors.domain import Shape
+from tuned_epyc.hypervisors import devices
+from tuned_epyc.hypervisors.domain import Domain, Shape
 from tuned_epyc.hypervisors.wishes import Mode, Wishes
 from tuned_epyc.machine.allocation import Slot
-from tuned_epyc.machine.model import CpuSets, Device
+from tuned_epyc.machine.model import CpuSets, Device, Topology
+from tuned_epyc.machine.zones import zones_of
+from tuned_epyc.vm import memory
 from tuned_epyc.vm.pool import Claim, Pool
 
 
 class Cell(NamedTuple):
     node: int  # The host node that holds the cell's memory.
-    vcpus: range
+    vcpus: Sequence[int]
     memory: int
     distances: Tuple[int, ...]  # To each cell.
 
@@ -65,18 +68,16 @@ def _guest(pool: Pool, claim: Claim) -> Guest:
     slots, pins = zip(*vcpus[: request.vcpus])
     own, floating = frozenset(pins), wishes.mode != Mode.PINNED
     if wishes.is_shared:
-        shape, allowed, spare = Shape(1, 1, len(pins), 1), (claim.cpus,) * len(pins), NO_CPUS
+        shape, allowed = Shape(1, 1, len(pins), 1), (claim.cpus,) * len(pins)
     else:
         shape = _shape(slots, 1 if floating else threads, wishes.dies)
         allowed = tuple(slot.cpus & own if floating else frozenset([cpu]) for slot, cpu in vcpus)
-        # Whoever asks for one thread on each core wants the siblings idle.
-        spare = NO_CPUS if wishes.threads and pool.reserved else claim.cpus - own
     return Guest(
         name=request.name,
         pins=pins,
         allowed=allowed,
         cpus=claim.cpus,
-        emulator=spare or _emulator_cpus(pool, claim),
+        emulator=emulator_cpus(pool, union(allowed), bool(wishes.threads)),
         shape=shape,
         cells=_cells(pool, claim, [slot.zone for slot in slots]),
         whole_ccxs=not floating and all(s.ccx <= own and len(s.ccx) == shape.cores * threads for s in slots),
@@ -104,11 +105,14 @@ def _equal_groups(members: Iterable[Hashable]) -> int:
     return len(sizes) if len(set(sizes)) == 1 else 0
 
 
-def _emulator_cpus(pool: Pool, claim: Claim) -> CpuSet:
-    """The housekeeping CPUs nearest to the guest. If the host reserves none, a nearby core that no guest uses."""
-    idle = [core for cores in pool.free for core in cores]
-    near = union(pool.topology.nearest(pool.zones[zone].id, pool.reserved or union(idle)) for zone in claim.zones)
-    return near if pool.reserved else next((core for core in reversed(idle) if core & near), near)
+def emulator_cpus(pool: Pool, vcpus: CpuSet, idles_siblings: bool) -> CpuSet:
+    """The unused siblings of the vCPUs, or else the nearest housekeeping CPUs. If the host reserves none, a nearby
+    core that no guest uses. Whoever asks for one thread on each core wants the siblings idle."""
+    topology = pool.topology
+    spare = NO_CPUS if idles_siblings and pool.reserved else topology.whole_cores(vcpus) - vcpus
+    idle = [core for cores in pool.free for core in cores if not pool.reserved and core.isdisjoint(vcpus)]
+    near = union(topology.nearest(zone.id, pool.reserved or union(idle)) for zone in pool.zones if zone.cpus & vcpus)
+    return spare or next((core for core in reversed(idle) if core & near), near)
 
 
 def _cells(pool: Pool, claim: Claim, zone_of_vcpu: List[int]) -> Tuple[Cell, ...]:
@@ -120,3 +124,40 @@ def _cells(pool: Pool, claim: Claim, zone_of_vcpu: List[int]) -> Tuple[Cell, ...
         vcpus = range(first, first + zone_of_vcpu.count(zone))
         cells.append(Cell(pool.zones[zone].id, vcpus, claim.cell_bytes, distances))
     return tuple(cells)
+
+
+def of_domain(topology: Topology, domain: Domain) -> Guest:
+    """A pinned guest as its definition has it. A cell that spans nodes counts as one cell for each."""
+    pins = tuple(sorted(cpus)[vcpu % len(cpus)] for vcpu, cpus in enumerate(domain.allowed))
+    cells, zones = [], {zone.id: zone for zone in zones_of(topology)}
+    for bank in domain.banks:
+        nodes, told = memory.nodes_of(topology, domain, bank), tuple(distance for _, distance in bank.distances)
+        for node in sorted(nodes & zones.keys()):
+            vcpus = [vcpu for vcpu in sorted(bank.vcpus) if len(nodes) == 1 or pins[vcpu] in zones[node].cpus]
+            cells.append(Cell(node, vcpus, bank.memory // len(nodes), told))
+    return Guest(
+        name=domain.name,
+        pins=pins,
+        allowed=domain.allowed,
+        cpus=topology.whole_cores(domain.cpus),
+        emulator=domain.emulator,
+        shape=domain.shape,
+        cells=tuple(cells),
+        whole_ccxs=domain.cache_passthrough,
+        devices=devices.known(topology, domain.devices),
+        wishes=domain.wishes._replace(page_size=domain.page_bytes),
+    )
+
+
+def is_renumbering(topology: Topology, old: Domain, allowed: CpuSets, cells: Iterable[Iterable[int]]) -> bool:
+    """Whether `allowed` only deals out the same cores and CCXs in another order. The old pins can then stay."""
+
+    def groups(pins: CpuSets, parts: CpuSets) -> Set[FrozenSet[int]]:
+        used = (part for part in parts if not part.isdisjoint(cpus))
+        return {frozenset(vcpu for vcpu, own in enumerate(pins) if not own.isdisjoint(part)) for part in used}
+
+    cpus = old.cpus
+    if Counter(old.allowed) != Counter(allowed):
+        return False
+    is_near = all(union(old.allowed[v] for v in vcpus) == union(allowed[v] for v in vcpus) for vcpus in cells)
+    return is_near and all(groups(old.allowed, p) == groups(allowed, p) for p in (topology.cores, topology.ccxs))

@@ -10,12 +10,14 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import DeviceKind, Topology
+from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.message import listed
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm import sizes
+from tuned_epyc.vm.formats import hypervisors
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.pool import Pool
@@ -28,11 +30,11 @@ def _names(names: Sequence[str]) -> str:
     return listed([quoted(name) for name in names], _MOST_NAMES)
 
 
-def _grouped(by_guest: Mapping[str, Iterable[str]]) -> Warnings:
+def grouped(by_guest: Mapping[str, Iterable[str]]) -> Warnings:
     """Lists each warning once, after the names that it applies to."""
     names: Dict[str, List[str]] = {}
     for name, texts in by_guest.items():
-        for text in Warnings(texts):
+        for text in Warnings(*texts):
             names.setdefault(text, []).append(name)
     return Warnings(f"{_names(names[text])}: {text}" for text in sorted(names))
 
@@ -51,7 +53,7 @@ def about_guests(pool: Pool, requests: Sequence[Request], guests: Sequence[Guest
             misfit += f" Use {offers[kind]}." if offers[kind] else " Leave whole CCXs free for it."
         own = _about_guest(topology, request, guest)
         found[guest.name] = Warnings(own, _about_devices(topology, guest), _about_sharing(after, guest), misfit)
-    return _grouped(found)
+    return grouped(found)
 
 
 def _misfit(topology: Topology, guest: Guest) -> str:
@@ -123,9 +125,10 @@ def _about_guest(topology: Topology, request: Request, guest: Guest) -> Iterator
         yield f"CPUs {cpulist.to_text(far)} have no local memory, so they use the memory of the nearest node."
 
 
-def about_host(result: Result, hypervisor: Hypervisor, live: Optional[Host]) -> Warnings:
+def about_host(result: Result, hypervisor: Hypervisor, live: Optional[Host], is_reshaped: bool = True) -> Warnings:
     """What the host, its other guests and its hypervisor mean for the new guests. `live` is None with --topology."""
     plan, guests, topology = result.plan, result.guests, result.plan.topology
+    shaped = guests if is_reshaped else []
     active = published.read_plan(live) if live else None
     unbalanced = plan.boot_cpus("isolcpus", "domain")
     if live:
@@ -135,17 +138,20 @@ def about_host(result: Result, hypervisor: Hypervisor, live: Optional[Host]) -> 
         unsized if any(node.memory is None for node in topology.nodes) else None,
         about_unpinned(topology, result.others),
         _about_active(active, guests) if active else None,
-        _grouped({guest.name: _about_wishes(plan, guest, bool(live)) for guest in guests}),
+        grouped({guest.name: _about_wishes(plan, guest, bool(live)) for guest in shaped}),
         _about_balancing(guests, unbalanced, hypervisor),
-        _grouped({guest.name: hypervisor.warnings(topology, guest, result.original) for guest in guests}),
+        grouped({g.name: hypervisor.warnings(topology, g, result.originals.get(g.name)) for g in shaped}),
         _about_emulators(guests, result.owners),
     )
 
 
 def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Warnings:
-    names = _names(sorted({domain.name for domain in others if not domain.is_pinned(topology)}))
-    text = f"{names}: not pinned, so their vCPUs may run on other guests' CPUs. Retune with --domain."
-    return Warnings(text if names else None)
+    loose = [domain for domain in others if not domain.is_pinned(topology)]
+    guest = "not pinned, so their vCPUs may run on other guests' CPUs. Retune with --defined or --domain."
+    container = "the container names no CPUs in lxc.cgroup2.cpuset.cpus, so none are kept for it."
+    return grouped(
+        {each.name: [container if each.is_container else guest] for each in sorted(loose, key=lambda each: each.name)}
+    )
 
 
 def _about_active(active: Plan, guests: Sequence[Guest]) -> Iterator[str]:
@@ -175,9 +181,36 @@ def _about_balancing(guests: Sequence[Guest], unbalanced: CpuSet, hypervisor: Hy
         )
 
 
-def about_retune(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Warnings:
-    """What changes for a guest of any hypervisor. `old` has the size of its huge pages."""
-    return _grouped({old.name: _changes(plan, old, guest, is_live)})
+def about_retune(plan: Plan, olds: Sequence[Domain], guests: Sequence[Guest], is_live: bool) -> Warnings:
+    """What changes for guests of any hypervisor. The `olds` have the size of their huge pages."""
+    return grouped({old.name: _changes(plan, old, guest, is_live) for old, guest in zip(olds, guests)})
+
+
+def about_unplugged(old: Domain) -> str:
+    """Says why a guest takes more cores than it uses, or nothing for a guest that starts with all its vCPUs."""
+    most, now = len(old.allowed), len(old.allowed) - old.unplugged
+    counts = f"starts with {now} of its {most} vCPUs, but the maximum counts, since it can plug them in at any time."
+    return f"{counts} For its current size, give --vcpus {now}." if old.unplugged else ""
+
+
+def about_kept_shape(topology: Topology, olds: Sequence[Domain], moved: Sequence[Domain]) -> Warnings:
+    """What it costs the guests that they see the same as before."""
+    return grouped({old.name: _costs_of_shape(topology, old, new) for old, new in zip(olds, moved)})
+
+
+def _costs_of_shape(topology: Topology, old: Domain, new: Domain) -> Iterator[str]:
+    yield about_unplugged(old)
+    cores, shows = topology.cores_in(new.cpus), hypervisors.named(new.hypervisor).shows_topology
+    if new.wishes.is_shared and not old.wishes.is_shared and shows:
+        yield "the guest is not told that it shares its CPUs now. Take out <hint-dedicated> if it has that."
+    if shows and 1 < len(cores) == len(new.cpus) and topology.threads_per_core > 1 and not new.wishes.threads:
+        yield "the guest sees no SMT siblings, so each vCPU takes a core. For two on a core, give --threads 2."
+    if not new.wishes.is_shared and shows and len(topology.ccxs_in(new.cpus)) != new.shape.sockets * new.shape.dies:
+        yield "the guest keeps L3 caches that are not its true ones, which the audit counts as a fault."
+    if any(len(bank.nodes) > 1 for bank in new.banks):
+        yield "a cell of the guest spans several nodes, and the guest cannot see that."
+    if not all(bank.nodes for bank in new.banks) and len(zones_of(topology)) > 1:
+        yield "the guest's memory is not bound to a node, because that would change what it sees."
 
 
 def _changes(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[str]:
@@ -195,8 +228,11 @@ def _changes(plan: Plan, old: Domain, guest: Guest, is_live: bool) -> Iterator[s
         change = f"converted to {wishes.sev}" + ("" if old.wishes.sev == Sev.OFF else f" from {old.wishes.sev}")
         yield f"the guest is {change}, which its system must support. To leave it, give --sev {old.wishes.sev}."
     had_cores = all(len(cpus) == 1 for cpus in old.allowed) and len(topology.cores_in(old.cpus)) == len(old.allowed)
-    if had_cores and len(old.allowed) > 1 and len(topology.cores_in(guest.cpus)) < len(guest.pins):
-        yield "each vCPU had a core, and now two share one. To keep a core for each, give --threads 1."
+    # Pins that were siblings on another host can be separate cores on this one. The guest's own topology tells.
+    if had_cores and old.shape.threads == 1 < len(old.allowed) and len(topology.cores_in(guest.cpus)) < len(guest.pins):
+        yield "by its old pins each vCPU had a core, and now two share one. To keep a core for each, give --threads 1."
+    if old.unplugged and len(old.allowed) == len(guest.pins):
+        yield about_unplugged(old)
     for address in (address for address in old.devices if not devices.find(topology, address)):
         yield f"the topology lacks the device {address}, so the guest was not placed near it."
 

@@ -53,6 +53,12 @@ def settled(topology: Topology, request: Request, old: Optional[Domain] = None) 
     return request._replace(wishes=wishes)
 
 
+def check_kept(topology: Topology, domain: Domain) -> None:
+    """For a guest that keeps its shape, and may have new wishes about where it runs."""
+    _check_mode(domain.wishes, bool(domain.wishes.realtime or domain.realtime_vcpus))
+    _check_host(topology, len(domain.allowed), domain.wishes._replace(sev=Sev.OFF))
+
+
 def _check_mode(wishes: Wishes, is_realtime: bool) -> None:
     if is_realtime and wishes.mode != Mode.PINNED:
         problem = f"in the {wishes.mode} mode, real-time vCPUs could keep each other off a CPU for good"

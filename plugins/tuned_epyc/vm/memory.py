@@ -2,12 +2,11 @@
 
 import math
 import re
-from typing import Container, Counter, Dict, Iterable, List, Mapping, Optional, Sequence
+from typing import Container, Counter, Dict, FrozenSet, Iterable, Mapping, Optional, Sequence, Tuple
 
 from tuned_epyc import units
-from tuned_epyc.cpulist import union
 from tuned_epyc.host.system import Host
-from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.domain import Bank, Domain
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning import hugepages
@@ -18,6 +17,7 @@ HOST_PERCENT = 5
 UNKNOWN_BYTES = 1 << 80  # Stands for a node of unknown size, and is large enough for any guest.
 
 Accounts = Dict[Optional[int], Dict[int, int]]  # Bytes, by the size of huge page (None for ordinary memory) and node.
+Need = Counter[Tuple[Optional[int], int]]  # The same, with the size and the node as one key.
 
 
 def account(known: Container[Optional[int]], page: Optional[int]) -> Optional[int]:
@@ -34,25 +34,26 @@ def with_page_size(plan: Plan, live: Optional[Host], domain: Domain) -> Domain:
     return domain._replace(page_bytes=size)
 
 
-def distinct(domains: Iterable[Domain]) -> List[Domain]:
-    """Keeps the first entry of each guest, so that a guest with a live and a saved configuration counts once."""
-    return list({domain.name: domain for domain in reversed(list(domains))}.values())
-
-
-def by_node(topology: Topology, domains: Iterable[Domain]) -> Counter[int]:
+def nodes_of(topology: Topology, domain: Domain, bank: Bank) -> FrozenSet[int]:
     """Unbound memory counts against the nodes of the guest's pinned vCPUs, where the kernel mostly allocates it."""
-    zones = zones_of(topology)
-    used: Counter[int] = Counter()
+    cpus = domain.cpus_of(bank)
+    return bank.nodes or frozenset(zone.id for zone in zones_of(topology) if not zone.cpus.isdisjoint(cpus))
+
+
+def need(topology: Topology, known: Container[Optional[int]], domain: Domain) -> Need:
+    found: Need = Counter()
+    for bank in domain.banks:
+        nodes = nodes_of(topology, domain, bank)
+        found.update({(account(known, domain.page_bytes), node): bank.memory // len(nodes) for node in nodes})
+    return found
+
+
+def needs(topology: Topology, known: Container[Optional[int]], domains: Iterable[Domain]) -> Dict[str, Need]:
+    """By name. A running guest whose next start takes other memory needs the larger amount of each kind."""
+    found: Dict[str, Need] = {}
     for domain in domains:
-        for bank in domain.banks:
-            cpus = union(domain.allowed[vcpu] for vcpu in bank.vcpus)
-            nodes = bank.nodes or [zone.id for zone in zones if zone.cpus & cpus]
-            used.update({node: bank.memory // len(nodes) for node in nodes})
-    return used
-
-
-def users(accounts: Accounts, page: Optional[int], domains: Iterable[Domain]) -> List[Domain]:
-    return [domain for domain in distinct(domains) if account(accounts, domain.page_bytes) == page]
+        found[domain.name] = found.get(domain.name, Counter()) | need(topology, known, domain)
+    return found
 
 
 def capacity(plan: Plan, live: Optional[Host], kept_pages: Mapping[int, int]) -> Accounts:
@@ -77,18 +78,17 @@ def capacity(plan: Plan, live: Optional[Host], kept_pages: Mapping[int, int]) ->
 def free(
     plan: Plan, live: Optional[Host], kept_pages: Mapping[int, int], own: Sequence[Domain], others: Sequence[Domain]
 ) -> Accounts:
-    """What is left for new guests. `own` are the entries of a guest that is retuned, whose memory counts as free."""
+    """What is left for new guests. `own` are the guests that are retuned, whose memory counts as free."""
     topology, found = plan.topology, capacity(plan, live, kept_pages)
+    groups = others, [domain for domain in others if domain.running], [domain for domain in own if domain.running]
+    used, running, released = (sum(needs(topology, found, group).values(), Counter()) for group in groups)
     for page, left in found.items():
-        guests = users(found, page, others)
-        used, stopped = by_node(topology, guests), by_node(topology, (d for d in guests if not d.running))
-        released = by_node(topology, (d for d in users(found, page, own) if d.running))
         for zone in zones_of(topology):
-            for_host = 0 if page else math.ceil((zone.node.memory or 0) * HOST_PERCENT / 100)
-            left[zone.id] -= used[zone.id] + for_host
+            key, for_host = (page, zone.id), 0 if page else math.ceil((zone.node.memory or 0) * HOST_PERCENT / 100)
+            left[zone.id] -= used[key] + for_host
             if live and page:
                 # Other programs use huge pages too. But the kernel counts the pages of a stopped workload as free.
-                now = _pages_bytes(live, zone.id, page, "free_hugepages") - stopped[zone.id] + released[zone.id]
+                now = _pages_bytes(live, zone.id, page, "free_hugepages") - used[key] + running[key] + released[key]
                 left[zone.id] = min(now, left[zone.id]) if zone.id in kept_pages else now
     return found
 

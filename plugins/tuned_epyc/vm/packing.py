@@ -1,20 +1,23 @@
 """Places a set of guests together, so that an early guest does not take the cores that a later guest needs."""
 
 from collections import Counter
-from typing import Dict, List, NamedTuple, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import NO_CPUS, CpuSet
+from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.machine import allocation
 from tuned_epyc.vm import choices, sizes
 from tuned_epyc.vm.choices import GuestCost
 from tuned_epyc.vm.pool import Claim, Pool
 from tuned_epyc.vm.request import Request
 
+_LEAST_COST = GuestCost(dies=1, ccxs=1, sockets=1)
+
 
 class _Score(NamedTuple):
     """Ranks whole layouts. After the cost, each field is a count of guests. Lower is better."""
 
     cost: allocation.Scores  # The sum of the guests' costs.
+    blocking_gpus: int
     sharing_l3: int
     sharing_die: int
     uneven_ccxs: int  # The guest has more cores in some CCXs than in others, so its L3 layout cannot be exact.
@@ -22,9 +25,8 @@ class _Score(NamedTuple):
 
 def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     """Returns a claim for each request, in the same order. Raises UserError if the guests do not all fit."""
-    queue = sorted(requests, key=lambda each: (not _is_restricted(each), -pool.cores_for(each), -each.memory))
+    queue = sorted(requests, key=lambda request: turn(pool, request))
     claims = _dedicated(pool, [request for request in queue if not request.wishes.is_shared])
-    # A shared guest may take every free core of a node, so shared guests come after all others.
     left = pool.after(claims)
     for request in (request for request in queue if request.wishes.is_shared):
         claims.append(_shared(left, request, len(claims)))
@@ -32,8 +34,10 @@ def pack(pool: Pool, requests: Sequence[Request]) -> List[Claim]:
     return _in_request_order(claims, requests)
 
 
-def _is_restricted(request: Request) -> bool:
-    return bool(request.devices or request.wishes.node or request.wishes.exclusive_l3)
+def turn(pool: Pool, request: Request) -> Tuple[bool, bool, int, int]:
+    """Orders guests for placing. A shared guest may take every free core of a node, so those come last."""
+    is_restricted = request.devices or request.wishes.node or request.wishes.exclusive_l3
+    return request.wishes.is_shared, not is_restricted, -pool.cores_for(request), -request.memory
 
 
 def _shared(pool: Pool, request: Request, placed: int, present: CpuSet = NO_CPUS) -> Claim:
@@ -65,17 +69,31 @@ def _dedicated(pool: Pool, queue: Sequence[Request]) -> List[Claim]:
 
 
 def repack(pool: Pool, request: Request, present: CpuSet) -> Claim:
-    """Places a defined guest again. The guest stays on its `present` cores unless another placement costs less."""
+    """Places a defined guest again. The guest stays on its `present` cores, or else in their nodes, unless another
+    placement costs less."""
     if request.wishes.is_shared:
         return _shared(pool, request, 0, present)
+    here = staying(pool, request, present)
+    if here and choices.cost(pool, here) == _LEAST_COST:
+        return here
     (best,) = pack(pool, [request])
+    nodes = union(zone.cpus for zone in pool.zones if zone.cpus & present)
+    near = choices.best_claim(pool.only(nodes), request)
+    return min(filter(None, [here, near, best]), key=lambda claim: rank(pool, claim))
+
+
+def staying(pool: Pool, request: Request, present: CpuSet) -> Optional[Claim]:
+    """The best claim that starts from the guest's `present` cores."""
+    if request.wishes.is_shared:
+        claim = choices.best_shared_claim(pool, request, present)
+        return claim if claim and claim.cpus == present else None
     if request.wishes.exclusive_l3:
         present = pool.topology.whole_ccxs(present)
-    staying = [choices.evened(pool, c) for c in choices.good_claims(pool.only(present), request, keep_apart=True)[:1]]
-    return min([*staying, best], key=lambda claim: _rank(pool, claim))
+    claims = choices.good_claims(pool.only(present), request, keep_apart=True)
+    return choices.evened(pool, claims[0]) if claims else None
 
 
-def _rank(pool: Pool, claim: Claim) -> Tuple[GuestCost, bool, GuestCost]:
+def rank(pool: Pool, claim: Claim) -> Tuple[GuestCost, bool, GuestCost]:
     """Equal shares of two cores or more outrank the fewest dies and CCXs."""
     cost = choices.cost(pool, claim)
     shows_l3s = claim.is_even and (cost.ccxs == 1 or len(claim.parts[0][1]) > 1)
@@ -105,6 +123,7 @@ def _score(pool: Pool, claims: Sequence[Claim]) -> _Score:
     left = pool.after(claims).free
     return _Score(
         allocation.total(*(choices.cost(pool, claim) for claim in claims)),
+        sum(choices.blocks_gpu(pool, claim.request, claim.cpus) for claim in claims),
         sum(any(len(own) + len(left[s]) < len(pool.slots[s].cores) for s, own in claim.parts) for claim in claims),
         sum(any(users[die] > 1 for die in own) for own in dies),
         sum(not claim.is_even for claim in claims),

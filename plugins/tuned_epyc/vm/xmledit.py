@@ -22,9 +22,12 @@ class Element:
     def __str__(self) -> str:
         return self.opening + "".join(map(str, self.content)) + self.closing
 
+    @property
+    def attributes(self) -> Dict[str, str]:
+        return {key: html.unescape(value[1:-1]) for key, value in _ATTRIBUTE.findall(self.opening)}
+
     def get(self, name: str) -> Optional[str]:
-        found = {key: html.unescape(value[1:-1]) for key, value in _ATTRIBUTE.findall(self.opening)}
-        return found.get(name)
+        return self.attributes.get(name)
 
     def set(self, **attributes: object) -> "Element":
         """A value of None removes the attribute."""

@@ -10,6 +10,7 @@ from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler.concerns import (
     boost,
     drop_ins,
+    guests,
     hugepages,
     irqbalance,
     irqs,
@@ -53,6 +54,7 @@ QUEUES = Concern(nic_queues, ["nic-queues"])
 FIRST = [Concern(irqbalance, ["irqbalance"]), Concern(irqs, ["irq", "mask"])]
 KTHREADS = Concern(kthreads, ["thread-affinity"])
 PARTITIONS = Concern(partitions, ["loan", "batch-cpus", "partition"])
+GUESTS = Concern(guests, ["libvirt-hook", "container-cpus"])
 REST = [
     Concern(workloads, ["workloads"]),
     Concern(hugepages, ["hugepages"]),  # Huge pages come early, before memory fragments further.
@@ -64,6 +66,7 @@ REST = [
     Concern(limits, ["boost-limit", "power-limit"]),
     Concern(slices, ["allowed-cpus"]),
     PARTITIONS,  # No partition is valid until the system's slices have given up its CPUs.
+    GUESTS,
     Concern(services, ["unit"]),
     Concern(drop_ins, ["drop-in"]),
     Concern(throttling, ["file"]),  # With RT_GROUP_SCHED, a cgroup may refuse a real-time priority until this is done.

@@ -17,7 +17,7 @@ class Result(NamedTuple):
     guests: List[Guest]
     others: List[Domain]  # The guests that are already defined.
     owners: Sequence[Owner]
-    original: Optional[str] = None  # The file that is being retuned, if it is in the format that is written.
+    originals: Mapping[str, str] = {}  # By name: each file that is retuned, if it is in the format that is written.
     launches: Mapping[Sev, Launch] = {}  # For each mode that the guests use, if the hypervisor needs them.
 
 
@@ -36,6 +36,10 @@ class Hypervisor:
 
     def documents(self, result: Result) -> List[str]:
         """With a `suffix`, the text of each guest's file."""
+        raise NotImplementedError
+
+    def moved(self, text: str, domain: Domain, topology: Topology) -> str:
+        """The guest's file with the pins, the nodes and the marks of `domain`. What the guest sees stays the same."""
         raise NotImplementedError
 
     def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:

@@ -1,19 +1,20 @@
 """Writes a guest's placement into the XML of a new or an existing libvirt domain."""
 
-import functools
 from typing import FrozenSet, List, Optional
 from xml.etree import ElementTree
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.errors import UserError, Warnings
-from tuned_epyc.hypervisors import libvirt_xml, wishes
+from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import Cpu
 from tuned_epyc.machine import generations
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm import xmledit
-from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes
+from tuned_epyc.vm.formats import libvirt_buses, libvirt_changes, libvirt_marks, libvirt_placement
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
+from tuned_epyc.vm.formats.libvirt_placement import AFTER_TUNING
 from tuned_epyc.vm.guest import Guest
 from tuned_epyc.vm.sev import Launch
 from tuned_epyc.vm.xmledit import Element
@@ -38,7 +39,7 @@ _BARE = """<domain type='kvm'>
   </devices>
 </domain>
 """
-_AFTER_TUNING = ("resource", "sysinfo", "os", "devices")
+_HINTS = ("hint-dedicated", "poll-control")
 
 
 class Libvirt(Hypervisor):
@@ -49,8 +50,15 @@ class Libvirt(Hypervisor):
 
     def documents(self, result: Result) -> List[str]:
         amd = generations.is_amd(result.plan.topology.processor)
-        write = functools.partial(retune, result.original) if result.original else new
-        return [write(guest, amd, result.launches.get(guest.wishes.sev)) for guest in result.guests]
+        return [
+            retune(result.originals[guest.name], guest, amd, result.launches.get(guest.wishes.sev))
+            if result.originals
+            else new(guest, amd, result.launches.get(guest.wishes.sev))
+            for guest in result.guests
+        ]
+
+    def moved(self, text: str, domain: Domain, topology: Topology) -> str:
+        return libvirt_placement.moved(text, domain)
 
     def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
         return Warnings(super().warnings(topology, guest), original and libvirt_changes.warnings(guest, original))
@@ -67,7 +75,7 @@ def new(guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
         hostdev.add("source").add("address").set(**{key: "0x" + digits for key, digits in parts})
     if launch:
         _choose_uefi(root, launch)
-    return retune(str(document), guest, amd, launch)
+    return retune(str(document), guest._replace(wishes=guest.wishes._replace(cpu=Cpu.HOST)), amd, launch)
 
 
 def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
@@ -76,31 +84,18 @@ def retune(text: str, guest: Guest, amd: bool, launch: Optional[Launch]) -> str:
     tree, old = ElementTree.fromstring(text.lstrip()), libvirt_xml.parse(text, "the domain")
     libvirt_changes.check(tree, old, guest)
     libvirt_buses.attach(root, tree, guest)
-    _mark(root, tree, guest)
+    libvirt_marks.write_wishes(root, tree, guest.wishes)
     _size(root, guest)
     _backing(root, guest, launch is not None or guest.wishes.realtime)
-    _pins(root, guest, libvirt_xml.iothread_ids(tree))
+    libvirt_placement.pin(root, tree, guest.allowed, guest.emulator)
     _schedulers(root, old, guest)
-    _binding(root, guest)
+    nodes = [frozenset([cell.node]) for cell in guest.cells]
+    libvirt_placement.bind(root, nodes, range(len(nodes)) if len(nodes) > 1 else ())
     _cpu(root, guest, amd)
+    _hints(root, old, guest)
     if launch:
         _encrypt(root, launch, old.wishes.sev)
     return str(document)
-
-
-def _mark(root: Element, tree: ElementTree.Element, guest: Guest) -> None:
-    """Other tools rename prefixes and move their declarations, so `tree`, which knows namespaces, finds our element."""
-    # Windows gets no dies unless they are asked for, so its mark says `on` too.
-    marks = {**({"dies": "on"} if libvirt_xml.is_windows(tree) else {}), **wishes.marks(guest.wishes)}
-    entries = [(data, each) for data in root.all("metadata") for each in data.all()]
-    ours = [entry for entry, twin in zip(entries, tree.findall("metadata/*")) if twin.tag == libvirt_xml.MARK]
-    if not marks:
-        for data, each in ours:
-            data.remove([each])
-    else:
-        data = root.child("metadata", ("memory",))
-        mark = ours[0][1] if ours else data.add("epyc:guest").set(**{"xmlns:epyc": libvirt_xml.NAMESPACE})
-        mark.set(**{key: marks.get(key) for key in wishes.KEYS})
 
 
 def _schedulers(root: Element, old: Domain, guest: Guest) -> None:
@@ -134,8 +129,8 @@ def _named(scheds: List[Element]) -> FrozenSet[int]:
 
 def _size(root: Element, guest: Guest) -> None:
     for tag in ("memory", "currentMemory"):
-        root.child(tag, ("vcpu", *_AFTER_TUNING)).set(unit="KiB").write(guest.memory // units.KIB)
-    vcpu = root.child("vcpu", _AFTER_TUNING).set(placement="static", cpuset=None)
+        root.child(tag, ("vcpu", *AFTER_TUNING)).set(unit="KiB").write(guest.memory // units.KIB)
+    vcpu = root.child("vcpu", AFTER_TUNING).set(placement="static", cpuset=None)
     if vcpu.text != str(len(guest.pins)):
         vcpu.set(current=None).write(len(guest.pins))
         root.remove(root.all("vcpus"))
@@ -160,35 +155,26 @@ def _backing(root: Element, guest: Guest, must_lock: bool) -> None:
             limit.set(unit="KiB").write(least // units.KIB)
 
 
-def _pins(root: Element, guest: Guest, iothreads: List[int]) -> None:
-    tune = root.child("cputune", ("numatune", *_AFTER_TUNING))
-    pins = tune.keyed("vcpupin", "vcpu", range(len(guest.pins)), ("emulatorpin", "iothreadpin"))
-    for pin, cpus in zip(pins, guest.allowed):
-        pin.set(cpuset=cpulist.to_text(cpus))
-    if not guest.emulator:
-        tune.remove(tune.all("emulatorpin") + tune.all("iothreadpin"))
-        return
-    emulator = tune.child("emulatorpin", ("iothreadpin",))
-    for pin in [emulator, *tune.keyed("iothreadpin", "iothread", iothreads)]:
-        pin.set(cpuset=cpulist.to_text(guest.emulator))
-
-
-def _binding(root: Element, guest: Guest) -> None:
-    tune = root.child("numatune", _AFTER_TUNING)
-    nodes = cpulist.to_text(cell.node for cell in guest.cells)
-    tune.child("memory", ("memnode",)).set(mode="strict", nodeset=nodes, placement=None)
-    cells = guest.cells if len(guest.cells) > 1 else ()
-    for memnode, cell in zip(tune.keyed("memnode", "cellid", range(len(cells))), cells):
-        memnode.set(mode="strict", nodeset=cell.node)
+def _hints(root: Element, old: Domain, guest: Guest) -> None:
+    """With these, an idle vCPU polls inside the guest for a moment, and does not leave it. A stated `off` stays."""
+    if not guest.floating:
+        kvm = root.child("features", ("cpu", "clock", "devices")).child("kvm")
+        for tag in (tag for tag in _HINTS if not kvm.find(tag)):
+            kvm.add(tag).set(state="on")
+    elif guest.wishes.mode != old.wishes.mode:
+        for kvm in (kvm for features in root.all("features") for kvm in features.all("kvm")):
+            kvm.remove(hint for hint in kvm.all() if hint.tag in _HINTS and hint.get("state") == "on")
 
 
 def _cpu(root: Element, guest: Guest, amd: bool) -> None:
     """The SMT siblings, caches and NUMA cells that the guest sees."""
     cpu = root.child("cpu", ("clock", "devices"))
-    # Keep a named EPYC model. The owner chose it, for example for migration, and it can describe the topology too.
-    named = cpu.get("mode") in (None, "custom") and any(model.text.startswith("EPYC") for model in cpu.all("model"))
-    if not named and cpu.get("mode") != "host-passthrough":
+    if guest.wishes.cpu == Cpu.HOST and cpu.get("mode") != "host-passthrough":
         cpu.set(mode="host-passthrough", check="none", match=None).remove(cpu.all("model") + cpu.all("vendor"))
+    elif cpu.get("mode") in (None, "custom") and not cpu.find("model"):
+        # libvirt allows no feature without a model, so the default has to be named.
+        cpu.set(mode="custom", check="none").add("model", ("topology",)).write(libvirt_changes.DEFAULT_MODEL)
+    named = cpu.get("mode") != "host-passthrough"
     topology = cpu.child("topology", ("feature", "numa")).set(**guest.shape._asdict())
     topology.set(clusters=topology.get("clusters") and 1)
     passthrough = guest.whole_ccxs and not named

@@ -8,9 +8,13 @@ from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
+from tuned_epyc.hypervisors.wishes import Cpu
+from tuned_epyc.machine.model import CpuSets
 from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats import libvirt_buses
 from tuned_epyc.vm.guest import Guest
+
+DEFAULT_MODEL = "qemu64"  # Of a domain that names no CPU.
 
 # Elements that only make sense with the domain's own NUMA cells or host nodes, which a retune replaces.
 _REFUSED = (
@@ -42,16 +46,20 @@ def check(root: Element, old: Domain, guest: Guest) -> None:
         if root.find(path) is not None:
             problem = f"the domain has {what}, which a retune cannot carry along"
             raise UserError(problem, f"Take out {remedy}, or keep the present tuning.")
-    for element in libvirt_xml.allocations(root):
-        vcpus = sorted(libvirt_xml.vcpus_of(element))
-        before, after = (union(cpus[v] for v in vcpus if v < len(cpus)) for cpus in (old.allowed, guest.allowed))
-        if before != after or max(vcpus, default=0) >= len(guest.pins):
-            problem = f"<{element.tag}> names L3 caches by the host's ids, and its vCPUs would move"
-            raise UserError(problem, "Take it out, retune, and put it back with the ids that `lscpu -e` shows.")
+    check_allocations(root, old, guest.allowed)
     for clash in ("source[@type='anonymous']", "allocation[@mode='ondemand']"):
         if guest.page_bytes and root.find("memoryBacking/" + clash) is not None:
             tag = clash.replace("[@", " ").rstrip("]")
             raise UserError(f"libvirt allows no huge pages with <{tag}/>", "Take it out of <memoryBacking>.")
+
+
+def check_allocations(root: Element, old: Domain, allowed: CpuSets) -> None:
+    for element in libvirt_xml.allocations(root):
+        vcpus = sorted(libvirt_xml.vcpus_of(element))
+        before, after = (union(cpus[v] for v in vcpus if v < len(cpus)) for cpus in (old.allowed, allowed))
+        if before != after or max(vcpus, default=0) >= len(allowed):
+            problem = f"<{element.tag}> names L3 caches by the host's ids, and its vCPUs would move"
+            raise UserError(problem, "Take it out, retune, and put it back with the ids that `lscpu -e` shows.")
 
 
 def warnings(guest: Guest, original: str) -> Warnings:
@@ -72,12 +80,14 @@ def _about_kept(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
 def _about_cpus(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
     cpu = root.find("cpu")
     mode, model = "" if cpu is None else cpu.get("mode", "custom"), root.findtext("cpu/model", "").strip()
-    if mode == "custom" and model.startswith("EPYC"):
-        if guest.whole_ccxs:
-            yield f"the CPU model {quoted(model)} is kept, so the L3 is emulated, and has that model's size."
-    elif mode != "host-passthrough":
-        was = quoted(model if mode == "custom" and model else mode or "default")
+    was = quoted(model or DEFAULT_MODEL if mode in ("", "custom") else mode)
+    if mode != "host-passthrough" and guest.wishes.cpu == Cpu.HOST:
         yield f"the CPU changes from {was} to host-passthrough, which limits migration to identical hosts."
+    elif mode != "host-passthrough":
+        yield (
+            f"the CPU stays {was}, so the guest can migrate to any AMD host that has it. The guest may lack "
+            "instructions of this host, and sees that model's size of L3. --cpu host gives up migration for those."
+        )
     if old.would_count_dies and not guest.wishes.dies:
         yield "Windows is reported to count dies as sockets, so the guest is shown none. To show them, give --dies on."
     if old.realtime_vcpus and not guest.wishes.realtime:

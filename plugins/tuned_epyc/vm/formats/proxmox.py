@@ -4,18 +4,20 @@ import re
 from typing import Dict, Iterator, List, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import union
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings, quoted
-from tuned_epyc.hypervisors import wishes
+from tuned_epyc.hypervisors import hookscripts, wishes
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties, with_property
 from tuned_epyc.hypervisors.proxmox_guests import CELL_KEYS, SEV_TYPES, names_no_device, shape_of
-from tuned_epyc.hypervisors.wishes import Mode
+from tuned_epyc.hypervisors.wishes import Cpu, Mode
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
 from tuned_epyc.vm.guest import Guest
 
 _MOST_DEVICES = 16
+_DEFAULT_MODEL = "kvm64"
 
 # Why a retune changes a key that the administrator has set.
 _REASONS = {
@@ -35,13 +37,31 @@ class Proxmox(Hypervisor):
     shows_topology = False
 
     def documents(self, result: Result) -> List[str]:
-        return [retune(result.original, guest) if result.original else config(guest) for guest in result.guests]
+        return [retune(result.originals[g.name], g) if result.originals else config(g) for g in result.guests]
+
+    def moved(self, text: str, domain: Domain, topology: Topology) -> str:
+        """Only a guest with NUMA can have its memory bound, and turning that on would show it a cell."""
+        conf = Conf(text, f"{domain.name}.conf")
+        changes = {"affinity": cpulist.to_text(affinity(topology, domain))}
+        if conf.is_on("numa") and "memory" not in conf.values.get("hotplug", ""):
+            for key, bank in zip([key for key in CELL_KEYS if key in conf.values] or CELL_KEYS, domain.banks):
+                usual = f"cpus={cpulist.to_text(bank.vcpus)},memory={bank.memory // units.MIB}"
+                cell, nodes = properties(conf.values.get(key, usual)), cpulist.to_text(bank.nodes).replace(",", ";")
+                if nodes and nodes != cell.get("hostnodes"):
+                    cell.update(hostnodes=nodes, policy="bind")
+                    changes[key] = ",".join(f"{name}={value}" for name, value in cell.items())
+        return conf.edited(changes, wishes.as_comment(domain.wishes))
 
     def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
         if original is None:
-            return Warnings(_limits(topology, guest))
+            return Warnings(_limits(topology, guest, has_hookscript=False))
         conf = Conf(original, f"{guest.name}.conf")
-        return Warnings(_limits(topology, guest), _changed(conf, _changes(conf, guest)), _kept(conf, len(guest.pins)))
+        limits = _limits(topology, guest, hookscripts.is_ours(conf.values.get("hookscript", "")))
+        return Warnings(limits, _changed(conf, _changes(conf, guest)), _kept(conf, guest))
+
+
+def affinity(topology: Topology, domain: Domain) -> CpuSet:
+    return domain.cpus if domain.wishes.threads == 1 else topology.whole_cores(domain.cpus)
 
 
 def config(guest: Guest) -> str:
@@ -109,7 +129,7 @@ def _changes(conf: Conf, guest: Guest) -> Dict[str, Optional[str]]:
     changes.update({key: None for key in ("smp", "hugepages", *conf.numbered("numa")) if key not in changes})
     changes["memory"] = with_property(old.get("memory", ""), "current", str(guest.memory // units.MIB))
     changes["amd-sev"] = None if guest.wishes.sev == Sev.OFF else _sev(guest, old.get("amd-sev"))
-    if not re.match("host$|max$|EPYC|custom-", properties(old.get("cpu", ""), "cputype").get("cputype", "")):
+    if guest.wishes.cpu == Cpu.HOST:
         changes["cpu"] = with_property(old.get("cpu", ""), "cputype", "host")
     if len(guest.pins) != shape.sockets * shape.cores:
         changes["vcpus"] = None
@@ -145,17 +165,18 @@ def _check_retunable(conf: Conf, guest: Guest, changes: Dict[str, Optional[str]]
         raise refusal("bios", "SEV needs `bios: ovmf`", "Convert the guest to UEFI first, or use --sev off.")
 
 
-def _limits(topology: Topology, guest: Guest) -> Iterator[str]:
-    if len(guest.cells) > 1:
-        yield "Proxmox cannot pin a vCPU to the node that has its memory. Prefer guests that fit in one node."
+def _limits(topology: Topology, guest: Guest, has_hookscript: bool) -> Iterator[str]:
+    fix = "`epyc-tune vm --defined VMID --apply` adds a hookscript that can."
+    if len(guest.cells) > 1 and not has_hookscript:
+        yield f"Proxmox cannot pin a vCPU to the node that has its memory. {fix}"
     if guest.wishes.realtime:
-        yield "Proxmox cannot pin each vCPU or give it a real-time priority, so the guest is not real-time."
-    if guest.wishes.mode == Mode.FLOATING and len(topology.ccxs_in(guest.cpus)) > 1:
-        yield "Proxmox has one affinity list for a guest, so each vCPU floats over all of the guest's CCXs."
+        yield "Proxmox cannot give a vCPU a real-time priority, so the guest is not real-time."
+    if guest.wishes.mode == Mode.FLOATING and len(topology.ccxs_in(guest.cpus)) > 1 and not has_hookscript:
+        yield f"Proxmox has one affinity list for a guest, and so cannot keep each vCPU in one CCX. {fix}"
 
 
 def _changed(conf: Conf, changes: Dict[str, Optional[str]]) -> Iterator[str]:
-    before = {"cpu": "kvm64", "sockets": str(shape_of(conf).sockets), **conf.values}
+    before = {"cpu": _DEFAULT_MODEL, "sockets": str(shape_of(conf).sockets), **conf.values}
     for key, reason in _REASONS.items():
         old, new = before.get(key), changes.get(key, before.get(key))
         if old != new and (old or key == "amd-sev"):
@@ -166,15 +187,19 @@ def _changed(conf: Conf, changes: Dict[str, Optional[str]]) -> Iterator[str]:
         yield "The retune replaces the numaN lines with one cell for each host node, bound to that node."
 
 
-def _kept(conf: Conf, vcpus: int) -> Iterator[str]:
+def _kept(conf: Conf, guest: Guest) -> Iterator[str]:
     """The settings that stay, though they work against the placement."""
+    vcpus, model = len(guest.pins), properties(conf.values.get("cpu", ""), "cputype").get("cputype", _DEFAULT_MODEL)
+    if guest.wishes.cpu == Cpu.KEEP and model not in ("host", "max"):
+        yield (
+            f"the CPU stays {quoted(model)}, so the guest can migrate as before. It may lack instructions of this "
+            "host. --cpu host gives up migration for those."
+        )
     if 0 < conf.read("cpulimit", _amount, "0") < vcpus:
         yield f"`cpulimit: {conf.values['cpulimit']}` stays, and throttles the guest's {vcpus} vCPUs."
-    if 0 < conf.read("vcpus", _amount, "0") < vcpus == shape_of(conf).sockets * shape_of(conf).cores:
-        yield f"`vcpus: {conf.values['vcpus']}` stays, but the guest gets CPUs for all {vcpus} that it can plug in."
     for option in sorted(set(re.findall(r"(?<![\w-])-?(-cpu|vfio-pci|host-nodes)\b", conf.values.get("args", "")))):
         yield f"`args` stays, and its {option} takes effect though the retune has not taken it into account."
-    if "hookscript" in conf.values:
+    if hookscripts.theirs(conf.values.get("hookscript", "")):
         yield "`hookscript` stays. If the script pins the guest's threads, it overrides the new affinity."
     for key in conf.numbered("(net|scsi)"):
         if conf.read(key, lambda text: _amount(properties(text).get("queues", "0"))) > vcpus:

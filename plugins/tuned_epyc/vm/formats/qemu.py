@@ -61,10 +61,11 @@ def _machine(guest: Guest, amd: bool, launch: Optional[Launch]) -> _Options:
     machine += ["confidential-guest-support=sev"] if launch else []
     cache = "host-cache-info=on" if guest.whole_ccxs else "l3-cache=on"
     pmu = ",pmu=off" if guest.wishes.realtime else ""
+    hints = "" if guest.floating else ",kvm-hint-dedicated=on,kvm-poll-control=on"
     yield "-name", f"guest={guest.name.replace(',', ',,')},debug-threads=on"
     yield "-machine", ",".join(machine)
     yield "-accel", "kvm,kernel-irqchip=split" if guest.shape.needs_x2apic else "kvm"
-    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}{pmu}"
+    yield "-cpu", f"host,{'topoext=on,' if amd else ''}host-phys-bits=on,{cache}{pmu}{hints}"
     yield "-smp", ",".join([str(len(guest.pins)), *(f"{key}={n}" for key, n in guest.shape._asdict().items())])
     if launch:
         bits = f"cbitpos={launch.cbitpos},reduced-phys-bits={launch.reduced_phys_bits}"

@@ -6,13 +6,14 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import wishes, xen_domain
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.xen_domain import MOST_HVM_VCPUS, Size
 from tuned_epyc.hypervisors.xen_file import File, literal
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.planning.settings import Sev
 from tuned_epyc.vm.formats.interface import Hypervisor, Result
-from tuned_epyc.vm.guest import Guest
+from tuned_epyc.vm.guest import Guest, of_domain
 from tuned_epyc.vm.memory import HOST_PERCENT
 
 # SUSE's figure for a host of 256 GiB. dom0 runs only drivers and device models, so a larger host needs no more.
@@ -33,9 +34,17 @@ class Xen(Hypervisor):
         plan, guests = result.plan, result.guests
         if any(guest.wishes.sev != Sev.OFF for guest in guests):
             raise UserError("Xen's xl.cfg has no setting for SEV", "Use --sev off.")
-        if result.original:
-            return [retune(result.original, guests[0], plan.topology)]
+        if result.originals:
+            return [retune(result.originals[guest.name], guest, plan.topology) for guest in guests]
         return [dom0(plan) + config(guest, plan.topology) for guest in guests] or [dom0(plan)]
+
+    def moved(self, text: str, domain: Domain, topology: Topology) -> str:
+        file = _with_cpus(File(text), of_domain(topology, domain), topology)
+        if xen_domain.cells(file) not in ((), domain.banks):
+            cells: List[List[str]] = file.get("vnuma", list, [])
+            kept = ([item for item in cell if not item.strip().startswith("pnode")] for cell in cells)
+            file = file.with_value("vnuma", [[f"pnode={min(b.nodes)}", *items] for b, items in zip(domain.banks, kept)])
+        return file.with_comments(wishes.is_comment, wishes.as_comment(domain.wishes)).text
 
     def warnings(self, topology: Topology, guest: Guest, original: Optional[str] = None) -> Warnings:
         if original is None:
