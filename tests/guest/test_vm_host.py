@@ -48,10 +48,13 @@ def epyc_tune_vm(*arguments):
 
 @pytest.fixture(scope="module")
 def initrd(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("initrd")
+    return packed(tmp_path_factory.mktemp("initrd"), INIT)
+
+
+def packed(folder, init):
     subprocess.run(["dpkg", "-x", harness.download(harness.DEFAULT_RELEASE, "busybox-static"), folder], check=True)
     (folder / "busybox").write_bytes(next(folder.glob("**/bin/busybox")).read_bytes())
-    (folder / "init").write_text(INIT)
+    (folder / "init").write_text(init)
     for name in ("busybox", "init"):
         (folder / name).chmod(0o755)
     pack = [folder / "busybox", "cpio", "-o", "-H", "newc", "-F", "initrd"]
