@@ -25,9 +25,14 @@ systemd-run --quiet --scope --unit=200 --slice=qemu.slice /usr/bin/taskset --cpu
     -numa node,nodeid=0,cpus=0-3,memdev=ram-node0 -S
 "$script" 200 post-start
 """
-STOP = "kill $(cat /run/qemu-server/200.pid); while systemctl -q is-active 200.scope; do sleep 1; done"
+STOP = "kill -9 $(cat /run/qemu-server/200.pid); while systemctl -q is-active 200.scope; do sleep 1; done"
 CONTAINER = "systemd-run --unit=lxc-{0} --property=Delegate=yes lxc-execute -n {0} -f /root/{0}.lxc -- sleep 9{0}"
-BARE = "lxc.net.0.type = empty\nlxc.apparmor.profile = unconfined\n"
+BARE = """lxc.net.0.type = empty
+lxc.apparmor.profile = unconfined
+lxc.console.path = none
+lxc.autodev = 0
+lxc.mount.auto = proc:mixed
+"""
 
 
 @pytest.fixture(scope="module")

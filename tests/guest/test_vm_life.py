@@ -126,7 +126,7 @@ def test_a_saved_guest_whose_cores_are_given_away_is_restored_onto_free_ones(hos
     host.run("virsh save db /var/tmp/db.state", timeout=400)
     squat(host, "2-3")
     assert faults(host) == {"overlap": "failed"}
-    host.run("virsh restore /var/tmp/db.state", timeout=400)
+    host.run("virsh restore --paused /var/tmp/db.state", timeout=400)
     assert pins(host, "db") == defined_pins(host, "db") == ["12", "13"]
     assert pins(host, "on2-3") == ["2-3"] * 2
     maps = host.run("cat /proc/$(cat /run/libvirt/qemu/db.pid)/numa_maps").stdout
@@ -188,7 +188,8 @@ def test_two_guests_that_migrate_here_together_get_different_cores(host):
     assert sorted(found.values()) == [["12", "13"], ["14", "15"]]
     assert {name: defined_pins(host, name) for name in found} == found
     # The hook has placed them before QEMU started, and not the unit afterwards.
-    assert host.run("journalctl -t epyc-guest -o cat | tail -2").stdout.count("arrives on CPUs") == 2
+    moves = re.findall(r": (\w[\w ]*) on CPUs", host.run("journalctl -t epyc-guest -o cat | tail -4").stdout)
+    assert sorted(moves) == ["arrives", "arrives", "will start", "will start"]
     assert_runs(host, "db")
     host.run("systemctl stop elsewhere; virsh suspend db")
     evict(host)

@@ -14,7 +14,7 @@ PAGES = [Path(ROOT, "README.md"), *sorted(Path(ROOT, "docs").rglob("*.md"))]
 PORTABLE = ("topology", "plan", "pin", "vm")
 MACHINE = "pack:2 [numa(memory=549755813888)] l3:16 core:4 pu:2"
 # With one of these, an example needs a file, a device or a daemon of the reader's.
-READERS_OWN = re.compile(r"--(dom|existing|audit|connect|near|config|ranks-per gpu)|device")
+READERS_OWN = re.compile(r"--(dom|existing|defined|all|defragment|undo|audit|connect|near|config|ranks-per gpu)|device")
 
 
 def code_blocks(page):

@@ -158,7 +158,7 @@ def plan(tmp_path, monkeypatch):
     host = install(FakeHost(tmp_path, MACHINE))
     host.put("/sys/fs/cgroup/cpuset.cpus.effective", host.everywhere)
     host.add_irq(30, "eth0-rx-0", node=1, device="0000:41:00.0")
-    for module in ("bridge.hooks", "cli.options", "cli.pin", "cli.vm"):
+    for module in ("bridge.hooks", "cli.options", "cli.pin", "cli.guest_inventory"):
         monkeypatch.setattr(f"tuned_epyc.{module}.Host", lambda: host)
     monkeypatch.setattr(hwloc, "load", lambda source: MACHINE)
     monkeypatch.setattr(libvirt_daemon, "domains", lambda uri: [])

@@ -13,6 +13,7 @@ from fake_host import Killed
 from guest_life import TWO_NODES, Hypervisor, assert_apart, check_random_life, pinned, plain
 from machines import GENOA, ROME, machine
 from tuned_epyc.reconciler.concerns.guests import HOOK
+from tuned_epyc.vm.formats.libvirt_marks import with_adoption
 from tuned_epyc.vm.life import originals
 
 DISK = "<disk type='file'><source file='/srv/new.img'/><target dev='{}' bus='virtio'/></disk>"
@@ -86,12 +87,74 @@ def test_undo_keeps_what_was_added_or_changed_since(host):
     assert (root.findtext("currentMemory"), "/currentMemory changed after --apply" in host.said) == ("786432", True)
 
 
-def test_undo_warns_if_the_old_cores_are_taken(host):
-    host.define(pinned("db", "8-11"))
-    host("vm --all --apply --node 1")
-    host.define(pinned("web", "8-11"))
+def test_undo_does_not_move_a_running_guest_onto_cores_that_are_taken(host):
+    host.define(pinned("db", "14-17"), start=True)
+    host("vm --all --apply --keep-shape")
+    place = host.placed("db")
+    host.define(pinned("web", "14-17"))
+    assert host.whens("--undo") == {"db": "next-start"}
+    assert ("db shares CPUs 14-17 with web" in host.said, host.placed("db")) == (True, [*place, "14-17"])
+
+
+def test_undoing_a_live_move_is_live(host):
+    fragment(host, "8-11 16-19")
+    assert host.whens("--defragment --apply") == host.whens("--undo") == {"g1": "live"}
+
+
+def test_undo_keeps_an_attribute_that_was_added_since(host):
+    host.define(plain("db", 4).replace("<vcpu>", "<vcpu cpuset='8-15'>"))
+    host("vm --all --apply")
+    edit(host, "db", "<vcpu ", "<vcpu current='2' ")
     host("vm --undo")
-    assert "db shares CPUs 8-11 with web" in host.said
+    assert "cpuset='8-15' current='2'" in host.saved("db")
+
+
+@pytest.mark.parametrize(
+    ("more", "edits", "said"),
+    [
+        (RICH, {">1048576</memory>": ">4194304</memory>"}, "NUMA cells would not have its memory"),
+        (RICH, {">4</vcpu>": ">2</vcpu>", "cores='2'": "cores='1'"}, "NUMA cells would not have"),
+        (
+            "<memtune><hard_limit>1100000</hard_limit></memtune>",
+            {">1048576</memory>": ">2000000</memory>"},
+            "hard_limit",
+        ),
+        ("", {"</cpu>": "<feature policy='disable' name='svm'/></cpu>"}, "would have no model"),
+    ],
+)
+def test_originals_that_do_not_go_with_a_later_edit_are_kept_for_later(host, more, edits, said):
+    host.define(plain("db", 4, more=more))
+    first = host.saved("db")
+    host("vm --all --apply")
+    tuned = xml = with_adoption(host.saved("db"), False)
+    for old, new in edits.items():
+        xml = xml.replace(old, new)
+    host.define(with_adoption(xml, True))
+    edited = host.saved("db")
+    host("vm --undo", status=1)
+    assert (said in host.said, host.saved("db").split("<memory")[1:]) == (True, edited.split("<memory")[1:])
+    host.define(tuned)
+    host("vm --undo")
+    assert host.saved("db") == first
+
+
+def test_a_resize_that_the_originals_allow_stays(host):
+    host.define(plain("db", 4))
+    host("vm --all --apply")
+    edit(host, "db", ">1048576</memory>", ">4194304</memory>")
+    host("vm --undo")
+    assert (">4194304</memory>" in host.saved("db"), host.placed("db")) == (True, [""])
+
+
+@pytest.mark.parametrize("pins", ["", "<iothreadpin iothread='1' cpuset='2'/><iothreadpin iothread='2' cpuset='4'/>"])
+def test_a_move_leaves_the_pins_of_the_emulator_and_the_io_threads(host, pins):
+    host.define(pinned("a", "8-11"), start=True)
+    host.define(pinned("b", "16-19").replace("</cputune>", pins + "</cputune><iothreads>2</iothreads>"), start=True)
+    before = re.findall("<(?:emulator|iothread)pin.*", host.saved("b"))
+    assert host.whens("--defragment --apply") == {"b": "live"}
+    assert [re.findall("<(?:emulator|iothread)pin.*", xml) for xml in (host.saved("b"), host["b"].XMLDesc(0))] == [
+        before
+    ] * 2
 
 
 def test_a_running_guest_is_re_pinned_live_only_within_its_nodes_and_its_shape(host):
@@ -102,7 +165,8 @@ def test_a_running_guest_is_re_pinned_live_only_within_its_nodes_and_its_shape(h
     assert host.whens("--defined c --apply --node 1") == {"c": "next-start"}
     assert [host.placed(name) for name in "abc"] == [["24-27"], ["28-31"], ["14-17", "40-43"]]
     assert "hint-dedicated" in host.saved("b") and "hint-dedicated" not in host.saved("a") + host["b"].XMLDesc(0)
-    assert host.faults() == {"restart": ["c does not run as it is defined"]}
+    assert host.faults() == {"restart": [name + " does not run as it is defined" for name in "bc"]}
+    assert host.whens("--defined b") == {"b": "next-start"}
 
 
 def test_the_abi_check_can_fail(host):

@@ -44,6 +44,15 @@ def test_an_arrival_keeps_free_cores_and_leaves_taken_ones(host, operation):
     assert host.log == ["'b': arrives on CPUs 8-11, and not 16-19", "'c': arrives on CPUs 40-43, and not 16-19"]
 
 
+def test_an_arrival_goes_where_its_huge_pages_are_free_and_keeps_them_from_the_next(host):
+    for node, count in enumerate([512, 1024]):
+        for name in ("nr_hugepages", "free_hugepages"):
+            host.put(f"/sys/devices/system/node/node{node}/hugepages/hugepages-2048kB/{name}", str(count))
+    pages = "<memoryBacking><hugepages><page size='2048'/></hugepages></memoryBacking><cputune>"
+    found = [where(host.hook("migrate", adopted(name, "8-9").replace("<cputune>", pages)))[1] for name in "abc"]
+    assert found == [["0"], ["1"], ["1"]]
+
+
 def test_no_other_guest_is_touched(host):
     fill(host, "16-19")
     assert host.hook("migrate", pinned("a", "16-19")) == ""
@@ -60,6 +69,30 @@ def test_the_definition_decides_for_a_state_that_was_saved_earlier(host):
     state = host.saved("a")
     host("vm --undo")
     assert host.hook("restore", state) == ""
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "place"), [("--mode shared", "--mode pinned", "16-19"), ("--node 0", "--node 1", "40-43")]
+)
+def test_a_restore_follows_what_was_asked_while_the_guest_was_saved(host, first, then, place):
+    for name in "ab":
+        host.define(pinned(name, "8-11"))
+    host(f"vm --all --apply --keep-shape --packing dense {first}")
+    state = host.saved("a")
+    host(f"vm --defined a --apply --keep-shape {then}")
+    host.libvirt.createXML(host.hook("restore", state))
+    host.settle("a")
+    assert (host.placed("a"), host.faults()) == ([place], {})
+
+
+def test_verify_sees_a_thread_that_has_left_its_pin(host):
+    host.define(adopted("a", "8-9"), start=True)
+    host.put("/run/libvirt/qemu/a.pid", "700")
+    host.add_task(700, "qemu", mask="0-7")
+    host.add_task(700, "CPU 1/KVM", tid=701, mask="9")
+    assert host.faults() == {}
+    host.change_task(701, mask="9-10")
+    assert host.faults() == {"placement": ["a: its vCPU threads may use CPUs 10, against their pins"]}
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from test_vm_libvirt import OLD, accepted, retuned, vm
 from test_vm_placement import place
 from tuned_epyc.hypervisors import libvirt_xml
 from tuned_epyc.hypervisors.xen_file import File
-from tuned_epyc.machine import hwloc_xml
+from tuned_epyc.machine import gpus, hwloc_xml
 from tuned_epyc.machine.model import Device
+from tuned_epyc.render import layout
 from tuned_epyc.vm import audit
 
 HOST = "pack:2 [numa(memory=64GiB)] l3:4 core:4 pu:2"
@@ -89,6 +90,11 @@ def test_keep_shape_gives_each_die_a_ccx_and_each_cell_a_node(tmp_path):
     assert retuned(tmp_path, xml, "--keep-shape", host=HOST).stdout == xml
 
 
+def test_keep_shape_keeps_the_mode_of_the_memory(tmp_path):
+    xml = plain("a", 2, more="<numatune><memory mode='interleave' nodeset='0-1'/></numatune>")
+    assert "mode='interleave' nodeset='0'" in retuned(tmp_path, xml, "--keep-shape").stdout
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
@@ -134,11 +140,13 @@ def test_guests_without_a_device_take_the_nodes_of_gpus_last():
 
 
 @pytest.mark.parametrize(
-    ("chip", "kind"), [("0300 [1a03:2000]", "other"), ("0300 [102b:0536]", "other"), ("0302 [10de:2330]", "gpu")]
+    ("chip", "kind"),
+    [("1a03:2000", "display"), ("102b:0536", "display"), ("1002:13c0", "display"), ("10de:26b9", "gpu")],
 )
 def test_a_servers_display_chip_is_no_gpu(chip, kind):
-    card = ElementTree.Element("object", pci_busid="0000:53:00.0", pci_type=chip)
-    assert hwloc_xml._pci_device(card, frozenset()).kind == kind
+    card = ElementTree.Element("object", pci_busid="0000:53:00.0", pci_type=f"0300 [{chip}]")
+    host = TWO_NODES._replace(devices=(hwloc_xml._pci_device(card, frozenset([0]))._replace(names=("card0",)),))
+    assert (layout.device_rows(host)[0].split()[1], bool(gpus.near_cpus(host))) == (kind, kind == "gpu")
 
 
 def test_siblings_of_another_host_are_not_taken_for_cores(tmp_path):

@@ -98,6 +98,67 @@ def test_a_live_move_pins_the_threads_and_changes_the_main_section(node):
     assert (node.masks(201), node.text(201)) == (["16-19"] * 5, TUNED.format("16-19"))
 
 
+@pytest.mark.parametrize(
+    ("first", "old", "new", "status"),
+    [
+        (PLAIN, "name:", "hugepages: 2\nname:", 1),
+        (TUNED.format("8-11").replace("hostnodes=0", "hostnodes=1"), "2048", "4096", 0),
+        (PLAIN.replace("2048", "102400"), "cores: 2", "cores: 3", 1),
+    ],
+)
+def test_undo_never_leaves_a_guest_that_cannot_start_or_has_another_size(node, first, old, new, status):
+    node.add(200, first)
+    node("vm --all --apply")
+    node.add(200, node.text(200).replace(old, new))
+    edited = node.values(200)
+    node("vm --undo", status)
+    left = node.values(200)
+    assert [left.get(key) for key in ("cores", "memory", "numa", "numa0")] == [
+        edited.get(key) for key in ("cores", "memory", "numa", "numa0")
+    ]
+    assert ("hookscript" in left, "after --apply" in node.said) == (False, True)
+
+
+def test_the_originals_belong_to_the_guest_and_not_to_its_vmid_or_its_notes(node):
+    first = PLAIN + "smbios1: uuid=1\n"
+    node.add(200, first)
+    node("vm --all --apply")
+    tuned = node.text(200)
+    node.add(200, tuned.replace("uuid=1", "uuid=2"))
+    assert "has no originals on this host" in json.loads(node("vm --undo --format json"))["warnings"][0]
+    node.add(200, first)
+    node("vm --all --apply")
+    node.add(200, tuned.replace("# tuned-epyc adopted\n", ""))
+    node("vm --all --apply")
+    node("vm --undo")
+    assert node.text(200) == first
+
+
+def test_a_live_undo_brings_back_a_list_of_half_cores(node):
+    node.add(200, TUNED.format("8,10,12,14"), start=True)
+    node("vm --all --apply")
+    node("vm --undo")
+    assert (node.text(200), set(node.masks(200))) == (TUNED.format("8,10,12,14"), {"8,10,12,14"})
+
+
+def test_the_unit_leaves_a_settled_guest_to_the_users_own_script_and_ends_if_the_guest_is_gone(node):
+    node.add(200, "# tuned-epyc adopted\n" + TUNED.format("8-11"), start=True)
+    node("hook unit 200")
+    node("hook unit 201")
+    assert set(node.masks(200)) == {"8-11"}
+
+
+def test_verify_sees_a_hookscript_that_cannot_run_or_is_gone_and_apply_mends_it(node):
+    node.add(200, PLAIN)
+    node("vm --all --apply")
+    os.chmod(node.path("/var/lib/vz/snippets/epyc-tune.sh"), 0o644)
+    assert node.faults().keys() == {"hookscript"}
+    node("vm --all --apply")
+    assert node.faults() == {}
+    node.add(200, node.text(200).replace("epyc-tune.sh", "mine.sh"))
+    assert node.faults() == {"hookscript": ["200 does not name our hookscript"]}
+
+
 def test_a_locked_guest_is_left_as_it_is(node):
     node.add(200, PLAIN + "lock: backup\n")
     node("vm --all --apply --keep-shape", status=1)
@@ -183,6 +244,7 @@ def test_containers_keep_off_the_guests_ccxs_and_guests_off_a_containers_cores(n
         "rootfs: local:101\nlxc.cgroup2.cpuset.cpus: 8-11\n\n[old]\nlxc.cgroup2.cpuset.cpus: 20",
     )
     node.put("/etc/pve/lxc/102.conf", "rootfs: local:102\ncores: 4")
+    node.put("/etc/pve/lxc/103.conf", "rootfs: local:103\nlxc.cgroup2.cpuset.cpus: 0-63")
     node.put(LXC + "/102/cpuset.cpus", "14-17")
     node.add_task(700, "init", cgroup="/lxc/102/ns")
     node.add(200, PLAIN + "affinity: 12-15\n")

@@ -7,18 +7,20 @@ from typing import Dict, List, Optional, Sequence, Tuple
 
 from tuned_epyc.cli import guest_inventory, guest_manager, guest_output, guest_retune, options, outcomes
 from tuned_epyc.cli.guest_retune import GuestError, Planned
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, NO_WARNINGS, UserError, Warnings, one_line, quoted, suggest
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, one_line, quoted, suggest
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import guest_files, stored
+from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.owners import adopted
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.reconciler import life_cycle
 from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.render import terminal
 from tuned_epyc.vm import changes, report
-from tuned_epyc.vm.changes import Change, Source
+from tuned_epyc.vm.changes import Change, Source, When
 from tuned_epyc.vm.life import applying, originals
 from tuned_epyc.vm.life.manager import Manager
+from tuned_epyc.vm.life.originals import Undoing
 
 
 def run(args: argparse.Namespace, plan: Plan) -> int:
@@ -95,6 +97,7 @@ def _retune(
     outcome = Outcome([], [], [])
     if manager and args.apply:
         outcome = applying.apply(manager, planned.changes)
+        planned = planned._replace(summary="") if outcome.failures else planned
         _follow(args, manager, outcome)
     warnings = Warnings(warnings, planned.warnings, manager.warnings() if manager else None)
     options.warn(_show(args, planned, warnings, outcome.changes))
@@ -145,22 +148,17 @@ def _print_changes(plan: Plan, made: Sequence[Change], done: Optional[Sequence[s
 
 
 def _undo(args: argparse.Namespace, manager: Manager, sources: List[Source], unread: List[GuestError]) -> int:
-    plan, made, warnings = manager.plan, [], NO_WARNINGS
-    for source in sources:
-        if source.domain.is_adopted:
-            text, kept = originals.restored(manager, source)
-            made.append(changes.change_to(plan.topology, source._replace(text=manager.released(source.stored)), text))
-            warnings = Warnings(warnings, kept)
-        elif args.defined:
-            raise UserError(
-                f"{quoted(source.domain.name)} is not adopted", "--undo puts back only what --apply has changed."
-            )
-    outcome = applying.undo(manager, made)
+    plan, own = manager.plan, [each for each in sources if each.domain.is_adopted or originals.read(manager, each)]
+    for source in (each for each in sources if args.defined and each not in own):
+        raise UserError(
+            f"{quoted(source.domain.name)} is not adopted", "--undo puts back only what --apply has changed."
+        )
+    names = {source.domain.name for source in own}
+    others = [each for each in guest_inventory.take(args, plan)[0].defined if each.name not in names]
+    steps = [_apart(plan, originals.undoing(manager, source), others) for source in own]
+    outcome, made = applying.undo(manager, steps), [step.change for step in steps]
     _follow(args, manager, outcome)
-    undone = [change.domain for change in made if change.domain.name in outcome.changes]
-    inventory, _ = guest_inventory.take(args, plan, undone)
-    others = [each for each in inventory.defined if each.name not in outcome.changes]
-    warnings = Warnings(warnings, (f"{line}." for line in adopted.overlaps(plan, [], undone, others)))
+    warnings = Warnings(*(step.warnings for step in steps))
     if args.format == "json":
         fields = {"changes": report.changes_json(plan.topology, made, outcome.changes), "warnings": list(warnings)}
         options.print_json({"schema_version": report.SCHEMA_VERSION, **fields})
@@ -168,6 +166,16 @@ def _undo(args: argparse.Namespace, manager: Manager, sources: List[Source], unr
         _print_changes(plan, made, outcome.changes)
     options.warn(warnings)
     return _status(outcome, unread)
+
+
+def _apart(plan: Plan, step: Undoing, others: Sequence[Domain]) -> Undoing:
+    """A running guest does not go back to cores that another guest has now."""
+    lines = adopted.overlaps(plan, [], [step.change.domain], others)
+    is_taken = any(each.is_pinned(plan.topology) and each.cpus & step.change.domain.cpus for each in others)
+    change = step.change._replace(live=None, when=When.NEXT_START) if is_taken and lines else step.change
+    return step._replace(
+        change=change, warnings=Warnings(step.warnings, (f"From its next start, {line}." for line in lines))
+    )
 
 
 def _status(outcome: Outcome, refused: Sequence[GuestError]) -> int:

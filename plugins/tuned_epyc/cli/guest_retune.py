@@ -168,7 +168,7 @@ def _newcomer(args: argparse.Namespace, inventory: Inventory) -> Request:
     topology, wishes = inventory.plan.topology, guest_inventory.wished(args, intent.defaults(inventory.plan))
     if wishes.is_shared:
         raise UserError("--defragment makes room only for a guest with cores of its own", "Leave out --mode shared.")
-    size = units.MIB if args.memory is None else request.memory(args.memory)
+    size = 1 if args.memory is None else request.memory(args.memory)
     passed = tuple(devices.require(topology, device) for device in args.device or ())
     return intent.settled(topology, Request(args.name or "new", number(args.vcpus, "--vcpus"), size, passed, wishes))
 

@@ -6,11 +6,13 @@ docs/architecture.md says why this module does not use python3-linux-procfs.
 import functools
 import os
 import re
-from typing import Iterator, List, NamedTuple, Optional, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.host.system import Host
+
+VCPU = re.compile(r"CPU ([0-9]+)/(?:KVM|TCG)")  # The name of a vCPU's thread in QEMU.
 
 _PF_KTHREAD = 0x00200000
 _PF_NO_SETAFFINITY = 0x04000000
@@ -90,6 +92,12 @@ def age(host: Host, task: Task) -> float:
 
 def thread_ids(host: Host, pid: int) -> Iterator[int]:
     return map(int, host.names(f"/proc/{pid}/task"))
+
+
+def vcpus(host: Host, pid: int) -> Dict[int, int]:
+    """From the id of each vCPU thread of a QEMU to the number of its vCPU."""
+    names = ((tid, VCPU.fullmatch(host.get(f"/proc/{pid}/task/{tid}/comm") or "")) for tid in thread_ids(host, pid))
+    return {tid: int(match[1]) for tid, match in names if match}
 
 
 def user_threads(host: Host, leaders: List[Task]) -> Iterator[Tuple[int, int]]:

@@ -63,6 +63,7 @@ class Domain(NamedTuple):
     unplugged: int = 0  # How many of the vCPUs the guest starts without.
     is_adopted: bool = False  # `vm --apply` has marked the guest, so our hooks may place it again.
     is_container: bool = False  # It only holds its CPUs. We never place it.
+    cpu_traits: Tuple[str, ...] = ()  # What a retune may change of the guest's CPU, apart from its topology.
     # Only libvirt's XML can express the rest.
     emulator: CpuSet = NO_CPUS  # The host CPUs of those emulator and I/O threads that are pinned.
     emulator_pinned: bool = True  # The emulator and every I/O thread are pinned.
@@ -85,6 +86,11 @@ class Domain(NamedTuple):
         """What the guest sees of its placement."""
         cells = [bank._replace(nodes=frozenset()) for bank in self.banks]
         return self.shape, len(self.allowed), cells, self.cache_passthrough
+
+    @property
+    def set_at_start(self) -> object:
+        """What a running guest keeps, whatever its definition says by now."""
+        return self.view, self.banks, self.page_bytes, self.cpu_traits
 
     def cpus_of(self, bank: Bank) -> CpuSet:
         return union(self.allowed[vcpu] for vcpu in bank.vcpus)

@@ -4,6 +4,7 @@ Proxmox does not start a guest whose hookscript is missing. So the script belong
 ours, and in a cluster lies only on a storage that every node has.
 """
 
+import os
 import re
 import shlex
 from typing import Dict, Iterator, NamedTuple, Optional, Tuple
@@ -52,6 +53,10 @@ def wanted(host: Host, present: str) -> Optional[Script]:
     name = "epyc-tune+" + own.replace(":snippets/", "+") if own else "epyc-tune.sh"
     text = _TEXT + (_THEN.format(shlex.quote(own)) if own else "")
     return Script(f"{storage}:snippets/{name}", f"{folders[storage]}/{name}", text)
+
+
+def is_in_place(host: Host, script: Script) -> bool:
+    return os.access(host.path(script.path), os.X_OK) and host.read_exactly(script.path) == script.text
 
 
 def _folders(host: Host) -> Iterator[Tuple[str, str]]:

@@ -33,6 +33,14 @@ _OVERRIDES = (
     (r"-(m|mem-path) .*|-(machine|M) (.*,)?memory-backend=.*", "the memory and its binding"),
 )
 
+# libvirt spells out the model and the features of a running guest, so those cannot be compared with its definition.
+_CPU_TRAITS = (
+    "cpu[@mode='host-passthrough']",
+    "cpu/cache",
+    "features/kvm/hint-dedicated[@state='on']",
+    "features/kvm/poll-control[@state='on']",
+)
+
 REALTIME = ("fifo", "rr")
 
 
@@ -100,6 +108,7 @@ def _domain(root: Element) -> Domain:
         allowed=tuple(pins.get(vcpu, default) for vcpu in range(vcpus)),
         unplugged=vcpus - min((int(each.attrib["current"]) for each in root.findall("vcpu[@current]")), default=vcpus),
         is_adopted=root.find("metadata/" + ADOPTED) is not None,
+        cpu_traits=tuple(path for path in _CPU_TRAITS if root.find(path) is not None),
         emulator=union(cpus or default for cpus in helpers),
         emulator_pinned=all(cpus or default for cpus in helpers),
         shape=_shape(root.find("cpu/topology"), vcpus),

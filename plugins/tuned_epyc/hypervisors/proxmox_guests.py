@@ -64,6 +64,7 @@ def domain_of(conf: Conf, topology: Topology) -> Domain:
         devices=tuple(a for key in conf.numbered("hostpci") for a in conf.read(key, lambda t: _devices(t, topology))),
         wishes=conf.marks()._replace(sev=conf.read("amd-sev", _sev)),
         unplugged=max(vcpus - conf.read("vcpus", lambda text: domain.number(text, "vcpus"), str(vcpus)), 0),
+        cpu_traits=(conf.values.get("cpu", ""),),
         is_adopted=conf.is_adopted,
     )
 

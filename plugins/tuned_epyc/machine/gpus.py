@@ -55,9 +55,14 @@ def of(topology: Topology) -> List[Gpu]:
     return found
 
 
+def is_display(device: Device) -> bool:
+    """Whether the device only drives a console."""
+    return device.pci_id in _BUILT_IN or (device.pci_class.startswith("03") and device.kind != DeviceKind.GPU)
+
+
 def near_cpus(topology: Topology) -> CpuSet:
     """The CPUs that are local to a GPU."""
-    return union(d.cpus for d in topology.devices if d.kind == DeviceKind.GPU and d.pci_id not in _BUILT_IN)
+    return union(d.cpus for d in topology.devices if d.kind == DeviceKind.GPU and not is_display(d))
 
 
 def with_adapters(topology: Topology, gpus: Sequence[Gpu], allowed: str) -> List[Gpu]:

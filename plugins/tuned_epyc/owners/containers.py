@@ -19,8 +19,9 @@ def is_system_container(cgroup: str) -> bool:
 
 
 def closed_cpus(plan: Plan, defined: Sequence[Domain]) -> CpuSet:
-    """The guests' CCXs, without the housekeeping CPUs, and without free cores there that a container's file names."""
+    """The guests' CCXs, less the housekeeping CPUs and those of a container that is pinned beside the guests."""
     topology = plan.topology
     cpus = union(guests.claimed_cpus(topology, each) for each in defined if not each.is_container) - plan.reserved
-    named = union(each.cpus for each in defined if each.is_container) - topology.whole_cores(cpus)
+    cores = topology.whole_cores(cpus)
+    named = union(each.cpus for each in defined if each.is_container and each.cpus.isdisjoint(cores))
     return topology.whole_ccxs(cpus) - plan.reserved - named

@@ -1,7 +1,6 @@
 """The owners of cores: workloads, guests, a loan, the jobs of `run`, and any other task pinned to isolated CPUs."""
 
 import functools
-import re
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tuned_epyc import cpulist
@@ -19,7 +18,6 @@ from tuned_epyc.words import Word
 from tuned_epyc.workloads.model import Placed
 
 _MOST_NAMED = 5
-_VCPU = re.compile(r"CPU [0-9]+/(KVM|TCG)")  # This marks a QEMU that no hypervisor has started.
 
 
 class Kind(Word):
@@ -91,7 +89,8 @@ def _by_owner(
     names = {task.pid: f"{task.name} (pid {task.pid})" for task in processes}
     job_of = functools.lru_cache(maxsize=None)(functools.partial(_job_around, list(jobs.values())))
     user_of = functools.lru_cache(maxsize=None)(functools.partial(tasks.user, host))
-    emulators = {thread.task.pid for thread in threads if _VCPU.fullmatch(thread.task.name)}
+    # This finds a QEMU that no hypervisor has started.
+    emulators = {thread.task.pid for thread in threads if tasks.VCPU.fullmatch(thread.task.name)}
     for thread in threads:
         pid = thread.task.pid
         user, job = ordinary.get(pid, 0), job_of(thread.mask, user_of(pid)) if jobs else None

@@ -6,7 +6,7 @@ from typing import Iterable, List, NamedTuple, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.machine import generations
+from tuned_epyc.machine import generations, gpus
 from tuned_epyc.machine.model import Device, DeviceKind, Node, Topology
 from tuned_epyc.planning.plan import Plan
 
@@ -88,4 +88,5 @@ def _device_row(topology: Topology, device: Device) -> str:
     nodes = topology.nodes_of(device.cpus)
     ids = cpulist.to_text(node.id for node in nodes if node.id is not None)
     where = nodes[0].name if len(nodes) == 1 else f"nodes {ids}"
-    return f"{device.address or '-':<12}  {device.kind:<7}  {where:<9}  {' '.join(device.names)}".rstrip()
+    kind = "display" if gpus.is_display(device) else device.kind
+    return f"{device.address or '-':<12}  {kind:<7}  {where:<9}  {' '.join(device.names)}".rstrip()

@@ -1,9 +1,12 @@
 """Checks the guests that `vm --apply` has adopted, and that containers keep off the guests' CCXs."""
 
+import os
 from typing import Iterator, List, Sequence
 
-from tuned_epyc.host import cgroups
-from tuned_epyc.hypervisors import hookscripts, stored
+from tuned_epyc.cpulist import union
+from tuned_epyc.host import cgroups, tasks
+from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import hookscripts, proxmox_guests, stored
 from tuned_epyc.hypervisors.domain import Domain, HypervisorName
 from tuned_epyc.hypervisors.proxmox_conf import Conf
 from tuned_epyc.message import Name, say
@@ -36,8 +39,10 @@ def _adopted(context: Context, own: List[List[Domain]], defined: Sequence[Domain
     fix = say("Run `epyc-tune vm --defined NAME --keep-shape --apply`. To make room, see `epyc-tune vm --defragment`.")
     yield none_of("guests.overlap", _APART, overlaps, fix)
     expected = say("each vCPU of an adopted guest has a CPU, beside its memory")
-    pinned = (each for versions in own for each in versions if each.is_pinned(topology))
-    misfits = [say("{}: {}", Name(each.name), text) for each in pinned for text in adopted.misfits(topology, each)]
+    misfits = []
+    for each in (each for versions in own for each in versions if each.is_pinned(topology)):
+        texts = [*adopted.misfits(topology, each), *(_strays(context.host, each) if each.running else ())]
+        misfits += [say("{}: {}", Name(each.name), text) for text in texts]
     misfits += [say("{}: it is not pinned", Name(v[-1].name)) for v in own if not v[-1].is_pinned(topology)]
     yield none_of("guests.placement", expected, list(dict.fromkeys(misfits)), fix)
     waiting = [say("{} does not run as it is defined", Name(v[0].name)) for v in own if _waits(v[0], v[-1])]
@@ -45,28 +50,34 @@ def _adopted(context: Context, own: List[List[Domain]], defined: Sequence[Domain
     yield none_of("guests.restart", say("no change of an adopted guest waits"), waiting, restart, ADVICE)
     vmids = [versions[0].name for versions in own if versions[0].hypervisor == HypervisorName.PROXMOX]
     if vmids:
-        lost = [
-            say("{} names a hookscript that a node may lack", Name(v)) for v in vmids if _may_be_missing(context, v)
-        ]
-        expected = say("every node has the guests' hookscripts")
+        lost = [line for vmid in vmids for line in _about_hookscript(context.host, vmid)]
+        expected = say("the guests name our hookscript, and every node has it")
         yield none_of("guests.hookscript", expected, lost, say("Run `epyc-tune vm --all --keep-shape --apply`."))
 
 
 def _waits(now: Domain, later: Domain) -> bool:
-    return (now.allowed, now.banks, now.view, now.page_bytes) != (
-        later.allowed,
-        later.banks,
-        later.view,
-        later.page_bytes,
-    )
+    return (now.allowed, now.set_at_start) != (later.allowed, later.set_at_start)
 
 
-def _may_be_missing(context: Context, vmid: str) -> bool:
-    """That is so once a lone node has formed a cluster, or a storage has been taken away."""
+def _strays(host: Host, domain: Domain) -> Iterator[str]:
+    """The files say where a running guest belongs. This asks the kernel."""
+    of_libvirt = host.get(f"/run/libvirt/qemu/{domain.name}.pid") or "0"
+    pid = int(of_libvirt) if domain.hypervisor == HypervisorName.LIBVIRT else proxmox_guests.pid_of(host, domain.name)
+    masks = ((vcpu, host.affinity(tid)) for tid, vcpu in tasks.vcpus(host, pid).items() if vcpu < len(domain.allowed))
+    cpus = union(mask - domain.allowed[vcpu] for vcpu, mask in masks)
+    if cpus:
+        yield say("its vCPU threads may use CPUs {}, against their pins", cpus)
+
+
+def _about_hookscript(host: Host, vmid: str) -> Iterator[str]:
+    """A node may lack the script once a lone node has formed a cluster, or a storage has been taken away."""
     path = f"{stored.PROXMOX}/{vmid}.conf"
-    volume = Conf(context.host.read(path), path).values.get("hookscript", "")
-    script = hookscripts.wanted(context.host, volume)
-    return hookscripts.is_ours(volume) and not (script and script.volume == volume and context.host.exists(script.path))
+    volume = Conf(host.read(path), path).values.get("hookscript", "")
+    script = hookscripts.wanted(host, volume)
+    if not hookscripts.is_ours(volume):
+        yield from [say("{} does not name our hookscript", Name(vmid))] if script else []
+    elif not (script and script.volume == volume and os.access(host.path(script.path), os.X_OK)):
+        yield say("{} names a hookscript that a node may lack", Name(vmid))
 
 
 def _containers(context: Context, defined: Sequence[Domain]) -> Iterator[Check]:

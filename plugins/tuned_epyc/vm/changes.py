@@ -51,7 +51,7 @@ def change_to(topology: Topology, source: Source, text: str) -> Change:
     if not can_repin(topology, now, new):
         return Change(source, text, new, When.NEXT_START, None)
     moves = (now.allowed, now.emulator) != (new.allowed, new.emulator)
-    if _only_moves(topology, source, new, text) and (now.banks, now.page_bytes) == (new.banks, new.page_bytes):
+    if _only_moves(topology, source, new, text) and now.set_at_start == new.set_at_start:
         return Change(source, text, new, When.LIVE if moves or text != source.stored else When.UNCHANGED, new)
     return Change(source, text, new, When.PARTLY_LIVE if moves else When.NEXT_START, new)
 

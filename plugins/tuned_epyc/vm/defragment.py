@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from typing import Dict, FrozenSet, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
-from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.allocation import Slot
 from tuned_epyc.machine.model import CpuSets
@@ -255,7 +255,7 @@ def _relocated(pool: Pool, resident: _Resident, slot: Slot, cores: CpuSets) -> D
         return frozenset(pairs.get(cpu, cpu) for cpu in cpus)
 
     allowed = tuple(union(cores) if resident.hold.sharing else follow(cpus) for cpus in domain.allowed)
-    emulator = follow(domain.emulator) if domain.emulator_pinned else NO_CPUS
+    emulator = follow(domain.emulator)
     if slot.zone == resident.slot.zone:
         return domain._replace(allowed=allowed, emulator=emulator)
     if emulator and emulator <= pool.reserved:

@@ -148,7 +148,7 @@ def about_host(result: Result, hypervisor: Hypervisor, live: Optional[Host], is_
 def about_unpinned(topology: Topology, others: Sequence[Domain]) -> Warnings:
     loose = [domain for domain in others if not domain.is_pinned(topology)]
     guest = "not pinned, so their vCPUs may run on other guests' CPUs. Retune with --defined or --domain."
-    container = "the container names no CPUs in lxc.cgroup2.cpuset.cpus, so none are kept for it."
+    container = "the container names no CPUs of its own in lxc.cgroup2.cpuset.cpus, so none are kept for it."
     return grouped(
         {each.name: [container if each.is_container else guest] for each in sorted(loose, key=lambda each: each.name)}
     )
@@ -199,7 +199,8 @@ def about_kept_shape(topology: Topology, olds: Sequence[Domain], moved: Sequence
 
 
 def _costs_of_shape(topology: Topology, old: Domain, new: Domain) -> Iterator[str]:
-    yield about_unplugged(old)
+    if old.unplugged:
+        yield about_unplugged(old) + " That changes its shape, so leave out --keep-shape."
     cores, shows = topology.cores_in(new.cpus), hypervisors.named(new.hypervisor).shows_topology
     if new.wishes.is_shared and not old.wishes.is_shared and shows:
         yield "the guest is not told that it shares its CPUs now. Take out <hint-dedicated> if it has that."

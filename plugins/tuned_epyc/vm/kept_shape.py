@@ -58,7 +58,7 @@ def best(pool: Pool, domain: Domain, homes: Sequence[CpuSet], is_bound: bool = F
         found += [placed] if placed else []
         if placed and placed[0] == _least(pool.topology, domain):
             break
-    return _with_emulator(pool, min(found, key=lambda placed: placed[0])[1]) if found else None
+    return _completed(pool, min(found, key=lambda placed: placed[0])[1]) if found else None
 
 
 def staying(pool: Pool, domain: Domain) -> Optional[Domain]:
@@ -67,7 +67,7 @@ def staying(pool: Pool, domain: Domain) -> Optional[Domain]:
         found = _shared(pool, domain, domain.cpus, is_bound=False)
         return found if found and found.cpus == domain.cpus else None
     placed = _place(_only(pool, domain, domain.cpus), domain, is_bound=False)
-    return _with_emulator(pool, placed[1]) if placed else None
+    return _completed(pool, placed[1]) if placed else None
 
 
 def squeezed(pool: Pool, domain: Domain, last_resorts: Sequence[CpuSet], is_bound: bool = False) -> Domain:
@@ -79,7 +79,7 @@ def squeezed(pool: Pool, domain: Domain, last_resorts: Sequence[CpuSet], is_boun
     cpus = next(filter(None, [cpus, *last_resorts, pool.topology.online]))
     everywhere = frozenset(zone.id for zone in pool.zones)
     banks = domain.banks if is_bound else tuple(bank._replace(nodes=everywhere) for bank in domain.banks)
-    return _with_emulator(
+    return _completed(
         pool, domain._replace(allowed=(cpus,) * len(domain.allowed), banks=banks, realtime_vcpus=frozenset())
     )
 
@@ -88,9 +88,14 @@ def _only(pool: Pool, domain: Domain, cpus: CpuSet) -> Pool:
     return pool.only(pool.topology.whole_ccxs(cpus) if domain.wishes.exclusive_l3 else cpus)
 
 
-def _with_emulator(pool: Pool, domain: Domain) -> Domain:
+def _completed(pool: Pool, domain: Domain) -> Domain:
+    """Adds the emulator's CPUs or, for a hypervisor that has one list for all threads, makes that list."""
+    if not hypervisors.named(domain.hypervisor).pins_each_vcpu:
+        cpus = domain.cpus if domain.wishes.threads == 1 else pool.topology.whole_cores(domain.cpus)
+        return domain._replace(allowed=(cpus,) * len(domain.allowed))
     idles_siblings = bool(domain.wishes.threads or domain.wishes.realtime or domain.realtime_vcpus)
-    return domain._replace(emulator=guest.emulator_cpus(pool, domain.cpus, idles_siblings))
+    emulator = guest.emulator_cpus(pool, domain.cpus, idles_siblings)
+    return domain._replace(emulator=emulator, emulator_pinned=bool(emulator))
 
 
 def _shared(pool: Pool, domain: Domain, present: CpuSet, is_bound: bool) -> Optional[Domain]:
@@ -103,7 +108,7 @@ def _shared(pool: Pool, domain: Domain, present: CpuSet, is_bound: bool) -> Opti
         return None
     node = frozenset([pool.zones[claim.zones[0]].id])
     banks = domain.banks if is_bound else tuple(bank._replace(nodes=node) for bank in domain.banks)
-    return _with_emulator(pool, domain._replace(allowed=(claim.cpus,) * len(domain.allowed), banks=banks))
+    return _completed(pool, domain._replace(allowed=(claim.cpus,) * len(domain.allowed), banks=banks))
 
 
 def _dies(topology: Topology, domain: Domain, number: int) -> List[_Die]:

@@ -167,7 +167,7 @@ def changes_json(topology: Topology, made: Sequence[Change], done: Sequence[str]
 
 
 def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool) -> str:
-    names = _names(domains)
+    names = _names([each for each in domains if not each.is_container])
     lines = []
     for name in names:
         own = [f"      {fault.kind}: {terminal.printable(fault.message)}" for fault in faults if fault.guest == name]
@@ -179,4 +179,8 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
 
 def audit_json(domains: Sequence[Domain], faults: Sequence[Fault]) -> Dict[str, object]:
     found = [dict(fault._asdict()) for fault in faults]
-    return {"schema_version": SCHEMA_VERSION, "audited": _names(domains), "faults": found}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "audited": _names([d for d in domains if not d.is_container]),
+        "faults": found,
+    }

@@ -74,7 +74,8 @@ def _largest(pool: Pool, request: Request) -> Optional[Request]:
 def refusal(pool: Pool, request: Request, placed: int) -> UserError:
     """`pool` is what remains after `placed` other guests of the same command."""
     left, nodes = _left(pool, request), request.wishes.node
-    size = f"{units.count(request.vcpus, 'vCPU')}, {units.human_size(request.memory)}"
+    size = units.count(request.vcpus, "vCPU")
+    size += f", {units.human_size(request.memory)}" if request.memory >= units.MIB else ""  # Less stands for any.
     where = f" in node {cpulist.to_text(nodes)}" if nodes else ""
     where += f" beside {units.count(placed, 'other new guest')}" if placed else ""
     free = "; ".join(f"node {zone.node} has {units.count(zone.vcpus, 'CPU')}{_memory(request, zone)}" for zone in left)

@@ -85,8 +85,8 @@ def _about_cpus(root: Element, old: Domain, guest: Guest) -> Iterator[str]:
         yield f"the CPU changes from {was} to host-passthrough, which limits migration to identical hosts."
     elif mode != "host-passthrough":
         yield (
-            f"the CPU stays {was}, so the guest can migrate to any AMD host that has it. The guest may lack "
-            "instructions of this host, and sees that model's size of L3. --cpu host gives up migration for those."
+            f"the CPU stays {was}, so the guest can still migrate among AMD hosts. It sees that model's size of L3, "
+            "and may lack instructions of this host. --cpu host gives up migration for those."
         )
     if old.would_count_dies and not guest.wishes.dies:
         yield "Windows is reported to count dies as sockets, so the guest is shown none. To show them, give --dies on."

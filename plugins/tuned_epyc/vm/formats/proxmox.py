@@ -4,7 +4,7 @@ import re
 from typing import Dict, Iterator, List, Optional
 
 from tuned_epyc import cpulist, units
-from tuned_epyc.cpulist import CpuSet, union
+from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import hookscripts, wishes
 from tuned_epyc.hypervisors.domain import Domain
@@ -42,7 +42,7 @@ class Proxmox(Hypervisor):
     def moved(self, text: str, domain: Domain, topology: Topology) -> str:
         """Only a guest with NUMA can have its memory bound, and turning that on would show it a cell."""
         conf = Conf(text, f"{domain.name}.conf")
-        changes = {"affinity": cpulist.to_text(affinity(topology, domain))}
+        changes = {"affinity": cpulist.to_text(domain.cpus)}
         if conf.is_on("numa") and "memory" not in conf.values.get("hotplug", ""):
             for key, bank in zip([key for key in CELL_KEYS if key in conf.values] or CELL_KEYS, domain.banks):
                 usual = f"cpus={cpulist.to_text(bank.vcpus)},memory={bank.memory // units.MIB}"
@@ -58,10 +58,6 @@ class Proxmox(Hypervisor):
         conf = Conf(original, f"{guest.name}.conf")
         limits = _limits(topology, guest, hookscripts.is_ours(conf.values.get("hookscript", "")))
         return Warnings(limits, _changed(conf, _changes(conf, guest)), _kept(conf, guest))
-
-
-def affinity(topology: Topology, domain: Domain) -> CpuSet:
-    return domain.cpus if domain.wishes.threads == 1 else topology.whole_cores(domain.cpus)
 
 
 def config(guest: Guest) -> str:

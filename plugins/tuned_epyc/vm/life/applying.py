@@ -11,6 +11,7 @@ from tuned_epyc.reconciler.outcome import Outcome
 from tuned_epyc.vm.changes import Change
 from tuned_epyc.vm.life import originals
 from tuned_epyc.vm.life.manager import Manager
+from tuned_epyc.vm.life.originals import Undoing
 
 
 @contextlib.contextmanager
@@ -29,12 +30,17 @@ def apply(manager: Manager, changes: Sequence[Change]) -> Outcome:
     return _each(changes, make)
 
 
-def undo(manager: Manager, changes: Sequence[Change]) -> Outcome:
+def undo(manager: Manager, steps: Sequence[Undoing]) -> Outcome:
+    failures = {step.change.source.key: step.failure for step in steps if step.failure}
+
     def make(change: Change) -> None:
         manager.change(change.source, change.text, change.live)
-        originals.forget(manager, change.source)
+        if change.source.key not in failures:
+            originals.forget(manager, change.source)
 
-    return _each(changes, make)
+    outcome = _each([step.change for step in steps], make)
+    outcome.failures.extend(failures.values())
+    return outcome
 
 
 def _each(changes: Sequence[Change], make: Callable[[Change], None]) -> Outcome:

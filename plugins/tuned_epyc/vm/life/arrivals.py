@@ -67,6 +67,8 @@ def arrive(host: Host, plan: Plan, xml: str, is_restored: bool) -> Tuple[str, Li
         # A saved state can be older than --apply or --undo, so the definition decides if there is one.
         if any(each.running for each in own) or not (own[0] if own and is_restored else guest).is_adopted:
             return "", []
+        if own and is_restored and own[0].view == guest.view and own[0].realtime_vcpus == guest.realtime_vcpus:
+            guest = guest._replace(wishes=own[0].wishes._replace(sev=guest.wishes.sev))
         homes = [each.cpus for each in [*own, guest] if each.is_pinned(plan.topology)] or [cpulist.NO_CPUS]
         new = _placed(_room(host, plan, defined, [guest]), guest, homes)
         text = libvirt_placement.moved(libvirt_marks.with_adoption(xml, True), new, has_state=True)
@@ -80,6 +82,8 @@ def settle(manager: Manager, key: str) -> List[str]:
     while manager.is_arriving(key):
         host.sleep(2)
     with applying.locked(host):
+        if not manager.is_running(key):  # A migration has failed, or the guest has stopped again.
+            return []
         source = manager.source(key)
         if source.running is None or not source.domain.is_adopted or not source.running.is_pinned(plan.topology):
             return []
@@ -90,9 +94,10 @@ def settle(manager: Manager, key: str) -> List[str]:
         text = source.stored
         if later != saved:
             text = hypervisors.named(saved.hypervisor).moved(text, later, plan.topology)
-            if originals.exist(manager, source):
+            if originals.read(manager, source):
                 originals.save(manager, source, text)
-        manager.change(source, text, live)
+        if (live, later) != (now, saved):
+            manager.change(source, text, live if live != now else None)
     return _told(plan, now, live, "runs") + (_told(plan, saved, later, "will start") if later != saved else [])
 
 
@@ -114,8 +119,11 @@ def _repinned(room: _Room, now: Domain) -> Domain:
 def _next_start(room: _Room, saved: Domain, live: Domain) -> Domain:
     """Where nothing fits, the definition changes only if it could not start on this host at all."""
     pool = room.pool
-    if saved.view == live.view and saved.page_bytes == live.page_bytes and _is_settled(pool, live):
-        return saved._replace(allowed=live.allowed, emulator=live.emulator, banks=live.banks)
+    is_alike = (saved.view, saved.page_bytes, saved.wishes) == (live.view, live.page_bytes, live.wishes)
+    if is_alike and _is_settled(pool, live):
+        return saved._replace(
+            allowed=live.allowed, emulator=live.emulator, emulator_pinned=live.emulator_pinned, banks=live.banks
+        )
     found = kept_shape.best(pool, saved, [live.cpus, saved.cpus])
     nodes = {node for bank in saved.banks for node in bank.nodes}
     if found or (saved.cpus | saved.emulator <= pool.topology.online and nodes <= {zone.id for zone in pool.zones}):

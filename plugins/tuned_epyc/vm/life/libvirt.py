@@ -1,9 +1,10 @@
 """Changes libvirt's guests through its daemon."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, Iterator, Optional, Tuple
 from xml.etree import ElementTree
 
-from tuned_epyc.cpulist import CpuSet
+from tuned_epyc import cpulist
+from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import libvirt_daemon, libvirt_xml
@@ -16,9 +17,10 @@ from tuned_epyc.vm.life import libvirt_parts
 from tuned_epyc.vm.life.manager import Manager, Parts
 
 # libvirt's constants, which are part of its ABI. The binding is imported only where it is needed.
-_LIVE, _METADATA_ELEMENT = 1, 2
+_LIVE, _ACTIVE, _METADATA_ELEMENT = 1, 1, 2
 # Pairs of a state and its reason: paused for a migration, paused while starting, and running in post-copy.
 _ARRIVING = ((3, 2), (3, 11), (1, 10))
+_SIZES = ("memory", "memtune/hard_limit")
 
 
 class Libvirt(Manager):
@@ -39,7 +41,16 @@ class Libvirt(Manager):
         )
 
     def is_arriving(self, key: str) -> bool:
-        return tuple(self._connection.lookupByUUIDString(key).state()) in _ARRIVING
+        """A guest that was restored paused keeps the state of an arrival, but has no job."""
+        try:
+            with libvirt_daemon.errors_at("libvirt", ""):
+                handle = self._connection.lookupByUUIDString(key)
+                return tuple(handle.state()) in _ARRIVING and handle.jobInfo()[0] != 0
+        except UserError:  # libvirt refuses to describe the job of an incoming migration.
+            return self.is_running(key)
+
+    def is_running(self, key: str) -> bool:
+        return any(each.UUIDString() == key for each in self._connection.listAllDomains(_ACTIVE))
 
     def change(self, source: Source, text: str, live: Optional[Domain]) -> None:
         with libvirt_daemon.errors_at("libvirt", "The guest keeps its definition."):
@@ -86,10 +97,30 @@ class Libvirt(Manager):
         return libvirt_parts.with_parts(text, parts)
 
     def is_placement(self, part: str) -> bool:
-        return part.startswith(("/cputune", "/numatune"))
+        return part.startswith(("/cputune", "/numatune", "/metadata"))
 
     def has(self, now: Optional[str], written: Optional[str]) -> bool:
         return libvirt_parts.has(now, written)
+
+    def put_back(self, now: Optional[str], original: Optional[str], written: Optional[str]) -> Optional[str]:
+        return libvirt_parts.put_back(now, original, written)
+
+    def flaws(self, text: str) -> Iterator[str]:
+        root, domain = ElementTree.fromstring(text), libvirt_xml.parse(text, "the domain")
+        sizes = {
+            e.tag: libvirt_xml.size_of(e.text or "0", e.get("unit")) for path in _SIZES for e in root.findall(path)
+        }
+        cells = union(cpulist.parse(cell.get("cpus", "")) for cell in root.findall("cpu/numa/cell"))
+        vcpus, (sockets, dies, cores, threads) = len(domain.allowed), domain.shape
+        yield from domain.stale
+        if sizes["memory"] != domain.memory or (cells and cells != set(range(vcpus))):
+            yield "its NUMA cells would not have its memory and its vCPUs"
+        if sockets * dies * cores * threads != vcpus:
+            yield "its topology would not have its count of vCPUs"
+        if sizes.get("hard_limit", domain.memory) < domain.memory:
+            yield "its <hard_limit> would be below its memory"
+        if root.find("cpu[@mode='custom']") is not None and root.find("cpu/model") is None:
+            yield "its <cpu> would have no model"
 
 
 def _mark(handle: Any, tag: str, attributes: Optional[Dict[str, str]]) -> None:

@@ -57,6 +57,15 @@ def has(now: Optional[str], written: Optional[str]) -> bool:
     return bool(content == our_content and ours.items() <= attributes.items())
 
 
+def put_back(now: Optional[str], original: Optional[str], written: Optional[str]) -> Optional[str]:
+    """An attribute that the user has added stays. libvirt adds `migratable` itself, to the host's CPU."""
+    if now is None or original is None or written is None:
+        return original
+    (tag, first, content), present, ours = json.loads(original), json.loads(now)[1], json.loads(written)[1]
+    added = {key: value for key, value in present.items() if key not in ours and key != "migratable"}
+    return json.dumps([tag, {**first, **added}, content], sort_keys=True)
+
+
 def _parsed(text: str) -> Element:
     """libvirt saves a <vcpusched> for each vCPU, so one that names several is divided in the same way."""
     document = xmledit.parse(text)

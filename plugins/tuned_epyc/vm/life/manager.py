@@ -1,6 +1,6 @@
 """What libvirt and Proxmox each offer for changing the guests that they define."""
 
-from typing import Dict, Mapping, Optional
+from typing import Dict, Iterator, Mapping, Optional
 
 from tuned_epyc.errors import NO_WARNINGS, Warnings
 from tuned_epyc.host.system import Host
@@ -20,6 +20,13 @@ class Manager:
         raise NotImplementedError
 
     def source(self, key: str) -> Source:
+        raise NotImplementedError
+
+    def identity(self, source: Source) -> str:
+        """Tells the guest from a deleted one that had the same key."""
+        return source.key
+
+    def is_running(self, key: str) -> bool:
         raise NotImplementedError
 
     def is_arriving(self, key: str) -> bool:
@@ -49,6 +56,14 @@ class Manager:
     def has(self, now: Optional[str], written: Optional[str]) -> bool:
         """Whether a part still holds what we wrote."""
         return now == written
+
+    def put_back(self, now: Optional[str], original: Optional[str], written: Optional[str]) -> Optional[str]:
+        """The part without our change."""
+        return original
+
+    def flaws(self, text: str) -> Iterator[str]:
+        """Why the parts of a definition do not go together."""
+        raise NotImplementedError
 
     def warnings(self) -> Warnings:
         """What adoption cannot do on this host."""

@@ -1,14 +1,15 @@
 """Changes the guests of a Proxmox node, in their files and under Proxmox's own lock."""
 
-from typing import Dict, Optional
+import re
+from typing import Dict, Iterator, Optional
 
 from tuned_epyc import cpulist, files
+from tuned_epyc.cpulist import union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import hookscripts, proxmox_guests, stored, wishes
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.hypervisors.proxmox_conf import Conf
+from tuned_epyc.hypervisors.proxmox_conf import Conf, properties
 from tuned_epyc.vm.changes import Source
-from tuned_epyc.vm.formats.proxmox import affinity
 from tuned_epyc.vm.life import proxmox_threads
 from tuned_epyc.vm.life.manager import Manager, Parts
 
@@ -36,10 +37,17 @@ class Proxmox(Manager):
             key, text, adopted, versions[-1]._replace(running=False), versions[0] if versions[0].running else None
         )
 
+    def identity(self, source: Source) -> str:
+        """Proxmox gives each new guest and each clone a UUID of its own."""
+        return properties(Conf(source.stored, _path(source.key)).values.get("smbios1", "")).get("uuid", "")
+
+    def is_running(self, key: str) -> bool:
+        return bool(proxmox_guests.pid_of(self.host, key))
+
     def is_arriving(self, key: str) -> bool:
         """The guest's file comes to this node only when a migration ends."""
         is_here = self.host.exists(_path(key)) and "lock" not in Conf(self._read(key), _path(key)).values
-        return not is_here and bool(proxmox_guests.pid_of(self.host, key))
+        return not is_here and self.is_running(key)
 
     def change(self, source: Source, text: str, live: Optional[Domain]) -> None:
         vmid = source.key
@@ -55,14 +63,13 @@ class Proxmox(Manager):
             self._provide_hookscript(Conf(text, _path(vmid)).values.get("hookscript", ""))
             if pid and live:
                 # The threads go first. After a kill, the file then still shows that the move is to be made.
-                live = live._replace(allowed=(affinity(self.plan.topology, live),) * len(live.allowed))
                 proxmox_threads.pin(self.host, self.plan, live, pid)
             self.host.replace(_path(vmid), _staged(old, text, vmid, bool(pid), live))
 
     def _provide_hookscript(self, volume: str) -> None:
         script = hookscripts.wanted(self.host, volume)
-        if script and script.volume == volume:
-            self.host.provide(script.path, script.text, 0o755)
+        if script and script.volume == volume and not hookscripts.is_in_place(self.host, script):
+            self.host.save(script.path, script.text, 0o755)
 
     def released(self, text: str) -> str:
         conf = Conf(Conf(text, "the guest").with_adoption(False), "the guest")
@@ -78,7 +85,21 @@ class Proxmox(Manager):
         return conf.edited(keys, list(filter(None, [parts[_MARKS]]))) if _MARKS in parts else _edited(conf, keys)
 
     def is_placement(self, part: str) -> bool:
-        return part == "affinity" or part in proxmox_guests.CELL_KEYS
+        return part in ("affinity", _MARKS)
+
+    def has(self, now: Optional[str], written: Optional[str]) -> bool:
+        """Our hook on another node may have bound a cell to other nodes."""
+        return len({text and re.sub(r",?(hostnodes|policy)=[^,]*", "", text) for text in (now, written)}) == 1
+
+    def flaws(self, text: str) -> Iterator[str]:
+        """Proxmox refuses to start a guest with any of these."""
+        conf = Conf(text, "the guest")
+        domain = proxmox_guests.domain_of(conf, self.plan.topology)
+        if not conf.is_on("numa") and ("hugepages" in conf.values or "memory" in conf.values.get("hotplug", "")):
+            yield "its huge pages or memory hot-plug would lack `numa`"
+        covered = len(union(bank.vcpus for bank in domain.banks)), sum(bank.memory for bank in domain.banks)
+        if conf.numbered("numa") and covered != (len(domain.allowed), domain.memory):
+            yield "its numaN lines would not have its memory and its vCPUs"
 
     def warnings(self) -> Warnings:
         return Warnings(

@@ -1,7 +1,6 @@
 """Pins each thread of a Proxmox guest, within the one list of CPUs that Proxmox has for it."""
 
 import contextlib
-import re
 from typing import Dict
 
 from tuned_epyc.cpulist import CpuSet, union
@@ -13,21 +12,19 @@ from tuned_epyc.machine.model import Topology
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.planning.plan import Plan
 
-_VCPU = re.compile(r"CPU ([0-9]+)/(?:KVM|TCG)")
-
 
 def pin(host: Host, plan: Plan, domain: Domain, pid: int) -> None:
     """A guest that is not adopted gets its whole list for every thread, as Proxmox starts it."""
     topology = plan.topology
     cpus = domain.cpus & topology.online or topology.online
-    names = {tid: host.get(f"/proc/{pid}/task/{tid}/comm") or "" for tid in tasks.thread_ids(host, pid)}
-    vcpus = {tid: int(match[1]) for tid, match in ((tid, _VCPU.fullmatch(names[tid])) for tid in names) if match}
+    vcpus = tasks.vcpus(host, pid)
     is_ours = domain.is_adopted and domain.is_pinned(topology)
     pins = _pins(topology, domain, cpus) if is_ours and not domain.wishes.is_shared else {}
     # A vCPU that is plugged in later inherits the emulator's CPUs. Before Proxmox VE 7.2 no thread has a vCPU's name.
     emulator = _emulator(plan, cpus, union(pins.values())) if is_ours and vcpus and not domain.unplugged else cpus
-    for tid in names:
-        with contextlib.suppress(ProcessLookupError):
+    for tid in tasks.thread_ids(host, pid):
+        # Some kernels refuse a mask for the workers of io_uring.
+        with contextlib.suppress(ProcessLookupError if tid in vcpus else OSError):
             host.set_affinity(tid, pins.get(vcpus[tid], cpus) if tid in vcpus else emulator)
 
 
