@@ -1,15 +1,15 @@
-"""The forms of `vm` that change guests which exist: it finds them, shows the changes, and makes or undoes them."""
+"""The forms of `vm` that change guests which exist: they show the changes, and make or undo them."""
 
 import argparse
 import contextlib
 import sys
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence
 
-from tuned_epyc.cli import guest_inventory, guest_manager, guest_output, guest_retune, options, outcomes
+from tuned_epyc.cli import guest_inventory, guest_output, guest_retune, guest_sources, options, outcomes
 from tuned_epyc.cli.guest_retune import GuestError, Planned
-from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, one_line, quoted, suggest
+from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, one_line, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.hypervisors import guest_files, stored
+from tuned_epyc.hypervisors import stored
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.owners import adopted
 from tuned_epyc.planning.plan import Plan
@@ -26,7 +26,7 @@ from tuned_epyc.vm.life.originals import Undoing
 def run(args: argparse.Namespace, plan: Plan) -> int:
     has_host = args.topology is None or args.connect is not None
     if args.domain or (args.defragment and not has_host and not (args.defined or args.all or args.apply)):
-        return _retune(args, plan, _from_files(args, plan), None, [])
+        return _retune(args, plan, guest_sources.from_files(args, plan), None, [])
     if not has_host:
         raise UserError("with --topology, no guest is defined", "Name libvirt with --connect, or files with --domain.")
     host, changing = Host(), args.apply or args.undo
@@ -35,50 +35,9 @@ def run(args: argparse.Namespace, plan: Plan) -> int:
             outcomes.require_root(host, "vm --undo" if args.undo else "vm --apply")
             stack.enter_context(applying.locked(host))
         is_proxmox = args.connect is None and stored.is_proxmox_node(host)
-        manager = stack.enter_context(guest_manager.opened(host, plan, args.connect, is_proxmox))
-        sources, unread = _from_hypervisor(args, manager)
+        manager = stack.enter_context(guest_sources.opened(host, plan, args.connect, is_proxmox))
+        sources, unread = guest_sources.from_hypervisor(args, manager)
         return _undo(args, manager, sources, unread) if args.undo else _retune(args, plan, sources, manager, unread)
-
-
-def _from_files(args: argparse.Namespace, plan: Plan) -> List[Source]:
-    """Without --domain, --defragment moves the guests of --existing."""
-    found: Dict[str, Source] = {}
-    for path in (path for group in args.domain or args.existing or [] for path in group):
-        text, domain = guest_files.read(path, plan.topology)
-        if domain.is_container and args.domain:
-            raise UserError(
-                f"{path} is a container's file, and only a guest can be retuned", "Give it with --existing."
-            )
-        if domain.name in found:
-            problem = f"{found[domain.name].key} and {path} both define {quoted(domain.name)}"
-            raise UserError(problem, "Give one file for each guest.")
-        found.update({} if domain.is_container else {domain.name: Source(path, text, text, domain)})
-    if not found:
-        raise UserError("with --topology there are no guests to move", "Name their files with --domain.")
-    if len({source.domain.hypervisor for source in found.values()}) > 1:
-        raise UserError(
-            "the files are of different hypervisors", "Retune one kind, and name the others with --existing."
-        )
-    return list(found.values())
-
-
-def _from_hypervisor(args: argparse.Namespace, manager: Manager) -> Tuple[List[Source], List[GuestError]]:
-    keys, sources, unread = manager.keys(), [], []
-    names = list(dict.fromkeys(name for group in args.defined or [] for name in group))
-    for name in names or keys:
-        if name not in keys:
-            fix = suggest(name, keys) if keys else "Define it first."
-            raise UserError(f"no guest named {quoted(name)} is defined", fix)
-        try:
-            with guest_retune.about(name):
-                sources.append(manager.source(keys[name]))
-        except GuestError as error:
-            unread.append(error)
-    if unread and (names or not sources):
-        raise unread[0]
-    if not keys:
-        raise UserError("no guest is defined", "Work as root: another user's virsh may talk to qemu:///session.")
-    return sources, unread
 
 
 def _retune(
@@ -139,7 +98,8 @@ def _show(args: argparse.Namespace, planned: Planned, warnings: Warnings, done: 
     if args.format == "text" and (made or args.defragment):
         _print_changes(result.plan, made, done if args.apply else None)
         offers = not args.apply and args.topology is None and not args.domain and any(map(changes.is_due, made))
-        print(*filter(None, [planned.summary, offers and "Nothing has been changed. To do it, add --apply."]), sep="\n")
+        for line in filter(None, [planned.summary, offers and "Nothing has been changed. To do it, add --apply."]):
+            print(line)
     return warnings
 
 
@@ -149,11 +109,10 @@ def _print_changes(plan: Plan, made: Sequence[Change], done: Optional[Sequence[s
 
 def _undo(args: argparse.Namespace, manager: Manager, sources: List[Source], unread: List[GuestError]) -> int:
     plan, own = manager.plan, [each for each in sources if each.domain.is_adopted or originals.read(manager, each)]
-    for source in (each for each in sources if args.defined and each not in own):
-        raise UserError(
-            f"{quoted(source.domain.name)} is not adopted", "--undo puts back only what --apply has changed."
-        )
     names = {source.domain.name for source in own}
+    untouched = [source.domain.name for source in sources if source.domain.name not in names]
+    if args.defined and untouched:
+        raise UserError(f"{quoted(untouched[0])} is not adopted", "--undo puts back only what --apply has changed.")
     others = [each for each in guest_inventory.take(args, plan)[0].defined if each.name not in names]
     steps = [_apart(plan, originals.undoing(manager, source), others) for source in own]
     outcome, made = applying.undo(manager, steps), [step.change for step in steps]

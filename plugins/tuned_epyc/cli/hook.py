@@ -7,7 +7,7 @@ import sys
 import syslog
 from typing import List
 
-from tuned_epyc.cli import guest_manager, outcomes
+from tuned_epyc.cli import guest_sources, outcomes
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, FAULTS, UserError, one_line, quoted
 from tuned_epyc.host import systemd
 from tuned_epyc.host.system import Host
@@ -79,7 +79,7 @@ def _queue_unit(host: Host, key: str) -> List[str]:
 
 def _unit(host: Host, plan: Plan, key: str) -> List[str]:
     outcome = Outcome([], [], [])
-    with guest_manager.opened(host, plan, None, is_proxmox=_checked(key).isdigit()) as manager:
+    with guest_sources.opened(host, plan, None, is_proxmox=_checked(key).isdigit()) as manager:
         lines = arrivals.settle(manager, key)
     if key.isdigit():
         life_cycle.follow_guests(host, outcome)

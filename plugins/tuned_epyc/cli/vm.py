@@ -108,10 +108,12 @@ def _check_usage(args: argparse.Namespace) -> None:
 
 def _check_subject(args: argparse.Namespace, given: Set[str]) -> None:
     has_guests = bool(given & {"domain", "defined", "all", "defragment", "undo"})
-    for name in sorted(given & {"apply", "keep-shape"}) if not has_guests else ():
-        raise UserError(f"--{name} needs guests that exist", "Name them with --defined or --all.")
-    for name in sorted(given & {*_SIZING, *wishes.KEYS}) if args.defragment and args.vcpus is None else ():
-        raise UserError(f"with --defragment, --{name} describes the guest to make room for", "Give its --vcpus too.")
+    changing, describing = sorted(given & {"apply", "keep-shape"}), sorted(given & {*_SIZING, *wishes.KEYS})
+    if changing and not has_guests:
+        raise UserError(f"--{changing[0]} needs guests that exist", "Name them with --defined or --all.")
+    if describing and args.defragment and args.vcpus is None:
+        problem = f"with --defragment, --{describing[0]} describes the guest to make room for"
+        raise UserError(problem, "Give its --vcpus too.")
     host_only = hypervisors.named(args.format).configures_host and given.isdisjoint([*_SIZING, *wishes.KEYS])
     if not (has_guests or given & {"audit", "guest"} or given >= {"vcpus", "memory"} or host_only):
         raise UserError("a guest needs a size", "Give --vcpus and --memory, or --guest, --domain, --all or --audit.")

@@ -1,5 +1,6 @@
 """Reads the CPUs that an LXC container's file gives it, in Proxmox's form or in LXC's own."""
 
+import itertools
 import os
 import re
 
@@ -8,17 +9,19 @@ from tuned_epyc.errors import located
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import Bank, Domain, HypervisorName, Shape
 
-_OWN_KEY = re.compile(r"^(rootfs:|[ \t]*lxc\.[\w.]+[ \t]*[:=])", re.MULTILINE)
-_CPUS = re.compile(r"^[ \t]*lxc\.cgroup2?\.cpuset\.cpus[ \t]*[:=](.*)", re.MULTILINE)
+_OWN_KEY = re.compile(r"(rootfs:|[ \t]*lxc\.[\w.]+[ \t]*[:=])")
+_CPUS = re.compile(r"[ \t]*lxc\.cgroup2?\.cpuset\.cpus[ \t]*[:=](.*)")
 
 
 def is_container(text: str) -> bool:
-    return bool(_OWN_KEY.search(text))
+    return any(map(_OWN_KEY.match, text.splitlines()))
 
 
 def parse(text: str, source: str) -> Domain:
     """A container's memory is a limit and no reservation, so it counts as none."""
-    lists = _CPUS.findall(text.partition("\n[")[0])  # Proxmox keeps snapshots in further sections.
+    # Proxmox keeps snapshots in further sections.
+    lines = itertools.takewhile(lambda line: not line.startswith("["), text.splitlines())
+    lists = [match[1].strip() for match in map(_CPUS.match, lines) if match]
     with located(source):
         cpus = cpulist.parse("".join(lists[-1:]))
     folder, name = os.path.split(os.path.abspath(source))

@@ -113,11 +113,12 @@ class _Search:
         free = pool.free_cpus
         for domain in (each for each in guests if len(holds[each.name]) == 1 and _may_move(pool, each)):
             (hold,), request = holds[domain.name], kept_shape.request_of(pool.topology, domain)
-            alone = hold.cpus <= free and all(users[cpu] == 1 for cpu in hold.cpus)
             slots = [slot for slot in pool.slots if not slot.cpus.isdisjoint(hold.cpus)]
-            for slot in (
-                slots if (hold.cpus <= self.start.pool.shareable and len(slots) == 1 if hold.sharing else alone) else ()
-            ):
+            is_alone = hold.cpus <= free and all(users[cpu] == 1 for cpu in hold.cpus)
+            is_among_shared = len(slots) == 1 and hold.cpus <= self.start.pool.shareable
+            if not (is_among_shared if hold.sharing else is_alone):
+                continue
+            for slot in slots:
                 cores = tuple(core for core in slot.cores if core <= hold.cpus)
                 resident = _Resident(domain, request, hold, slot, cores, domain.name in running)
                 self.residents.setdefault(slot.number, []).append(resident)
