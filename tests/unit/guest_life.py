@@ -187,7 +187,12 @@ def _memory_nodes(host, xml):
 
 def _check_changes(host, line, counts):
     before = {each.name(): each.XMLDesc(0) for each in host.libvirt.listAllDomains() if each.isActive()}
-    printed = host(f"vm {line} --apply --format json", status=None)
+    change_one = Libvirt.change
+    with host.monkeypatch.context() as patch:
+        if "--defragment" in line:  # A retune can swap two guests that are shut off, so it is judged at its end.
+            patch.setattr(Libvirt, "change", lambda *given: (change_one(*given), assert_apart(host)))
+        printed = host(f"vm {line} --apply --format json", status=None)
+    assert_apart(host)
     if host.status:
         assert (host.status, "does not fit" in host.said) == (2, True), host.said
         return
@@ -218,14 +223,7 @@ def _create(host, rng, wish, counts):
 
 def check_random_life(host, seed, rounds):
     """Each round creates some guests, deletes, starts and stops others, and repacks. Returns what was seen."""
-    rng, counts, change = random.Random(seed), Counter(), Libvirt.change
-
-    def watched(manager, source, text, live):
-        change(manager, source, text, live)
-        if text != source.stored:
-            assert_apart(host)
-
-    host.monkeypatch.setattr(Libvirt, "change", watched)
+    rng, counts = random.Random(seed), Counter()
     repacks = [f"--defragment --vcpus {max(map(len, host.machine.ccxs))}", "--all", "--all --keep-shape"]
     for _ in range(rounds):
         for wish in rng.sample(WISHES, 3):

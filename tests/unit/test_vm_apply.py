@@ -169,6 +169,16 @@ def test_a_running_guest_is_re_pinned_live_only_within_its_nodes_and_its_shape(h
     assert host.whens("--defined b") == {"b": "next-start"}
 
 
+@pytest.mark.parametrize("mode", ["pinned", "shared"])
+def test_a_guest_is_changed_only_after_another_has_left_its_new_cores(host, mode):
+    mark = f"<metadata><e:guest xmlns:e='urn:tuned-profiles-epyc:guest' mode='{mode}' node='0'/></metadata><cputune>"
+    host.define(pinned("a", "40-47", node=1).replace("<cputune>", mark))
+    host.define(pinned("b", "8-15").replace("<cputune>", mark.replace(mode, "pinned").replace("'0'", "'1'")))
+    host.define(pinned("c", "16-31"))
+    host.define(pinned("d", "42-43", node=1))
+    assert list(host.whens("--defined a b")) == ["b", "a"]
+
+
 def test_the_abi_check_can_fail(host):
     host.define(pinned("a", "14-17"))
     first = host.saved("a")

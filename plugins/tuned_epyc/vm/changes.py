@@ -1,7 +1,7 @@
 """A change of one defined guest, and when it takes effect."""
 
 from collections import Counter
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
@@ -75,18 +75,22 @@ def _nodes(topology: Topology, domain: Domain) -> List[CpuSet]:
 
 def in_safe_order(made: Sequence[Change]) -> List[Change]:
     """A guest moves only after the others have left its new cores. Of guests that swap places, one has to go first."""
-    waiting, ordered = [(each, each.source.domain.cpus, each.domain.cpus) for each in made], []
-    users = Counter(cpu for _, old, _ in waiting for cpu in old)
+    waiting, ordered = list(made), []
+    users = Counter(place for each in made for place in _places(each.source.domain))
+
+    def is_clear(change: Change) -> bool:
+        own, kinds = _places(change.source.domain), (False,) if change.domain.wishes.is_shared else (False, True)
+        return not any(users[cpu, kind] > ((cpu, kind) in own) for cpu in change.domain.cpus for kind in kinds)
+
     while waiting:
-        able = (
-            n
-            for n, (each, old, new) in enumerate(waiting)
-            if each.domain.wishes.is_shared or not any(users[cpu] for cpu in new - old)
-        )
-        change, old, _ = waiting.pop(next(able, 0))
-        users.subtract(old)
-        ordered.append(change)
+        ordered.append(waiting.pop(next((n for n, each in enumerate(waiting) if is_clear(each)), 0)))
+        users.subtract(_places(ordered[-1].source.domain))
     return ordered
+
+
+def _places(domain: Domain) -> Set[Tuple[int, bool]]:
+    """Each of the guest's CPUs, with whether it shares them."""
+    return {(cpu, domain.wishes.is_shared) for cpu in domain.cpus}
 
 
 def differences(topology: Topology, change: Change) -> Iterator[str]:
