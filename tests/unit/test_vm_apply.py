@@ -186,10 +186,38 @@ def test_the_abi_check_can_fail(host):
     assert not host.is_abi_stable("a", first, host.saved("a"))
 
 
-def test_memory_that_a_running_guest_will_take_at_its_next_start_is_not_given_away(host):
-    host.define(plain("db", 2, memory=50), start=True)
+def test_a_running_guest_that_gets_another_topology_is_not_re_pinned(host):
+    host.define(pinned("a", "14-17").replace("cores='2' threads='2'", "cores='4' threads='1'"), start=True)
+    assert (host.whens("--all --apply"), host.placed("a")[0]) == ({"a": "next-start"}, "14-17")
+
+
+def test_a_running_guest_keeps_its_old_memory_and_its_new_from_others(host):
+    host.define(pinned("db", "8-9", memory=50), start=True)
+    host("vm --all --apply --node 1")
+    host("vm --vcpus 2 --memory 50G", status=2)
+
+
+def test_a_running_guest_that_waits_keeps_its_cores_from_the_others_of_the_command(host):
+    mark = "<metadata><e:guest xmlns:e='urn:tuned-profiles-epyc:guest' node='1'/></metadata><cputune>"
+    host.define(pinned("a", "8-15").replace("<cputune>", mark), start=True)
+    host.define(plain("b", 8))
     host("vm --all --apply")
-    host("vm --vcpus 2 --memory 50G --node 0", status=2)
+    assert (host.placed("a"), host.placed("b")) == (["8-15", "40-47"], ["16-23"])
+
+
+def test_a_running_guest_carries_the_mark_at_once_since_a_migration_takes_its_live_xml(host):
+    host.define(plain("a", 2), start=True)
+    host("vm --all --apply")
+    assert "adopted" in host["a"].XMLDesc(0)
+    host("vm --undo")
+    assert "adopted" not in host["a"].XMLDesc(0)
+
+
+def test_an_edit_between_planning_and_defining_is_not_lost(host, monkeypatch):
+    host.define(plain("a", 2))
+    monkeypatch.setattr(originals, "save", lambda *_: edit(host, "a", "</devices>", DISK.format("vda") + "</devices>"))
+    host("vm --all --apply", status=1)
+    assert ("has just been changed" in host.said, "vda" in host.saved("a")) == (True, True)
 
 
 @pytest.mark.parametrize("step", range(1, 4))
@@ -207,14 +235,24 @@ def test_after_a_kill_each_guest_is_old_or_new_and_undo_still_works(host, step):
     assert {name: host.saved(name) for name in "abc"} == first
 
 
-def test_a_guest_that_libvirt_refuses_stays_and_so_does_the_one_that_was_to_have_its_cores(host, monkeypatch):
-    for name, cpus in (("a", "8-13"), ("b", "16-17"), ("c", "24-25"), ("d", "14-15"), ("e", "18-23")):
-        host.define(pinned(name, cpus))
+def refuse(monkeypatch, name):
     define = libvirt.virConnect.defineXML
-    monkeypatch.setattr(libvirt.virConnect, "defineXML", lambda c, xml: define(c, xml.replace("<name>d<", "<name>/<")))
+    monkeypatch.setattr(libvirt.virConnect, "defineXML", lambda c, xml: define(c, xml.replace(f">{name}<", ">/<")))
+
+
+def test_a_guest_that_libvirt_refuses_stays_and_the_others_go_on(host, monkeypatch):
+    fragment(host, "8-9 16-17 24-25", start=False)
+    refuse(monkeypatch, "g1")
     printed = host("vm --all --apply --keep-shape --node 1", status=1)
-    assert ("d: FAILED" in printed, "cannot change 'd': libvirt" in host.said) == (True, True)
-    assert host.placed("d") == ["14-15"] and all(int(host.placed(name)[0][:2]) >= 40 for name in "abce")
+    assert ("g1: FAILED" in printed, "cannot change 'g1': libvirt" in host.said) == (True, True)
+    assert [host.placed(f"g{number}") for number in range(3)] == [["40-41"], ["16-17"], ["56-57"]]
+
+
+def test_no_guest_moves_to_the_cores_of_one_that_could_not_be_moved(host, monkeypatch):
+    fragment(host, "8-11 16-19 20-21 24-29 40-47 48-55 56-63")
+    refuse(monkeypatch, "g2")
+    assert "Whole CCXs" not in host("vm --defined g0 g2 --defragment --apply", status=1)
+    assert (host.placed("g0"), "still has its new cores" in host.said) == (["8-11"], True)
 
 
 def test_all_leaves_out_a_guest_that_cannot_be_retuned_and_says_so(host):
@@ -317,6 +355,11 @@ def test_room_is_made_with_no_more_moves_than_the_new_guest_needs(host):
     (new,) = json.loads(host("vm --vcpus 6 --memory 1G --format json"))["guests"]
     assert len(TWO_NODES.ccxs_in(frozenset(new["vcpu_pins"]))) == 1
     assert_apart(host)
+
+
+def test_two_live_moves_are_better_than_one_restart(host):
+    fragment(host, "8-13 40-41 42-43 16-31 48-49 56-63")
+    assert host.whens("--defined g0 g1 g2 --defragment --vcpus 8") == {"g1": "live", "g2": "live"}
 
 
 def test_shared_guests_are_gathered_without_overcommitting(host):
