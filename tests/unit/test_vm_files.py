@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from guest_life import TWO_NODES, pinned, plain
-from machines import EPYC_7702_TEXT, GENOA, machine, plan_for
+from machines import EPYC_7702_TEXT, GENOA, epyc_tune, machine, plan_for
 from test_vm_libvirt import OLD, accepted, retuned, vm
 from test_vm_placement import place
 from tuned_epyc.hypervisors import libvirt_xml
@@ -158,6 +158,8 @@ def test_with_nosmt_no_pin_names_a_sibling():
     printed = vm("--set", "boot_args_add=nosmt", "--vcpus", 8, "--memory", "1G", "--format", "json").stdout
     (guest,) = json.loads(printed)["guests"]
     assert (guest["cpus"], guest["emulator_cpus"], guest["topology"]["threads"]) == ("4-11", "0-3", 1)
+    places = epyc_tune("pin", "--topology", EPYC_7702_TEXT, "--set", "boot_args_add=nosmt", "--format", "omp").stdout
+    assert "'{0:4},{4:4}," in places
 
 
 @pytest.mark.parametrize(("host", "status"), [("pack:1 l3:4 core:4 pu:2", 2), (EPYC_7702_TEXT, 0)])

@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     _check_command(args)
     _check_options(args)
     plan = options.plan_in_force(args, profiles.HPC)
+    plan = plan if args.topology is None else plan.once_booted()  # Another machine will have booted with the plan.
     if args.format == "slurm":
         print(_node_line(args, plan))
         return EXIT_OK

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
         return self.settings.isolation == Isolation.DYNAMIC and bool(self.isolated)
 
     def once_booted(self) -> "Plan":
-        """The plan without the CPUs that its boot arguments take offline. A guest's pins outlast a reboot."""
+        """The plan without the CPUs that its boot arguments take offline, for pins that are used after a reboot."""
         if not kernel_args.disable_smt(self.boot_args):
             return self
         topology = self.topology.without_siblings()
