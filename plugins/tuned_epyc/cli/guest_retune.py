@@ -27,6 +27,14 @@ class Planned(NamedTuple):
     summary: str = ""
 
 
+class _Subjects(NamedTuple):
+    """The guests that may change. `olds` and `running` have the size of their huge pages."""
+
+    sources: Dict[str, Source]
+    olds: List[Domain]
+    running: Dict[str, Domain]
+
+
 class GuestError(UserError):
     """One guest cannot be retuned, though the others might."""
 
@@ -52,8 +60,8 @@ def plan(args: argparse.Namespace, inventory: Inventory, sources: Sequence[Sourc
     olds = [sized(source.domain) for source in sources]
     running = {source.domain.name: sized(source.running) for source in sources if source.running}
     step = _defragmented if args.defragment else _with_shapes_kept if args.keep_shape else _reshaped
-    planned = step(args, inventory, {source.domain.name: source for source in sources}, olds, running)
-    hypervisor = hypervisors.named(olds[0].hypervisor if olds and planned.changes else args.format)
+    planned = step(args, inventory, _Subjects({source.domain.name: source for source in sources}, olds, running))
+    hypervisor = hypervisors.named(olds[0].hypervisor if planned.changes else args.format)
     about_host = guest_warnings.about_host(planned.result, hypervisor, inventory.live, step is _reshaped)
     sharing = inventory.about_sharing((each.name, each.cpus) for each in planned.result.guests)
     return planned._replace(warnings=Warnings(sharing, planned.warnings, about_host))
@@ -68,13 +76,8 @@ def _result(inventory: Inventory, guests: List[Guest], olds: Sequence[Domain]) -
     return Result(plan, guests, rest, owners)
 
 
-def _reshaped(
-    args: argparse.Namespace,
-    inventory: Inventory,
-    sources: Dict[str, Source],
-    olds: List[Domain],
-    running: Dict[str, Domain],
-) -> Planned:
+def _reshaped(args: argparse.Namespace, inventory: Inventory, subjects: _Subjects) -> Planned:
+    sources, olds, running = subjects
     plan, own = inventory.plan, olds[0].hypervisor
     is_in_place = args.format == own or (args.format in guest_output.REPORTS and not args.domain)
     asked = [_request(args, inventory, old, is_in_place) for old in olds]
@@ -108,17 +111,10 @@ def _request(args: argparse.Namespace, inventory: Inventory, old: Domain, is_in_
         )
 
 
-def _with_shapes_kept(
-    args: argparse.Namespace,
-    inventory: Inventory,
-    sources: Dict[str, Source],
-    olds: List[Domain],
-    running: Dict[str, Domain],
-) -> Planned:
-    topology, asked = (
-        inventory.plan.topology,
-        [old._replace(wishes=guest_inventory.wished(args, old.wishes)) for old in olds],
-    )
+def _with_shapes_kept(args: argparse.Namespace, inventory: Inventory, subjects: _Subjects) -> Planned:
+    sources, olds, running = subjects
+    topology = inventory.plan.topology
+    asked = [old._replace(wishes=guest_inventory.wished(args, old.wishes)) for old in olds]
     for each in asked:
         with about(each.name):
             intent.check_kept(topology, each)
@@ -139,23 +135,14 @@ def _moves(inventory: Inventory, sources: Dict[str, Source], moved: Sequence[Dom
     return made
 
 
-def _defragmented(
-    args: argparse.Namespace,
-    inventory: Inventory,
-    sources: Dict[str, Source],
-    olds: List[Domain],
-    running: Dict[str, Domain],
-) -> Planned:
+def _defragmented(args: argparse.Namespace, inventory: Inventory, subjects: _Subjects) -> Planned:
+    sources, olds, running = subjects
     plan, live, defined, others = inventory
     pool = pool_for(plan, defined, live, olds, others)
     if args.vcpus is None:
         moves = defragment.freeing_ccxs(pool, olds, running)
-        before, after = (
-            sum(ccx <= each.free_cpus for ccx in plan.topology.ccxs) for each in (moves.before, moves.after)
-        )
-        summary = (
-            f"Whole CCXs that are free: {before} -> {after}." if moves.guests else "No few moves free a whole CCX."
-        )
+        counts = f"{_free_ccxs(moves.before)} -> {_free_ccxs(moves.after)}"
+        summary = f"Whole CCXs that are free: {counts}." if moves.guests else "No few moves free a whole CCX."
     else:
         wanted = _newcomer(args, inventory)
         moves = defragment.making_room(pool, olds, running, wanted)
@@ -164,11 +151,16 @@ def _defragmented(
     return Planned(result, _moves(inventory, sources, moves.guests), NO_WARNINGS, summary)
 
 
+def _free_ccxs(pool: Pool) -> int:
+    free = pool.free_cpus
+    return sum(ccx <= free for ccx in pool.topology.ccxs)
+
+
 def _newcomer(args: argparse.Namespace, inventory: Inventory) -> Request:
     topology, wishes = inventory.plan.topology, guest_inventory.wished(args, intent.defaults(inventory.plan))
     if wishes.is_shared:
         raise UserError("--defragment makes room only for a guest with cores of its own", "Leave out --mode shared.")
-    size = 1 if args.memory is None else request.memory(args.memory)
+    size = 1 if args.memory is None else request.memory(args.memory)  # One byte fits in any node.
     passed = tuple(devices.require(topology, device) for device in args.device or ())
     return intent.settled(topology, Request(args.name or "new", number(args.vcpus, "--vcpus"), size, passed, wishes))
 

@@ -33,11 +33,8 @@ def run(args: argparse.Namespace) -> int:
     syslog.openlog("epyc-guest")
     try:
         plan = arrivals.plan_in_force(host)
-        lines = (
-            {"libvirt": _libvirt, "proxmox": _proxmox, "unit": _unit}[args.caller](host, plan, args.what)
-            if plan
-            else []
-        )
+        step = {"libvirt": _libvirt, "proxmox": _proxmox, "unit": _unit}[args.caller]
+        lines = step(host, plan, args.what) if plan else []
     except FAULTS as error:
         syslog.syslog(syslog.LOG_ERR, printable(f"{args.caller} {args.what}: no guest was placed: {one_line(error)}"))
         print(f"epyc-tune: {error}", file=sys.stderr)
@@ -61,10 +58,8 @@ def _libvirt(host: Host, plan: Plan, operation: str) -> List[str]:
 def _proxmox(host: Host, plan: Plan, vmid: str) -> List[str]:
     """Until a migration ends, the guest's file is in the folder of the node that it comes from."""
     paths = host.glob(f"/etc/pve/nodes/*/qemu-server/{_checked(vmid)}.conf") or [f"{stored.PROXMOX}/{vmid}.conf"]
-    domain, pid = (
-        proxmox_guests.domain_of(Conf(host.read(paths[0]), paths[0], False), plan.topology),
-        proxmox_guests.pid_of(host, vmid),
-    )
+    domain = proxmox_guests.domain_of(Conf(host.read(paths[0]), paths[0], with_pending=False), plan.topology)
+    pid = proxmox_guests.pid_of(host, vmid)
     if not (domain.is_adopted and pid):
         return []
     proxmox_threads.pin(host, plan, domain, pid)

@@ -3,7 +3,7 @@
 import re
 from typing import FrozenSet, NamedTuple, Optional, Tuple
 
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import NO_CPUS, CpuSet, union
 from tuned_epyc.errors import UserError, quoted
 from tuned_epyc.hypervisors.wishes import Wishes
@@ -30,6 +30,10 @@ class Shape(NamedTuple):
     dies: int
     cores: int
     threads: int
+
+    @property
+    def in_words(self) -> str:
+        return " x ".join(units.count(count, key[:-1]) for key, count in self._asdict().items())
 
     @property
     def needs_x2apic(self) -> bool:

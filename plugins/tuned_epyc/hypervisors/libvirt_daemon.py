@@ -20,10 +20,8 @@ def connected(uri: str, read_only: bool) -> Iterator[Any]:
         raise UserError("libvirt's Python binding is not installed", fix) from None
     # Without a handler, libvirt prints each error to stderr as well as raising it.
     libvirt.registerErrorHandler(lambda *_: None, None)
-    opening, fix = (
-        libvirt.openReadOnly if read_only else libvirt.open,
-        "Check --connect, libvirtd and your permissions.",
-    )
+    opening = libvirt.openReadOnly if read_only else libvirt.open
+    fix = "Check --connect, libvirtd and your permissions."
     with errors_at(f"libvirt at {uri}", fix), contextlib.closing(opening(uri)) as connection:
         yield connection
 

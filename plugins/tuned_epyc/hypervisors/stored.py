@@ -15,18 +15,18 @@ from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine.model import Topology
 
 LIBVIRT = "/etc/libvirt/qemu"
+LIBVIRT_RUNNING = "/run/libvirt/qemu"
 PROXMOX = "/etc/pve/qemu-server"
 ARRIVALS = RUN_FOLDER + "/arrivals"  # Our hook saves a guest here, until libvirt has saved it as running.
 
-_LIBVIRT_RUNNING = "/run/libvirt/qemu"
 _CONTAINERS = "/etc/pve/lxc"
 _ARRIVAL_SECONDS = 300  # libvirt calls no hook if it gives up before it starts QEMU.
 
 
 def guests(host: Host, topology: Topology) -> Tuple[List[Domain], Warnings]:
     """Never raises for a file. A damaged file gives a warning, and its guest is left out."""
-    paths = (path for folder in (LIBVIRT, _LIBVIRT_RUNNING, ARRIVALS) for path in host.glob(folder + "/*.xml"))
-    libvirt, warnings = _read_each(sorted(set(map(os.path.basename, paths))), lambda name: libvirt_guest(host, name))
+    paths = (path for folder in (LIBVIRT, LIBVIRT_RUNNING, ARRIVALS) for path in host.glob(folder + "/*.xml"))
+    libvirt, warnings = _read_each(sorted(set(map(os.path.basename, paths))), lambda name: _libvirt_guest(host, name))
     proxmox, more = proxmox_guests(host, topology)
     return libvirt + proxmox, Warnings(warnings, more)
 
@@ -63,29 +63,30 @@ def _read_each(paths: Iterable[str], read: Callable[[str], List[Domain]]) -> Tup
     return domains, Warnings(warnings)
 
 
-def libvirt_guest(host: Host, file_name: str) -> List[Domain]:
+def _libvirt_guest(host: Host, file_name: str) -> List[Domain]:
     """The guest as it runs or arrives, and then as it will next start, if that differs."""
-    from tuned_epyc.hypervisors import libvirt_xml
-
     arrival = f"{ARRIVALS}/{file_name}"
     is_arriving = time.time() - host.changed_at(arrival) / 1e9 < _ARRIVAL_SECONDS
-    now = _parsed(host, arrival, libvirt_xml.parse) if is_arriving else []
-    later = _parsed(host, f"{LIBVIRT}/{file_name}", libvirt_xml.parse)
+    now = _parsed(host, arrival) if is_arriving else []
+    later = _parsed(host, f"{LIBVIRT}/{file_name}")
     try:
-        now = now or _parsed(host, f"{_LIBVIRT_RUNNING}/{file_name}", libvirt_xml.parse_status)
+        now = now or _parsed(host, f"{LIBVIRT_RUNNING}/{file_name}")
     except UserError:
         if not later:
             raise
-        now = [later[0]._replace(running=True)]  # That file's form is libvirt's own affair, and may change.
+        now = [later[0]._replace(running=True)]  # libvirt may change the form of its status file.
     return now + [each for each in later if each._replace(running=True) not in now]
 
 
-def _parsed(host: Host, path: str, parse: Callable[[str, str], Domain]) -> List[Domain]:
+def _parsed(host: Host, path: str) -> List[Domain]:
     """Only root may read libvirt's files, so a refusal is no cause for a warning."""
     try:
-        return [parse(host.read(path), path)]
+        text = host.read(path)
     except (PermissionError, FileNotFoundError):
         return []
+    from tuned_epyc.hypervisors import libvirt_xml
+
+    return [(libvirt_xml.parse_status if path.startswith(LIBVIRT_RUNNING) else libvirt_xml.parse)(text, path)]
 
 
 def _proxmox_guest(host: Host, path: str, topology: Topology) -> List[Domain]:

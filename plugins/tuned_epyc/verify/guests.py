@@ -61,7 +61,7 @@ def _waits(now: Domain, later: Domain) -> bool:
 
 def _strays(host: Host, domain: Domain) -> Iterator[str]:
     """The files say where a running guest belongs. This asks the kernel."""
-    of_libvirt = host.get(f"/run/libvirt/qemu/{domain.name}.pid") or "0"
+    of_libvirt = host.get(f"{stored.LIBVIRT_RUNNING}/{domain.name}.pid") or "0"
     pid = int(of_libvirt) if domain.hypervisor == HypervisorName.LIBVIRT else proxmox_guests.pid_of(host, domain.name)
     masks = ((vcpu, host.affinity(tid)) for tid, vcpu in tasks.vcpus(host, pid).items() if vcpu < len(domain.allowed))
     cpus = union(mask - domain.allowed[vcpu] for vcpu, mask in masks)

@@ -10,7 +10,7 @@ from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import devices
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.machine import generations
-from tuned_epyc.machine.model import CpuSets, Topology, split_by, within
+from tuned_epyc.machine.model import CpuSets, Topology, within
 from tuned_epyc.machine.zones import zones_of
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Owner
@@ -102,7 +102,7 @@ def _vcpus(vcpus: Sequence[int]) -> str:
 
 
 def _siblings(topology: Topology, cpus: CpuSet) -> CpuSet:
-    return union(split_by(topology.cores, cpus)) - cpus
+    return topology.whole_cores(cpus) - cpus
 
 
 def _against_host(plan: Plan, domain: Domain) -> _Faults:

@@ -39,6 +39,11 @@ class Change(NamedTuple):
     live: Optional[Domain]  # Where the running guest goes at once, if it can.
 
 
+def source_of(key: str, stored: str, text: str, versions: Sequence[Domain]) -> Source:
+    """`versions` has the guest as it runs, and then as it will next start if that differs."""
+    return Source(key, stored, text, versions[-1]._replace(running=False), versions[0] if versions[0].running else None)
+
+
 def is_due(change: Change) -> bool:
     return change.text != change.source.stored or change.when in (When.LIVE, When.PARTLY_LIVE)
 
@@ -102,12 +107,11 @@ def differences(topology: Topology, change: Change) -> Iterator[str]:
 
 
 def _summary(topology: Topology, domain: Domain) -> Dict[str, str]:
-    shape = " x ".join(units.count(count, key[:-1]) for key, count in domain.shape._asdict().items())
     return {
         "CPUs": cpulist.to_text(domain.cpus) if domain.is_pinned(topology) else "any",
         "emulator": cpulist.to_text(domain.emulator) or "any",
         "nodes": cpulist.to_text(union(bank.nodes for bank in domain.banks)) or "any",
         "memory": f"{units.human_size(domain.memory)} in {units.exact_size(domain.page_bytes or 4 * units.KIB)} pages",
-        "sees": f"{shape}, {units.count(len(domain.banks), 'cell')}",
+        "sees": f"{domain.shape.in_words}, {units.count(len(domain.banks), 'cell')}",
         "adopted": "yes" if domain.is_adopted else "no",
     }

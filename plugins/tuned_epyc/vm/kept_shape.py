@@ -115,9 +115,8 @@ def _dies(topology: Topology, domain: Domain, number: int) -> List[_Die]:
     """The cell's vCPUs, in groups that should each have one CCX. Dies of one core say nothing of the L3: they are
     what a guest without a topology sees."""
     threads = request_of(topology, domain).threads(topology)
-    loose = set(range(len(domain.allowed))).difference(
-        *(bank.vcpus for bank in domain.banks)
-    )  # QEMU's cell 0 has them.
+    # QEMU puts a vCPU that no cell names into cell 0.
+    loose = set(range(len(domain.allowed))).difference(*(bank.vcpus for bank in domain.banks))
     vcpus = sorted(domain.banks[number].vcpus | (set() if number else loose))
     cores = [vcpus[first : first + threads] for first in range(0, len(vcpus), threads)]
     sees_dies = hypervisors.named(domain.hypervisor).shows_topology and domain.shape.cores > 1
@@ -179,10 +178,10 @@ def _fill(
     pool: Pool, cell: Request, dies: List[_Die], offers: List[allocation.Offer]
 ) -> Optional[List[Tuple[allocation.Pick, CpuSets]]]:
     """The CCXs and the cores for each die. A die joins another's CCX only if it would otherwise be split."""
-    usable = pool.usable(cell)
-    left, found = list(usable), []
+    left, found = pool.usable(cell), []
     for die in dies:
         sizes = ((offer, len(left[offer.slot.number])) for offer in offers)
+        # The first tie-break now says whether an earlier die has taken cores from the CCX.
         rest = (o._replace(size=size, tie_break=(size < o.size, *o.tie_break)) for o, size in sizes if size)
         pick = allocation.narrowest((o._replace(die_tie_break=(0, *o.die_tie_break)) for o in rest), len(die))
         if pick is None:

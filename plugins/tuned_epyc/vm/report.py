@@ -54,7 +54,6 @@ def _groups(result: Result) -> List[Group]:
 
 
 def _details(guest: Guest) -> List[str]:
-    shape = " x ".join(units.count(count, key[:-1]) for key, count in guest.shape._asdict().items())
     pages = f" in {units.exact_size(guest.page_bytes)} pages" if guest.page_bytes else ""
     nodes = ("nodes " if len(guest.cells) > 1 else "node ") + cpulist.to_text(cell.node for cell in guest.cells)
     asked = {key: text for key, text in wishes.marks(guest.wishes).items() if key != "mode"}
@@ -63,7 +62,7 @@ def _details(guest: Guest) -> List[str]:
     return [
         f"{units.count(len(guest.pins), 'vCPU')} {guest.wishes.mode} on "
         f"{cpulist.to_text(union(guest.allowed))}; emulator on {cpulist.to_text(guest.emulator) or 'any CPU'}",
-        f"{units.human_size(guest.memory)}{pages} on {nodes}; sees {shape}",
+        f"{units.human_size(guest.memory)}{pages} on {nodes}; sees {guest.shape.in_words}",
         *([" ".join(f"{key}={text}" for key, text in asked.items())] if asked else []),
     ]
 

@@ -65,20 +65,17 @@ class _Batch(Generic[Place]):
         pinned = [name for name in queue if self.olds[name].is_pinned(self.pool.topology)]
         running = [name for name in pinned if name in self._running]
         layouts: List[Tuple[int, Dict[str, Place]]] = []
+        with contextlib.suppress(UserError):
+            layouts.append(self._lay_out(queue, pinned))
         # Guests that are shut off make way if that saves another guest a node, and running ones only if all else fails.
-        for staying in (pinned, running, []):
-            if layouts and (layouts[0][0] == len(queue) or staying is not running or running == pinned):
-                break
-            try:
-                self._lay_out(queue, staying)
-                layouts.append((sum(len(hold.memory) for hold in self._holds.values()), self._places))
-            except UserError:
-                if not staying and not layouts:
-                    raise
-        best = min(layouts, key=lambda layout: layout[0])[1]
+        if running != pinned and not any(nodes == len(queue) for nodes, _ in layouts):
+            with contextlib.suppress(UserError):
+                layouts.append(self._lay_out(queue, running))
+        _, best = min(layouts or [self._lay_out(queue, [])], key=lambda layout: layout[0])
         return [best[name] for name in self.olds]
 
-    def _lay_out(self, queue: List[str], staying: List[str]) -> None:
+    def _lay_out(self, queue: List[str], staying: List[str]) -> Tuple[int, Dict[str, Place]]:
+        """Places the `staying` guests first. Returns the sum of the guests' counts of nodes, and their places."""
         self._places, self._holds = {}, {}
         for name in staying:
             place = self.staying(self.pool_for(name), name)
@@ -92,6 +89,7 @@ class _Batch(Generic[Place]):
         moved = queue
         while moved:  # Each move lowers a guest's cost, and may open a better place for another.
             moved = [name for name in queue if self._improves(name)]
+        return sum(len(hold.memory) for hold in self._holds.values()), self._places
 
     def _all(self, names: List[str]) -> None:
         try:
@@ -112,7 +110,7 @@ class _Batch(Generic[Place]):
         self._places[name], self._holds[name] = place, self.hold(place)
 
     def pool_for(self, name: str) -> Pool:
-        """A guest may keep its own cores even if another runs there too, for that other guest then moves."""
+        """What this guest may take. Cores that it runs on count even if another guest runs there too."""
         own = self._running[name].cpus if name in self._running else NO_CPUS
         holds = [hold for other, hold in self._holds.items() if other != name]
         for other, now in self._running.items():

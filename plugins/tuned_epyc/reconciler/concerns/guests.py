@@ -7,7 +7,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.errors import Warnings
 from tuned_epyc.host import cgroups
 from tuned_epyc.host.system import Host
-from tuned_epyc.hypervisors import stored
+from tuned_epyc.hypervisors import libvirt_xml, stored
 from tuned_epyc.message import Name, counted, safe, say
 from tuned_epyc.owners import containers
 from tuned_epyc.planning import profiles
@@ -16,7 +16,7 @@ from tuned_epyc.reconciler.knobs import Context, Knob, Statement, Want
 
 HOOK = "/etc/libvirt/hooks/qemu.d/tuned-epyc"
 
-_MARK = "urn:tuned-profiles-epyc:adopted"
+_MARK = libvirt_xml.ADOPTED_NAMESPACE
 _HOOK_TEXT = f"""#!/bin/sh
 # Written by epyc-tune. It places a guest that `epyc-tune vm --apply` has adopted, and touches no other.
 # A failure would stop the guest, so on any error this prints nothing and exits 0.

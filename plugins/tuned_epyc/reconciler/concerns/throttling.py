@@ -9,6 +9,7 @@ from typing import List
 
 from tuned_epyc.host import tasks
 from tuned_epyc.host.system import Host
+from tuned_epyc.hypervisors import stored
 from tuned_epyc.message import say
 from tuned_epyc.planning import profiles
 from tuned_epyc.reconciler.knobs import Context, FileKnob, Statement, Want
@@ -17,7 +18,7 @@ RUNTIME = "/proc/sys/kernel/sched_rt_runtime_us"
 
 _UNLIMITED = "-1"
 # libvirt's files of defined and of running guests. Asking libvirt could hang, since it may start after the unit.
-_DOMAINS = ("/etc/libvirt/qemu/*.xml", "/run/libvirt/qemu/*.xml")
+_DOMAINS = (stored.LIBVIRT + "/*.xml", stored.LIBVIRT_RUNNING + "/*.xml")
 _REAL_TIME_VCPU = re.compile(r"<vcpusched[^>]*scheduler=.(fifo|rr)")  # Our udev rule has this pattern too.
 
 

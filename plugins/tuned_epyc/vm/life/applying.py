@@ -1,7 +1,6 @@
 """Carries out changes of guests, one guest at a time."""
 
-import contextlib
-from typing import Callable, Iterator, List, Sequence
+from typing import Callable, ContextManager, List, Sequence
 
 from tuned_epyc import files
 from tuned_epyc.cpulist import NO_CPUS
@@ -14,11 +13,9 @@ from tuned_epyc.vm.life.manager import Manager
 from tuned_epyc.vm.life.originals import Undoing
 
 
-@contextlib.contextmanager
-def locked(host: Host) -> Iterator[None]:
+def locked(host: Host) -> ContextManager[None]:
     """Covers planning and changing. libvirt's hook must not wait for this lock, whose holder may wait for libvirt."""
-    with files.locked(host.path(RUN_FOLDER + "/guests.lock")):
-        yield
+    return files.locked(host.path(RUN_FOLDER + "/guests.lock"))
 
 
 def apply(manager: Manager, changes: Sequence[Change]) -> Outcome:

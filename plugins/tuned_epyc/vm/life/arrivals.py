@@ -43,11 +43,6 @@ def _room(host: Host, plan: Plan, defined: Sequence[Domain], own: Sequence[Domai
     return _Room(pool_for(plan, defined, host, own, beside), [everyones - cpus for cpus in taken] + [everyones])
 
 
-def _placed(room: _Room, domain: Domain, homes: Sequence[CpuSet], is_bound: bool = False) -> Domain:
-    found = kept_shape.best(room.pool, domain, homes, is_bound)
-    return found or kept_shape.squeezed(room.pool, domain, room.last_resorts, is_bound)
-
-
 def _told(plan: Plan, old: Domain, new: Domain, what: str) -> List[str]:
     move = (
         f"{quoted(new.name)}: {what} on CPUs {cpulist.to_text(new.cpus)}, and not {cpulist.to_text(old.cpus) or 'any'}"
@@ -70,7 +65,8 @@ def arrive(host: Host, plan: Plan, xml: str, is_restored: bool) -> Tuple[str, Li
         if own and is_restored and own[0].view == guest.view and own[0].realtime_vcpus == guest.realtime_vcpus:
             guest = guest._replace(wishes=own[0].wishes._replace(sev=guest.wishes.sev))
         homes = [each.cpus for each in [*own, guest] if each.is_pinned(plan.topology)] or [cpulist.NO_CPUS]
-        new = _placed(_room(host, plan, defined, [guest]), guest, homes)
+        pool, last_resorts = _room(host, plan, defined, [guest])
+        new = kept_shape.best(pool, guest, homes) or kept_shape.squeezed(pool, guest, last_resorts)
         text = libvirt_placement.moved(libvirt_marks.with_adoption(xml, True), new, has_state=True)
         host.save(f"{stored.ARRIVALS}/{guest.name}.xml", text, 0o600)  # It may hold the console's password.
     return text, _told(plan, guest, new, "arrives")

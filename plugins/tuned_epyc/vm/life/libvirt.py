@@ -11,7 +11,7 @@ from tuned_epyc.hypervisors import libvirt_daemon, libvirt_xml
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.libvirt_daemon import INACTIVE, SECURE
 from tuned_epyc.planning.plan import Plan
-from tuned_epyc.vm.changes import Source
+from tuned_epyc.vm.changes import Source, source_of
 from tuned_epyc.vm.formats import libvirt_marks
 from tuned_epyc.vm.life import libvirt_parts
 from tuned_epyc.vm.life.manager import Manager, Parts
@@ -36,9 +36,7 @@ class Libvirt(Manager):
         versions = libvirt_daemon.versions(handle)
         stored = handle.XMLDesc(INACTIVE | SECURE) if handle.isPersistent() else ""
         text = stored and libvirt_marks.with_adoption(stored, True)
-        return Source(
-            key, stored, text, versions[-1]._replace(running=False), versions[0] if versions[0].running else None
-        )
+        return source_of(key, stored, text, versions)
 
     def is_arriving(self, key: str) -> bool:
         """A guest that was restored paused keeps the state of an arrival, but has no job."""

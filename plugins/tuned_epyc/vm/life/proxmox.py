@@ -9,7 +9,7 @@ from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.hypervisors import hookscripts, proxmox_guests, stored, wishes
 from tuned_epyc.hypervisors.domain import Domain
 from tuned_epyc.hypervisors.proxmox_conf import Conf, properties
-from tuned_epyc.vm.changes import Source
+from tuned_epyc.vm.changes import Source, source_of
 from tuned_epyc.vm.life import proxmox_threads
 from tuned_epyc.vm.life.manager import Manager, Parts
 
@@ -33,9 +33,7 @@ class Proxmox(Manager):
         script = hookscripts.wanted(self.host, present)
         named = _edited(conf, {"hookscript": script.volume if script else hookscripts.theirs(present) or None})
         adopted = Conf(named, _path(key)).with_adoption(True)
-        return Source(
-            key, text, adopted, versions[-1]._replace(running=False), versions[0] if versions[0].running else None
-        )
+        return source_of(key, text, adopted, versions)
 
     def identity(self, source: Source) -> str:
         """Proxmox gives each new guest and each clone a UUID of its own."""
