@@ -167,14 +167,18 @@ class Hypervisor(Node):
         return True
 
 
-def assert_apart(host):
-    """No two guests have a core in common, as they run or as they will start, unless both are shared."""
+def assert_apart(host, may_swap=False):
+    """No two guests have a core in common, as they run or as they will start, unless both are shared. With `may_swap`,
+    two guests that are both shut off may."""
     users = {}
     for domain in libvirt_daemon.domains(URI):
+        is_off = may_swap and not host[domain.name].isActive()
         assert domain.cpus.isdisjoint(host.plan.reserved)
         for core in (core for core in host.machine.cores if core & domain.cpus):
-            user = "shared" if domain.wishes.is_shared else domain.name
-            assert users.setdefault(core, user) == user, (sorted(core), users[core], domain.name)
+            for other, other_is_off in users.setdefault(core, []):
+                may_share = (domain.wishes.is_shared and other.wishes.is_shared) or (is_off and other_is_off)
+                assert may_share or other.name == domain.name, (sorted(core), other.name, domain.name)
+            users[core].append((domain, is_off))
 
 
 def _memory_nodes(host, xml):
@@ -189,8 +193,8 @@ def _check_changes(host, line, counts):
     before = {each.name(): each.XMLDesc(0) for each in host.libvirt.listAllDomains() if each.isActive()}
     change_one = Libvirt.change
     with host.monkeypatch.context() as patch:
-        if "--defragment" in line:  # A retune can swap two guests that are shut off, so it is judged at its end.
-            patch.setattr(Libvirt, "change", lambda *given: (change_one(*given), assert_apart(host)))
+        may_swap = "--defragment" not in line  # Between its steps, a retune can swap two guests that are shut off.
+        patch.setattr(Libvirt, "change", lambda *given: (change_one(*given), assert_apart(host, may_swap)))
         printed = host(f"vm {line} --apply --format json", status=None)
     assert_apart(host)
     if host.status:
