@@ -4,7 +4,7 @@ NAME := tuned-profiles-epyc
 VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"$$/\1/p' plugins/tuned_epyc/__init__.py)
 REVISION ?= 1
 DIST ?= dist
-# JITTER=no leaves the sampler out.
+# JITTER=no leaves out the compiled programs: the sampler and the meter.
 JITTER ?= yes
 export NAME VERSION REVISION JITTER
 
@@ -15,14 +15,14 @@ export NAME VERSION REVISION JITTER
 # Build
 
 CFLAGS ?= -O2 -g -Wall -Wextra
-SAMPLER_SOURCES := $(if $(filter no,$(JITTER)),,$(wildcard scripts/sampler/*.c))
-SAMPLER := $(if $(SAMPLER_SOURCES),build/epyc-sampler)
+PROGRAMS := $(if $(filter no,$(JITTER)),,build/epyc-sampler build/epyc-meter)
 
-all: $(SAMPLER)
+all: $(PROGRAMS)
 
-build/epyc-sampler: $(SAMPLER_SOURCES) $(wildcard scripts/sampler/*.h)
+.SECONDEXPANSION:
+build/epyc-%: $$(wildcard scripts/$$*/*.[ch])
 	mkdir -p build
-	$(CC) $(CPPFLAGS) $(CFLAGS) -pthread $(LDFLAGS) -o $@ $(SAMPLER_SOURCES) $(LDLIBS)
+	$(CC) $(CPPFLAGS) $(CFLAGS) -pthread $(LDFLAGS) -o $@ $(filter %.c,$^) $(LDLIBS)
 
 # A source tarball brings the man pages and completions with it.
 MANUAL := $(or $(wildcard manual),build/manual)
@@ -56,7 +56,7 @@ put = $(if $(wildcard $(2)),install -D -p -m $(1) -t "$(DESTDIR)$(3)" $(wildcard
 put-tree = [ ! -d $(1) ] || { install -d "$(DESTDIR)$(2)" && \
 	tar -cC $(1) --exclude=__pycache__ --mode=u=rwX,go=rX . | tar -xpC "$(DESTDIR)$(2)" --no-same-owner; }
 
-install: install-main $(if $(SAMPLER),install-jitter)
+install: install-main $(if $(PROGRAMS),install-jitter)
 
 install-main: manual
 	$(call put,755,scripts/epyc-tune scripts/epyc-verify,/usr/bin)
@@ -86,14 +86,14 @@ install-main: manual
 	$(call put-tree,$(MANUAL)/bash,/usr/share/bash-completion/completions)
 	$(call put-tree,$(MANUAL)/zsh,$(ZSH_DIR))
 
-install-jitter: build/epyc-sampler
-	install -D -m 755 -t "$(DESTDIR)/usr/libexec/$(NAME)" $<
+install-jitter: build/epyc-sampler build/epyc-meter
+	install -D -m 755 -t "$(DESTDIR)/usr/libexec/$(NAME)" $^
 
 # Packages
 
 deb:
 	@tools/apt-install deb
-	tools/build-deb "$(DIST)" $(if $(SAMPLER),binary,all)
+	tools/build-deb "$(DIST)" $(if $(PROGRAMS),binary,all)
 
 rpm:
 	@tools/apt-install rpm
