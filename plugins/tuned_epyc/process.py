@@ -4,6 +4,11 @@ import os
 import subprocess
 from typing import Mapping, NamedTuple, Optional, Sequence
 
+from tuned_epyc.errors import UserError
+
+_INSTALLED = "/usr/libexec/tuned-profiles-epyc"
+_IN_CHECKOUT = os.path.normpath(os.path.join(os.path.realpath(__file__), "../../../build"))
+
 
 class Result(NamedTuple):
     status: int
@@ -13,6 +18,15 @@ class Result(NamedTuple):
 
 NOT_FOUND = 127
 TIMED_OUT = 124
+
+
+def compiled(name: str) -> str:
+    """The path of one of our programs in C: the sampler or the meter."""
+    for folder in (_IN_CHECKOUT, _INSTALLED):
+        if os.access(f"{folder}/epyc-{name}", os.X_OK):
+            return f"{folder}/epyc-{name}"
+    fix = "Install the package tuned-profiles-epyc-jitter; in a checkout, run `make`."
+    raise UserError(f"the {name} {_INSTALLED}/epyc-{name} is not installed", fix)
 
 
 def run(

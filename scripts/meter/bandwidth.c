@@ -34,7 +34,7 @@ static void fill(struct worker *worker)
 	size_t length;
 
 	if (worker->place->bytes < HUGE_PAGE_BYTES)
-		fail("a thread needs at least 2 MiB");
+		fail(CANNOT, "a thread needs at least 2 MiB");
 	worker->chunks = (worker->place->bytes / sizeof(double) / 3 - STAGGER) / CHUNK;
 	length = worker->chunks * CHUNK;
 	worker->a = map_memory(worker->place, 1);
@@ -96,8 +96,7 @@ static void *work(void *argument)
 		/* The check reads memory too, so it waits until no thread is timed. */
 		pthread_barrier_wait(&together);
 		if (!is_right(worker, kind, sum))
-			fail("%s gave a wrong result on CPU %d, so the memory or the processor may be faulty", names[kind],
-			     worker->place->cpu);
+			fail(WRONG_RESULT, "%s gave a wrong result on CPU %d", names[kind], worker->place->cpu);
 	}
 	return NULL;
 }

@@ -86,7 +86,7 @@ static void *walk(void *unused)
 		before = now;
 	} while (now - start < duration_ns && batches < MOST_BATCHES && (batches + 1) * BATCH < links);
 	if (link->number != batches * BATCH)
-		fail("the chain of pointers was damaged, so the memory or the processor may be faulty");
+		fail(WRONG_RESULT, "the chain of pointers was damaged");
 	evict(batches * BATCH + 1);
 	print_figure(median(times, batches));
 	return unused;
@@ -99,7 +99,7 @@ void measure_latency(const struct request *request)
 	duration_ns = request->ns;
 	links = home.bytes / STRIDE / WINDOW_LINKS * WINDOW_LINKS;
 	if (!links)
-		fail("the chain needs at least 4 MiB");
+		fail(CANNOT, "the chain needs at least 4 MiB");
 	pthread_join(start_on(home.cpu, build, &home), NULL);
 	for (int i = 0; i < request->count; i++)
 		pthread_join(start_on(request->places[i].cpu, walk, NULL), NULL);

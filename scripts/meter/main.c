@@ -9,7 +9,8 @@
  *   pairs      The first place trades a cache line with each other place in turn. Each figure is nanoseconds one way.
  *   clock      A thread spins in each place. Each figure is that thread's clock in hertz.
  *
- * Each figure takes NS nanoseconds, and is printed on a line of its own. A failure is one line on stderr.
+ * Each figure takes NS nanoseconds, and is printed on a line of its own. A failure is one line on stderr, and
+ * the exit status is 3 if a result was wrong.
  */
 #define _GNU_SOURCE
 #include "meter.h"
@@ -39,7 +40,7 @@ static _Noreturn void usage(void)
 	exit(2);
 }
 
-void fail(const char *format, ...)
+void fail(enum failure status, const char *format, ...)
 {
 	va_list values;
 
@@ -49,7 +50,7 @@ void fail(const char *format, ...)
 	vfprintf(stderr, format, values);
 	va_end(values);
 	fputc('\n', stderr);
-	_exit(1);
+	_exit(status);
 }
 
 uint64_t clock_ns(void)
@@ -65,7 +66,7 @@ void *zeroed(size_t count, size_t size)
 	void *memory = calloc(count, size);
 
 	if (!memory)
-		fail("cannot get memory: %s", strerror(errno));
+		fail(CANNOT, "cannot get memory: %s", strerror(errno));
 	return memory;
 }
 
@@ -80,11 +81,11 @@ void *map_memory(const struct place *place, int huge)
 	uint64_t nodes[MAX_NODES / 64] = {0};
 
 	if (memory == MAP_FAILED)
-		fail("cannot get memory: %s", strerror(errno));
+		fail(CANNOT, "cannot get memory: %s", strerror(errno));
 	if (place->node >= 0) {
 		nodes[place->node / 64] = UINT64_C(1) << place->node % 64;
 		if (syscall(SYS_mbind, memory, size, (long)MPOL_BIND, nodes, MAX_NODES + 1L, 0L))
-			fail("cannot bind memory to node %d: %s", place->node, strerror(errno));
+			fail(CANNOT, "cannot bind memory to node %d: %s", place->node, strerror(errno));
 	}
 	/* This fails on a kernel without transparent huge pages, and small pages then serve. */
 	madvise(memory, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
@@ -103,7 +104,7 @@ pthread_t start_on(int cpu, void *(*work)(void *), void *argument)
 	pthread_attr_setstacksize(&attributes, STACK_BYTES);
 	error = pthread_attr_setaffinity_np(&attributes, sizeof(one), one);
 	if (error || (error = pthread_create(&thread, &attributes, work, argument)))
-		fail("cannot start a thread on CPU %d: %s", cpu, strerror(error));
+		fail(CANNOT, "cannot start a thread on CPU %d: %s", cpu, strerror(error));
 	pthread_attr_destroy(&attributes);
 	return thread;
 }
@@ -162,7 +163,7 @@ int main(int argc, char **argv)
 		const struct vectors *vectors = find_vectors(choice);
 
 		if (!vectors)
-			fail("this processor lacks %s", choice);
+			fail(CANNOT, "this processor lacks %s", choice);
 		puts(vectors->name);
 		measure_bandwidth(&request, vectors);
 	} else if (!strcmp(job, "latency")) {

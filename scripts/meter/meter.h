@@ -36,7 +36,9 @@ struct vectors {
 /* The widest vectors that this processor has, or the ones that are named. NULL if the processor lacks those. */
 const struct vectors *find_vectors(const char *name);
 
-_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+enum failure { CANNOT = 1, WRONG_RESULT = 3 };
+
+_Noreturn void fail(enum failure status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 uint64_t clock_ns(void);
 void *zeroed(size_t count, size_t size);
 void *map_memory(const struct place *place, int huge);

@@ -19,7 +19,8 @@ LAYERS = [
     {"keeper"},
     {"reconciler"},
     {"verify", "vm", "jobs", "jitter", "telecom"},
-    {"status"},
+    {"status", "measure"},
+    {"compare"},
     {"cli"},
 ]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS, 1) for part in layer}

@@ -7,9 +7,8 @@ import argparse
 import json
 import re
 import sys
-from typing import Iterable, Optional, Sequence, Tuple
+from typing import Iterable, Optional, Tuple
 
-from tuned_epyc import cpulist
 from tuned_epyc.cli import options
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings, located
@@ -87,33 +86,26 @@ def _saved_runs(args: argparse.Namespace) -> Tuple[Optional[Result], Optional[Re
     if len(later) > 1:
         raise UserError("only two runs can be compared", "Write --compare BEFORE.json AFTER.json.")
     if later:
-        _refuse(args, _MEASURING, f"the saved run {later[0]}")
+        options.refuse(args, _MEASURING, f"the saved run {later[0]}")
     return None if earlier is None else result.load(earlier), result.load(later[0]) if later else None
 
 
 def _check_mode(args: argparse.Namespace, before: Optional[Result], saved: Optional[Result]) -> None:
     if args.since is not None:
-        _refuse(args, ("watch", "blame", "duration", *_SPINNING), "the record, which --since reads")
+        options.refuse(args, ("watch", "blame", "duration", *_SPINNING), "the record, which --since reads")
     elif args.until is not None:
         raise UserError("--until needs --since", "Add it, as in --since 09:31:00 --until 09:31:10.")
     if args.format == "prometheus" and (before or not args.watch):
         raise UserError("--format prometheus shows one live watch", "Add --watch, and use no --load or --compare.")
     is_watch = isinstance(saved, Watch) if saved else args.watch or args.since is not None
     if is_watch:
-        _refuse(args, _SPINNING, "a watch, which does not spin")
+        options.refuse(args, _SPINNING, "a watch, which does not spin")
     has_lengths = saved.has_lengths if isinstance(saved, Watch) else args.blame or args.since is not None
     if is_watch and args.max_us is not None and not has_lengths:
         raise UserError("--max-us has no effect on a watch without --blame, which sees no lengths", "Add --blame.")
     if before and isinstance(before, Watch) != is_watch:
         problem = "a watch counts interrupts and a spinning run counts gaps, so the two do not compare"
         raise UserError(problem, "Use --watch for both runs, or for neither.")
-
-
-def _refuse(args: argparse.Namespace, names: Sequence[str], what: str) -> None:
-    for name in names:
-        value = getattr(args, name)
-        if value is not None and value is not False:  # The value of --max-us 0 equals False, but was given.
-            raise UserError(f"--{name.replace('_', '-')} has no effect on {what}", "Leave that option out.")
 
 
 def _spin(host: Host, args: argparse.Namespace) -> Run:
@@ -170,9 +162,7 @@ def _announce(host: Host, args: argparse.Namespace, verb: str, cpus: CpuSet, ear
 def _cpus(host: Host, args: argparse.Namespace) -> Optional[CpuSet]:
     if args.workload is not None:
         return record.named(record.read(host), args.workload).cpus
-    present = host.cpus("online") | host.cpus("present")
-    with located("--cpus"):
-        return None if args.cpus is None else cpulist.parse(cpulist.spell_out(args.cpus, present))
+    return options.cpus_from(host, args.cpus)
 
 
 def _duration_ns(args: argparse.Namespace) -> int:

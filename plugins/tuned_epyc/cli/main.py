@@ -24,6 +24,8 @@ COMMANDS = {
     "reset": "take out all tuning, boot arguments included",
     "verify": "compare the running machine with what the profile asks for",
     "report": "save the topology, settings, plan and verify's result in one archive",
+    "measure": "measure memory bandwidth, latency and clocks, and name a slow CCX or node",
+    "compare": "find what sets a machine apart, among reports, captures and measurements",
     "jitter": "measure or watch interruptions on isolated CPUs, and name who caused them",
     "record": "keep each interruption of the isolated CPUs; epyc-record.service runs this",
     "vm": "place virtual machines on CCXs",

@@ -11,10 +11,10 @@ import sys
 from pathlib import Path
 from typing import Callable, Dict, Iterable, List, Optional, Tuple
 
-from tuned_epyc import files
+from tuned_epyc import cpulist, files
 from tuned_epyc.bridge import active_profile, limits_driver, published
 from tuned_epyc.cli.main import record_value
-from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, located, quoted
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
 from tuned_epyc.machine.model import Topology
@@ -91,6 +91,20 @@ def _why_not(program: str) -> str:
     if re.search(r"[\s=]", program):
         return "Do not quote the whole command. Use `sh -c` for shell syntax, and `env` to set a variable."
     return "There is no such program. Check its name and the PATH."
+
+
+def refuse(args: argparse.Namespace, names: Iterable[str], what: str) -> None:
+    for name in names:
+        value = getattr(args, name)
+        if value is not None and value is not False:  # The value of --max-us 0 equals False, but was given.
+            raise UserError(f"--{name.replace('_', '-')} has no effect on {what}", "Leave that option out.")
+
+
+def cpus_from(host: Host, text: Optional[str]) -> Optional[cpulist.CpuSet]:
+    """The value of --cpus."""
+    present = host.cpus("online") | host.cpus("present")
+    with located("--cpus"):
+        return None if text is None else cpulist.parse(cpulist.spell_out(text, present))
 
 
 def check_output(path: Optional[str]) -> None:

@@ -47,6 +47,18 @@ def cpuset(host: Host) -> Cpuset:
     return Cpuset(cpus, cpus, owner or "/")
 
 
+def online(host: Host, asked: CpuSet) -> CpuSet:
+    """Returns the value of --cpus, unless it is empty or has a CPU that is not online."""
+    known = host.cpus("online")
+    fix, absent = f"Choose from the online CPUs, {cpulist.to_text(known)}.", asked - known
+    if not asked:
+        raise UserError("--cpus names no CPU", fix)
+    if absent:
+        names = f"{'CPU' if len(absent) == 1 else 'CPUs'} {cpulist.to_text(absent)}"
+        raise UserError(f"--cpus names {names}: offline, or not in this machine", fix)
+    return asked
+
+
 def enter(host: Host, wanted: CpuSet) -> None:
     """Returns at once if the cpuset allows all of `wanted`. Otherwise it starts the present command again, with the
     same pid, in a scope that allows just those CPUs. So call this before any output or change. It sets no affinity.

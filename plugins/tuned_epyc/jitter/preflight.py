@@ -80,12 +80,7 @@ def _wanted(host: Host, asked: Optional[CpuSet]) -> CpuSet:
             fix = f"Name the CPUs to measure, as in --cpus {max(online)}, or activate epyc-lowlatency."
             raise UserError("no CPU of this machine is isolated", fix)
         return reserved
-    fix = f"Choose from the online CPUs, {cpulist.to_text(online)}."
-    if not asked:
-        raise UserError("--cpus names no CPU", fix)
-    if asked - online:
-        raise UserError(f"--cpus names {cpu_names(asked - online)}: offline, or not in this machine", fix)
-    return asked
+    return scope.online(host, asked)
 
 
 def _around(host: Host, wanted: CpuSet, allowed: CpuSet) -> Places:

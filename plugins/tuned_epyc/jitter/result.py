@@ -228,17 +228,11 @@ Result = Union[Run, Watch]
 
 
 def to_json(run: Result, limit_ns: Optional[int], passed: bool) -> Dict[str, Any]:
-    data = _plain(run)
+    data = stored_json.plain(run)
     for cpu, entry in zip(run.cpus, data["cpus"]) if isinstance(run, Run) else ():
         entry.update({name: round(getattr(cpu, name), 6) for name in ("per_second", "lost_percent", "loop_ns")})
     max_ns = run.max_ns if isinstance(run, Run) or run.has_lengths else None
     return {"schema_version": SCHEMA_VERSION, "passed": passed, "limit_ns": limit_ns, "max_ns": max_ns, **data}
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_fields"):
-        return {stored_json.JSON_NAMES.get(name, name): _plain(item) for name, item in zip(value._fields, value)}
-    return [_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def load(path: str) -> Result:

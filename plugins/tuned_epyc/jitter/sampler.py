@@ -6,12 +6,10 @@ import select
 import subprocess
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from tuned_epyc import cpulist
+from tuned_epyc import cpulist, process
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 
-INSTALLED = "/usr/libexec/tuned-profiles-epyc/epyc-sampler"
-_IN_CHECKOUT = os.path.normpath(os.path.join(os.path.realpath(__file__), "../../../../build/epyc-sampler"))
 # Below ksoftirqd, which the profile runs at 2.
 FIFO_PRIORITY = 1
 
@@ -27,11 +25,7 @@ class Request(NamedTuple):
 
 
 def locate() -> str:
-    for path in (_IN_CHECKOUT, INSTALLED):
-        if os.access(path, os.X_OK):
-            return path
-    fix = "Install the package tuned-profiles-epyc-jitter; in a checkout, run `make`."
-    raise UserError(f"the sampler {INSTALLED} is not installed", fix)
+    return process.compiled("sampler")
 
 
 class Sampler:

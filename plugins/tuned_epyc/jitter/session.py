@@ -17,11 +17,11 @@ from tuned_epyc.jitter.blame.attribution import Interruption, MeasuredTasks
 from tuned_epyc.jitter.blame.feed import STEP_S
 from tuned_epyc.jitter.blame.tracer import Tracer, tracing
 from tuned_epyc.jitter.preflight import Places
-from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.residents import Residents
 from tuned_epyc.jitter.result import CpuResult, Event, Failure, Run, Slot
 from tuned_epyc.jitter.sampler import FIFO_PRIORITY, Request, Sampler, Tally
 from tuned_epyc.jitter.switches import Tracker
+from tuned_epyc.render.progress import Progress
 
 UNTRACED = "nothing that the kernel traced"
 MOST_LOGGED = 1000000

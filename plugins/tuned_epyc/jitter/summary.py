@@ -21,8 +21,7 @@ from tuned_epyc.jitter.result import (
     WatchEvent,
     who,
 )
-
-Table = List[List[str]]  # The first row has the titles. A table with no other row is not shown.
+from tuned_epyc.render.terminal import Table
 
 MOST_CAUSES = 20
 

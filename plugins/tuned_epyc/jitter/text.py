@@ -14,30 +14,19 @@ def render(run: Result, before: Optional[Result], limit_ns: Optional[int], colou
     sentences = (terminal.printable(" ".join(row)) for row in summary.culprit_table(run)[1:])
     parts = [
         [terminal.paint(summary.heading(run), terminal.BOLD, colour), terminal.printable(summary.circumstances(run))],
-        _table(summary.cpu_table(run), colour),
+        terminal.table(summary.cpu_table(run), colour),
         _section("Causes", _causes(summary.cause_table(run)[1:]), colour),
         _section("Culprits", (terminal.wrap(sentence, "  ", "    ") for sentence in sentences), colour),
         [line for caption in summary.blame_captions(run) for line in terminal.wrap(terminal.printable(caption))],
-        [*_table(summary.event_table(run), colour), *filter(None, [summary.event_caption(run)])],
+        [*terminal.table(summary.event_table(run), colour, ["Cause"]), *filter(None, [summary.event_caption(run)])],
         [f"Before: {summary.heading(before)}", terminal.printable(summary.circumstances(before))] if before else [],
-        _table(summary.comparison(before, run), colour) if before else [],
+        terminal.table(summary.comparison(before, run), colour) if before else [],
         failures or [terminal.printable(summary.success(run, limit_ns))],
     ]
     return "\n\n".join("\n".join(part) for part in parts if any(part))
 
 
-def _table(rows: summary.Table, colour: bool) -> List[str]:
-    """The first column and a column of causes are words, and are aligned on the left."""
-    if len(rows) < 2:
-        return []
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    aligns = [str.ljust if not index or title == "Cause" else str.rjust for index, title in enumerate(rows[0])]
-    cells = ([align(cell, width) for align, cell, width in zip(aligns, row, widths)] for row in rows)
-    lines = [terminal.printable("  ".join(row).rstrip()) for row in cells]
-    return [terminal.paint(lines[0], terminal.BOLD, colour), *lines[1:]]
-
-
-def _causes(rows: summary.Table) -> Iterator[List[str]]:
+def _causes(rows: terminal.Table) -> Iterator[List[str]]:
     """A remedy that several causes share is shown only under the first."""
     shown = set()
     for name, count, time, where, remedy in rows:

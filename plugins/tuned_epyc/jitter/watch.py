@@ -12,8 +12,8 @@ from tuned_epyc.jitter.blame.tracer import Tracer, tracing
 from tuned_epyc.jitter.clock import SECOND, Calendar
 from tuned_epyc.jitter.history import History
 from tuned_epyc.jitter.preflight import Places
-from tuned_epyc.jitter.progress import Progress
 from tuned_epyc.jitter.result import Failure, Watch, WatchedCpu
+from tuned_epyc.render.progress import Progress
 
 _SEARCH_EVERY_NS = 10 * SECOND
 

@@ -38,7 +38,7 @@ def load(source: Optional[str] = None) -> Topology:
 
 
 def from_capture(data: bytes, name: str) -> Topology:
-    return _from_result(_run_on_capture(data, name), name)
+    return _from_result(run_on_capture(data, name), name)
 
 
 def _from_result(result: process.Result, name: str) -> Topology:
@@ -88,7 +88,7 @@ def run(source: Optional[str] = None) -> process.Result:
         result = _lstopo(["--flags", "no_cpukinds"])
         result = _lstopo([]) if result.status else result
     elif is_file(source):
-        return _run_on_capture(read_file(source), source)
+        return run_on_capture(read_file(source), source)
     else:
         result = _lstopo(_input_options(source))
     if result.status:
@@ -99,7 +99,7 @@ def run(source: Optional[str] = None) -> process.Result:
     return result
 
 
-def _run_on_capture(data: bytes, name: str) -> process.Result:
+def run_on_capture(data: bytes, name: str) -> process.Result:
     result = _lstopo(["--if", "xml", "--input", "/dev/stdin"], data.decode("utf-8-sig", "replace"))
     if not result.status:
         return result

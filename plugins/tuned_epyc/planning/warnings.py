@@ -13,6 +13,7 @@ from tuned_epyc.planning.settings import Settings, Sev
 from tuned_epyc.planning.split import Split, workable_policies
 
 VECTORS_PER_CPU = 200
+_LARGEST_CCX = 32
 
 
 def about_topology(topology: Topology, is_mapped: bool = False) -> Warnings:
@@ -27,9 +28,12 @@ def about_topology(topology: Topology, is_mapped: bool = False) -> Warnings:
 
 def _about_ccxs(topology: Topology) -> Iterator[str]:
     known = generations.generation(topology.processor)
-    if known is None or known.cores_per_ccx is None:
-        return
     largest = max(len(topology.cores_in(ccx)) for ccx in topology.ccxs)
+    if known is None or known.cores_per_ccx is None:
+        # A hypervisor can give its guests any processor's name, but a Xeon does have one L3 for a whole socket.
+        if largest > _LARGEST_CCX and "Intel" not in topology.processor.name:
+            yield f"{largest} cores appear to share an L3, but no EPYC has over {_LARGEST_CCX} in a CCX"
+        return
     if largest > known.cores_per_ccx:
         yield f"{largest} cores appear to share an L3, but {known.name} has at most {known.cores_per_ccx} in a CCX"
         return

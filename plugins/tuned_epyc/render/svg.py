@@ -28,6 +28,10 @@ class Mark(NamedTuple):
 
 
 def cpu_map(topology: Topology, groups: Sequence[Group], heading: str = "", notes: Sequence[str] = ()) -> str:
+    return tostring(drawing(topology, groups, heading, notes)).decode("ascii")
+
+
+def drawing(topology: Topology, groups: Sequence[Group], heading: str = "", notes: Sequence[str] = ()) -> Element:
     root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "13"})
     SubElement(root, "rect", width="100%", height="100%", fill="white")
     title = ": ".join(filter(None, [heading, layout.title(topology)]))
@@ -56,7 +60,7 @@ def cpu_map(topology: Topology, groups: Sequence[Group], heading: str = "", note
     for note in notes:
         y = _paragraph(root, _GAP, y, note)
     root.attrib.update(width=str(_WIDTH), height=str(y + _GAP), viewBox=f"0 0 {_WIDTH} {y + _GAP}")
-    return tostring(root).decode("ascii")
+    return root
 
 
 def _fill(index: int) -> str:

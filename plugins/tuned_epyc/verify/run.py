@@ -15,6 +15,7 @@ from tuned_epyc.verify import (
     edits,
     firmware,
     guests,
+    hardware,
     irqs,
     kernel,
     kubelet,
@@ -92,5 +93,6 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
         *sysctls.checks(host, active, pending),
         *power.checks(host, active),
         *kernel.memory_pressure(host, plan),
+        *hardware.checks(host, plan.topology),
         *firmware.checks(host, plan),
     ]

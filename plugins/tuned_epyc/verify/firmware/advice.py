@@ -25,6 +25,7 @@ _ONLY_FOR = {
     "firmware.memory_encryption": (LOWLATENCY, HPC),
     "firmware.svm": (KVM_HOST,),
     "firmware.power_limit": (HPC,),
+    "firmware.dimm_ranks": (HPC,),
     "firmware.fabric_pstate": (LOWLATENCY, HPC, EDA),
 }
 # For each value of `sev`: kvm_amd's parameter, the guests' ASID pool, and the firmware settings to enable.
@@ -115,6 +116,8 @@ def _memory(host: Host, plan: Plan) -> Iterator[Rule]:
     yield Rule("firmware.symmetry", expected, fix, lambda: layout.symmetry(topology))
     fix = say("Fit the same DIMMs to every channel, in the order of the board's manual.")
     yield Rule("firmware.dimms", say("the same DIMMs on every channel"), fix, lambda: dmi.dimms(host, topology))
+    fix = say("Fit dual-rank DIMMs. In AMD's tests, single-rank DIMMs gave about 6 % less bandwidth.")
+    yield Rule("firmware.dimm_ranks", say("DIMMs of two ranks or more"), fix, lambda: dmi.ranks(host))
 
 
 def _protection(host: Host, plan: Plan) -> Iterator[Rule]:

@@ -13,8 +13,8 @@ from tuned_epyc.units import KIB, MIB
 from tuned_epyc.verify.firmware.rule import Finding, Unseen
 
 _ENTRIES = "/sys/firmware/dmi/entries"
-# Size at 0Ch; bank and type at 11h; extended size at 1Ch; configured speed at 20h.
-_FIELDS = struct.Struct("<12xH3xBB9xIH")
+# Size at 0Ch; bank and type at 11h; the rank in the low bits of 1Bh; extended size at 1Ch; configured speed at 20h.
+_FIELDS = struct.Struct("<12xH3xBB8xBIH")
 _UNKNOWN, _EXTENDED, _IN_KIB = 0xFFFF, 0x7FFF, 0x8000
 _ROM_TYPES = range(0x08, 0x0D)  # Some boards list their flash chip as a memory device.
 # Matches bank names such as "P0 CHANNEL A" and "P0_Node0_Channel0_Dimm0". Many boards name no channel.
@@ -26,6 +26,7 @@ class Slot(NamedTuple):
     fitted: bool
     size: int  # Bytes; 0 where unknown.
     speed: int  # As configured, in MT/s; 0 where unknown.
+    rank: int  # 0 where unknown.
 
 
 def slots(host: Host) -> List[Slot]:
@@ -48,12 +49,21 @@ def speed(found: Sequence[Slot]) -> int:
     return min((slot.speed for slot in found if slot.fitted and slot.speed), default=0)
 
 
+def peak(found: Sequence[Slot], topology: Topology) -> int:
+    """The bytes a second that the channels in use could carry, at 8 bytes a transfer; 0 where unknown."""
+    banks = [_CHANNEL.match(slot.bank) for slot in found if slot.fitted]
+    most = generations.memory_channels(topology.processor) * len(topology.sockets)
+    channels = len({bank.group() for bank in banks if bank}) if all(banks) else min(len(banks), most)
+    return channels * speed(found) * 10**6 * 8
+
+
 def _parse(entry: bytes) -> List[Slot]:
     """An older, shorter entry lacks the later fields, which then read as zero."""
     length = entry[1] if len(entry) > 1 else 0
-    size, bank, kind, extended, rate = _FIELDS.unpack_from(entry[:length].ljust(_FIELDS.size, b"\0"))
+    size, bank, kind, attributes, extended, rate = _FIELDS.unpack_from(entry[:length].ljust(_FIELDS.size, b"\0"))
     strings = dict(enumerate(entry[length:].decode("ascii", "replace").split("\0"), 1))
-    slot = Slot(strings.get(bank, "").strip(), size != 0, _bytes(size, extended), 0 if rate == _UNKNOWN else rate)
+    rate = 0 if rate == _UNKNOWN else rate
+    slot = Slot(strings.get(bank, "").strip(), size != 0, _bytes(size, extended), rate, attributes & 0x0F)
     return [] if kind in _ROM_TYPES else [slot]
 
 
@@ -75,6 +85,15 @@ def dimms(host: Host, topology: Topology) -> Finding:
     rate = say(", at {} MT/s", speed(found)) if speed(found) else ""
     actual = say("{} of {} memory slots are filled{}", len(fitted), len(found), rate)
     return Finding(not faults, say("{}; {}", actual, faults[0]) if faults else actual, tuple(faults))
+
+
+def ranks(host: Host) -> Finding:
+    fitted = [slot.rank for slot in slots(host) if slot.fitted]
+    if 1 in fitted:
+        return Finding(False, say("{} of {} DIMMs have a single rank", fitted.count(1), len(fitted)))
+    if 0 in fitted:
+        raise Unseen(say("DMI does not give the rank of every DIMM"))
+    return Finding(True, say("every DIMM has two ranks or more"))
 
 
 def _channel_faults(found: Sequence[Slot], topology: Topology) -> List[str]:

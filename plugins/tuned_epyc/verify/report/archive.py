@@ -21,9 +21,10 @@ SCHEMA_VERSION = 1
 SUMMARY, TOPOLOGY, PLAN, VERIFY = "report.json", "topology.xml", "plan.json", "verify.json"
 WORKLOADS, PLACEMENT = "epyc-workloads.conf", "workloads.json"
 STATUS, INTERRUPTS, LOG = "status.json", "interrupts.txt", "epyc-tune.log"
+HARDWARE, MEASUREMENT = "hardware.json", "measurement.json"
 
 _FOLDER = "epyc-report/"
-_AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary file."
+AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary file."
 
 
 class Report(NamedTuple):
@@ -35,6 +36,12 @@ class Report(NamedTuple):
     def entries(self, profile: str) -> List[Entry]:
         name = settings_name(profile)
         return settings_file.from_bytes(self.members.get(name, b""), f"{name} in {self.path}")
+
+
+class Contents(NamedTuple):
+    members: Dict[str, bytes]  # SUMMARY and TOPOLOGY are always there.
+    profile: Optional[str]
+    facts: Dict[str, Any]  # The fields of the topology that hwloc's XML does not hold.
 
 
 def settings_name(profile: str) -> str:
@@ -57,21 +64,26 @@ def is_packed(data: bytes) -> bool:
 
 
 def unpack(data: bytes, path: str) -> Report:
-    try:
-        members = _members(data, path)
-        # The summary comes first: a newer release's report may lack the members that this release expects.
-        profile, facts = stored_json.load(members[SUMMARY], _summary, path, "report", _AGAIN)
-        xml = members[TOPOLOGY]
-    except EOFError:
-        raise UserError(f"{path} is cut off", _AGAIN) from None
-    except (OSError, zlib.error, tarfile.TarError, KeyError, TypeError, ValueError):
-        raise UserError(f"{path} is damaged, or is not a report", _AGAIN + " Unpack any other archive first.") from None
-    topology = hwloc.from_capture(xml, f"{TOPOLOGY} in {path}")
+    members, profile, facts = read(data, path)
+    topology = hwloc.from_capture(members[TOPOLOGY], f"{TOPOLOGY} in {path}")
     return Report(path, topology._replace(**facts), profile, members)
 
 
+def read(data: bytes, path: str) -> Contents:
+    try:
+        members = _members(data, path)
+        # The summary comes first: a newer release's report may lack the members that this release expects.
+        profile, facts = stored_json.load(members[SUMMARY], _summary, path, "report", AGAIN)
+        if TOPOLOGY not in members:
+            raise KeyError(TOPOLOGY)
+    except EOFError:
+        raise UserError(f"{path} is cut off", AGAIN) from None
+    except (OSError, zlib.error, tarfile.TarError, KeyError, TypeError, ValueError):
+        raise UserError(f"{path} is damaged, or is not a report", AGAIN + " Unpack any other archive first.") from None
+    return Contents(members, profile, facts)
+
+
 def _summary(data: Any) -> Tuple[Optional[str], Dict[str, Any]]:
-    """The profile, and the fields of the topology that hwloc's XML does not hold."""
     check_version(data, SCHEMA_VERSION)
     profile = field(data, "profile", Optional[str])
     facts = {"irqs": field(data, "irqs", int), "cgroup_v1": field(data, "cgroup_v1", bool)}

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
+from tuned_epyc import stored_json
 from tuned_epyc.bridge import active_profile, published
 from tuned_epyc.errors import FAULTS, UserError, Warnings
 from tuned_epyc.host.system import Host
@@ -25,10 +26,14 @@ class Collected(NamedTuple):
 
 
 def collect(
-    host: Host, xml: str, status: Callable[[Host], Dict[str, Any]], complaints: Tuple[str, ...] = ()
+    host: Host,
+    xml: str,
+    status: Callable[[Host], Dict[str, Any]],
+    complaints: Tuple[str, ...] = (),
+    measurement: Optional[Dict[str, Any]] = None,
 ) -> Collected:
     """`xml` is hwloc's export of the host. hwloc has mended that, so its `complaints` must be kept beside it.
-    `status` gives the JSON of that command, which lies in a later layer."""
+    `status` gives the JSON of that command, and `measurement` is that of `measure`. Both lie in a later layer."""
     scrubber = Scrubber(name for path in _HOST_NAMES for name in re.findall(r"(?m)^[^#\s]+", host.get(path) or ""))
     safe_xml = machine.topology(xml, scrubber)
     topology = hwloc.with_live_facts(hwloc.from_export(safe_xml, "this machine"), host.path("/"))
@@ -58,6 +63,8 @@ def collect(
         archive.PLACEMENT: lambda: configuration.placement(host, scrubber),
         archive.VERIFY: lambda: _dump(activity.verdict(verify(host), scrubber)),
         archive.STATUS: lambda: _dump(activity.status(status(host), scrubber)),
+        archive.HARDWARE: lambda: _dump(stored_json.plain(machine.hardware(host, topology))),
+        archive.MEASUREMENT: lambda: _dump(machine.measurement(measurement, profile, scrubber)) if measurement else "",
         archive.INTERRUPTS: lambda: activity.interrupts(host, scrubber),
         archive.LOG: lambda: activity.log(host, scrubber),
     }
@@ -72,6 +79,7 @@ def collect(
         "cgroup_v1": topology.cgroup_v1,
         "complaints": topology.complaints,
         "versions": machine.versions(host, xml, scrubber),
+        "arguments": machine.arguments(host, scrubber),
         "problems": problems,
     }
     members = {archive.TOPOLOGY: safe_xml, **texts, archive.SUMMARY: _dump(summary)}

@@ -1,12 +1,18 @@
-"""The report's account of the machine: hwloc's export, and the versions of its software."""
+"""The report's account of the machine: hwloc's export, what that lacks, and the versions of the software."""
 
 import html
 import platform
 import re
-from typing import Dict, Optional
+from typing import Any, Dict, List, NamedTuple, Optional
 
-from tuned_epyc import VERSION
-from tuned_epyc.host.system import Host
+from tuned_epyc import VERSION, cmdline
+from tuned_epyc.host import pcie
+from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.machine.model import Topology
+from tuned_epyc.planning import kernel_args
+from tuned_epyc.verify.firmware import dmi
+from tuned_epyc.verify.firmware.rule import Unseen
+from tuned_epyc.verify.report import public
 from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
 
 _HWLOC_INFO = re.compile(r'\s*<info name="([^"]*)"')
@@ -22,6 +28,42 @@ _RELEASE_WORD = re.compile(
     r"|stream|suse|tumbleweed|ubuntu",
     re.IGNORECASE,
 )
+
+
+class Dimm(NamedTuple):
+    """A field is 0 where the firmware does not give it."""
+
+    bytes: int
+    rank: int
+    speed: int
+
+
+class Hardware(NamedTuple):
+    """An empty list means that nothing could be read, as without root."""
+
+    microcode: List[str]  # Each version that a CPU has.
+    dimms: List[Dimm]
+    links: List[pcie.Link]
+
+
+def hardware(host: Host, machine: Topology) -> Hardware:
+    versions = {host.get(path) or "" for path in host.glob(f"{CPU_FOLDER}/cpu[0-9]*/microcode/version")}
+    try:
+        dimms = [Dimm(slot.size, slot.rank, slot.speed) for slot in dmi.slots(host) if slot.fitted]
+    except Unseen:
+        dimms = []
+    return Hardware(sorted(filter(None, versions)), dimms, pcie.links(host, machine))
+
+
+def arguments(host: Host, scrubber: Scrubber) -> List[str]:
+    """The running kernel's tuning arguments. A placeholder for any other would differ between like machines."""
+    words = cmdline.for_kernel(cmdline.split(host.get("/proc/cmdline") or ""))
+    return [scrubber.argument(word) for word in words if kernel_args.name(word) in public.TUNING_ARGUMENTS]
+
+
+def measurement(data: Dict[str, Any], profile: Optional[str], scrubber: Scrubber) -> Dict[str, Any]:
+    """All other text in it is our own wording with numbers, or is in the report's topology too."""
+    return {**data, "hostname": REMOVED, "kernel": release(data["kernel"], scrubber) or REMOVED, "profile": profile}
 
 
 def topology(xml: str, scrubber: Scrubber) -> str:
@@ -47,8 +89,8 @@ def versions(host: Host, xml: str, scrubber: Scrubber) -> Dict[str, Optional[str
     distribution = _first(r"^PRETTY_NAME=\"?([^\"\n(]*[^\"\s(])", host.get("/etc/os-release"))
     return {
         "tuned-profiles-epyc": VERSION,
-        "distribution": _release(distribution, scrubber),
-        "kernel": _release(host.get("/proc/sys/kernel/osrelease"), scrubber),
+        "distribution": release(distribution, scrubber),
+        "kernel": release(host.get("/proc/sys/kernel/osrelease"), scrubber),
         "tuned": _first(r"^tuned\S* (\S+)", host.run("tuned-adm", "--version").out),
         "systemd": _first(r"^systemd (\S+)", host.run("systemctl", "--version").out),
         "hwloc": _first(r'name="hwlocVersion" value="([^"]*)"', xml),
@@ -61,6 +103,6 @@ def _first(pattern: str, text: Optional[str]) -> Optional[str]:
     return match.group(1) if match else None
 
 
-def _release(text: Optional[str], scrubber: Scrubber) -> Optional[str]:
+def release(text: Optional[str], scrubber: Scrubber) -> Optional[str]:
     text = scrubber.host_name(text or "")
     return re.sub(r"[^\W\d_]+", lambda w: w.group() if _RELEASE_WORD.fullmatch(w.group()) else REMOVED, text) or None

@@ -3,6 +3,8 @@
 import signal
 import sys
 
+_BAR = 30
+
 
 class Progress:
     """Inside `with`, Ctrl-C and SIGTERM only set `is_stopped`, so that the run can still give its report."""
@@ -26,9 +28,11 @@ class Progress:
     def show(self, elapsed_s: float) -> None:
         """On a terminal, rewrites one line. In a log, prints a line for each tenth of a long run."""
         if self._next_s <= elapsed_s < self._total_s:
-            self._next_s += self._step_s
+            self._next_s = (elapsed_s // self._step_s + 1) * self._step_s
             line = f"{elapsed_s:.0f} of {self._total_s:.10g} s; Ctrl-C stops and reports"
-            print(line, end="\r" if self._is_terminal else "\n", file=sys.stderr, flush=True)
+            bar = "#" * int(_BAR * elapsed_s / self._total_s)
+            text = f"[{bar:<{_BAR}}] {line}\r" if self._is_terminal else line + "\n"
+            print(text, end="", file=sys.stderr, flush=True)
 
     def _stop(self, *_: object) -> None:
         self.is_stopped = True
