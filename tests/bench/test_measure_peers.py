@@ -32,7 +32,8 @@ ROUNDS, PAIR_ROUNDS = 9, 300
 
 
 def output(*command, **environment):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env={**os.environ, **environment})
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, env={**os.environ, **environment}, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

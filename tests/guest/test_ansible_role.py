@@ -1,5 +1,6 @@
 """The Ansible role, with packages from a clone, from a bare host to a verified one and back. The tests are steps."""
 
+import gzip
 import json
 import os
 import re
@@ -51,11 +52,11 @@ def play(release, guest):
     environment = {**os.environ, "ANSIBLE_CONFIG": str(release / "ansible.cfg"), "LC_ALL": "C.UTF-8"}
     login = f"ansible_host=127.0.0.1 ansible_port={guest.ssh_port} ansible_user=root"
 
-    def run(*options, status=0, hosts=(FIRST,), **variables):
+    def run(*options, status=0, hosts=(FIRST,), playbook="site.yml", **variables):
         (release / "hosts").write_text("[epyc]\n" + "".join(f"{name} {login}\n" for name in hosts))
         variables = {"epyc_settings": {"hugepages": 8, "load_balance": False}, "epyc_reboot_timeout": 600, **variables}
         command = ["ansible-playbook", "-i", "hosts", f"--private-key={guest.ssh_key}", "-e", json.dumps(variables)]
-        command += [*options, "ansible/site.yml"]
+        command += [*options, f"ansible/{playbook}"]
         done = subprocess.run(
             command, cwd=release, env=environment, input="", capture_output=True, text=True, timeout=1500, check=False
         )
@@ -108,6 +109,17 @@ def test_the_packages_need_no_checkout(guest, release):
 
 def test_a_second_run_changes_nothing(play, debs, without_a_reboot):
     assert changes(play(epyc_package_files=debs)) == 0
+
+
+def test_reports_are_gathered_for_compare_and_an_earlier_one_is_kept(guest, play, release, without_a_reboot):
+    before, first = out(guest, STATE), release / f"reports/{FIRST}.tar.gz"
+    play(playbook="gather.yml", epyc_report_folder="reports", epyc_measure=True)
+    saved = first.read_bytes()
+    assert b"measurement.json" in gzip.decompress(saved)
+    assert "exists, and is kept" in play(playbook="gather.yml", hosts=(FIRST, SECOND), epyc_report_folder="reports")
+    assert (first.read_bytes(), out(guest, STATE), out(guest, "find /tmp -name report.tar.gz")) == (saved, before, "")
+    compared = host.run(host.REPOSITORY / "scripts/epyc-tune", "compare", first, release / f"reports/{SECOND}.tar.gz")
+    assert "Nothing that both files show has changed" in compared
 
 
 def test_the_rollout_stops_at_a_host_that_fails_verify(guest, play, without_a_reboot):

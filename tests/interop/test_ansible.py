@@ -103,6 +103,7 @@ case "${0##*/} $1" in
 "tuned-adm profile") rm -f removed plan.settings ;;
 "systemctl restart") rm -f workloads.restart; shift 2; printf '%s\n' "$@" >restarted ;;
 "epyc-verify --format")
+    [ "$3" != --strict ] || [ ! -e advised ] || touch hardware.pcie_links
     checks=$(for id in *.*; do [ ! -e "$id" ] || check "$id"; done | paste -sd,)
     status=$((${#checks} > 0))
     echo "{\"active_profiles\": [\"epyc-lowlatency\"], \"result\": \"failed\", \"exit_status\": $status,"
@@ -122,6 +123,9 @@ HOSTS = {
     "later": (ONE + RESTART, ONE_FILE, ["workloads.restart"]),
     "drifted": (ONE, ONE_FILE, ["workloads.restart", "irq.affinity"]),
     "full": (ONE, "old", ["full"]),
+    "advised": ("{}", "", ["advised"]),
+    "rejected": ("epyc_strict: true", "", ["advised"]),
+    "accepted": ("epyc_strict: true", "", []),
     "checked": (ONE + RESTART, "old", ["workloads.restart"]),
 }
 
@@ -197,7 +201,7 @@ def test_ansible_lint_is_silent(tmp_path):
 
 
 def test_the_playbook_parses(tmp_path):
-    status, output = run(tmp_path, "ansible-playbook", "--syntax-check", "-i", "nowhere,", "site.yml")
+    status, output = run(tmp_path, "ansible-playbook", "--syntax-check", "-i", "nowhere,", "site.yml", "gather.yml")
     assert status == 0, output
 
 
@@ -247,7 +251,13 @@ def test_a_value_that_would_be_misread_is_refused(rendered, name):
 
 def test_only_a_refusal_or_drift_stops_a_host(tuned):
     failures = dict(re.findall(r"^(\w+) +: ok=.* failed=(\d+)", tuned[1], re.MULTILINE))
-    assert failures == {name: str(int(name in ("full", "drifted"))) for name in HOSTS}, tuned[1]
+    assert failures == {name: str(int(name in ("full", "drifted", "rejected"))) for name in HOSTS}, tuned[1]
+
+
+def test_advice_counts_only_if_that_is_asked_for(tuned):
+    read, log = tuned
+    assert re.search(r"fatal: \[rejected\].*hardware.pcie_links", log)
+    assert [name for name in HOSTS if "--strict" in read(name, "calls")] == ["rejected", "accepted"]
 
 
 def test_unset_workloads_leave_the_file_alone(tuned):

@@ -102,6 +102,7 @@ def test_make_install_stays_under_destdir(tmp_path):
     installed = files_under(folder)
     assert installed["usr/bin/epyc-tune"]
     assert installed[f"usr/libexec/{NAME}/epyc-sampler"]
+    assert installed[f"usr/libexec/{NAME}/epyc-meter"]
     assert "usr/share/man/man8/epyc-tune.8" in installed
     assert (folder / "usr/lib/tuned/epyc-hpc").resolve() == folder / "usr/lib/tuned/profiles/epyc-hpc"
 

@@ -2,5 +2,6 @@ import os
 
 from guard import leave_this_machine_alone, write_only_in_own_tree  # noqa: F401
 
-# The captures are other people's files, so they are not in the repository.
-collect_ignore = [] if os.environ.get("EPYC_TOPOLOGIES") else ["test_captures.py"]
+# The captures and the matrices are other people's files, so they are not in the repository.
+_FOLDERS = {"test_captures.py": "EPYC_TOPOLOGIES", "test_matrices.py": "EPYC_MATRICES"}
+collect_ignore = [name for name, variable in _FOLDERS.items() if not os.environ.get(variable)]

@@ -35,10 +35,33 @@ def genoa(**shape):
     return machine(**{"processor": GENOA, "ccxs": 12, "cores": 8, "threads": 1, **shape})
 
 
-def dimm(gib, bank="Not Specified", speed=4800, kind=0x22):
+def dimm(gib, bank="Not Specified", speed=4800, kind=0x22, rank=2):
     """An SMBIOS 2.8 memory device, field by field."""
     size, extended = (0x7FFF, gib * 1024) if gib >= 32 else (gib * 1024, 0)
-    fields = (17, 0x28, 0x40, 0x3F, 0xFFFE, 80, 64, size, 9, 0, 1, 2, kind, 0x80, 5600, 3, 4, 0, 0, 2, extended, speed)
+    fields = (
+        17,
+        0x28,
+        0x40,
+        0x3F,
+        0xFFFE,
+        80,
+        64,
+        size,
+        9,
+        0,
+        1,
+        2,
+        kind,
+        0x80,
+        5600,
+        3,
+        4,
+        0,
+        0,
+        rank,
+        extended,
+        speed,
+    )
     return struct.pack("<BBHHHHHHBBBBBHHBBBBBIH6x", *fields) + f"DIMM 0\0{bank}\0Maker\0SERIAL42\0\0".encode()
 
 
@@ -103,6 +126,9 @@ def look(tmp_path):
         ("svm", "kvm-host", {f"{CPU_FOLDER}/modalias": MODALIAS[:-5]}, ADVICE, "SVM is off"),
         ("power_limit", "hpc", {}, UNAVAILABLE, "there is no /dev/hsmp"),
         ("power_limit", "hpc", {"/dev/hsmp": ""}, UNAVAILABLE, "Inappropriate ioctl"),
+        ("dimm_ranks", "hpc", entries([dimm(64), dimm(0, rank=0)]), PASSED, "two ranks or more"),
+        ("dimm_ranks", "hpc", entries([dimm(64), dimm(16, rank=0x11), dimm(0, rank=1)]), ADVICE, "1 of 2 DIMMs"),
+        ("dimm_ranks", "hpc", entries([dimm(64), dimm(64, rank=0)]), UNAVAILABLE, "does not give the rank"),
         ("dimms", "eda", {}, UNAVAILABLE, "modprobe dmi_sysfs"),
         ("dimms", "eda", entries([b"", b"\x11\x04", b"\x11\xff\0"]), UNAVAILABLE, "lists no memory"),
         ("dimms", "eda", entries([dimm(64), dimm(0)] * 12), PASSED, "12 of 24 memory slots are filled, at 4800 MT/s"),
@@ -340,3 +366,17 @@ def test_the_slots_of_a_socket_count_only_if_it_has_a_processor(look, sockets, s
 def test_empty_slots_with_no_name_are_not_taken_for_an_empty_socket(look):
     dimms = [dimm(64, f"P0 CHANNEL {name}") for name in "ABCD"] + [dimm(0)] * 8
     assert look(entries(dimms))["dimms"].status == ADVICE
+
+
+@pytest.mark.parametrize(
+    ("banks", "speed", "channels"),
+    [
+        ([f"P{socket} CHANNEL {letter}" for socket in "01" for letter in "ABCD"] * 2, 4800, 8),
+        (["Not Specified"] * 48, 4800, 24),
+        (["Not Specified"] * 16, 4800, 16),
+        (["Not Specified"] * 16, 0, 0),
+    ],
+)
+def test_the_peak_counts_each_channel_in_use_once(banks, speed, channels):
+    slots = [dmi.Slot(bank, True, 64 * GIB, speed, 2) for bank in banks] + [dmi.Slot("P0 CHANNEL E", False, 0, 0, 0)]
+    assert dmi.peak(slots, genoa(sockets=2)) == channels * 38.4e9

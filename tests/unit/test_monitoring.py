@@ -49,6 +49,16 @@ def test_the_health_check_drains_a_node_that_drifted(tmp_path, status, node, rea
     assert told.splitlines() == expected
 
 
+@pytest.mark.parametrize(("script", "drains"), [("health-check", False), ("health-check-strict", True)])
+def test_advice_drains_a_node_only_if_that_is_asked_for(tmp_path, script, drains):
+    verify = f"[ \"$3\" = --strict ] || exit 0; printf %s '{json.dumps({'checks': CHECKS})}'; exit 1"
+    for name, body in {"epyc-verify": verify, "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    told = subprocess.check_output([os.path.join(ROOT, "contrib/slurm", script)], env={"PATH": str(tmp_path)})
+    assert (b"State=DRAIN Reason=epyc-verify: irq.affinity" in told) == drains
+
+
 def test_the_health_check_drains_a_node_whose_verify_hangs_before_slurm_kills_it(tmp_path, monkeypatch, capfd):
     for name, body in {"epyc-verify": "exec /bin/sleep 90", "scontrol": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")

@@ -30,6 +30,12 @@ def test_no_limit_is_assumed_where_none_is_known(processor):
     assert plan_for(machine(cores=32, processor=processor), "hpc").warnings == ()
 
 
+@pytest.mark.parametrize("name", ["AMD EPYC 9999", "QEMU Virtual CPU version 2.5+", "", "Intel(R) Xeon(R) 8480+"])
+def test_an_l3_of_over_32_cores_is_doubted_on_any_processor_but_intels(name):
+    found = about_topology(machine(cores=33, processor=Processor(name, 0x1B, 1)))
+    assert warned(found, "33 cores appear to share an L3", "ccx_map") == ("Intel" not in name)
+
+
 def test_zen_6_has_the_kernels_models():
     known = {model: generations.generation(epyc(0x1A, model)) for model in range(256)}
     found = [model for model, generation in known.items() if generation and generation.name == "Zen 6"]

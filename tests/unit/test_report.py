@@ -9,13 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from fake_meter import measured
 from machines import M32_TEXT, epyc_tune
 from planner import lstopo, refused
 from tuned_epyc import process
 from tuned_epyc.bridge import published
 from tuned_epyc.cli.report import status
+from tuned_epyc.compare import sources
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine import hwloc
+from tuned_epyc.measure import peers
 from tuned_epyc.message import Argument, ErrorText, Name, as_cgroup, as_names, say
 from tuned_epyc.planning import plan, settings, settings_file, stored
 from tuned_epyc.reconciler.concerns.masks import MaskKnob
@@ -111,7 +114,7 @@ def test_no_byte_of_the_archive_identifies_the_site(saved):
 
 def test_the_parts_and_versions(site, xml):
     members, problems = collect.collect(site, xml, status)
-    assert len(members) == 7
+    assert len(members) == 8
     missing = ["epyc-workloads.conf", "workloads.json", "interrupts.txt", "epyc-tune.log"]
     assert [problem.partition(" is left out: ")[0] for problem in problems] == missing
     assert json.loads(members["report.json"])["problems"] == list(problems)
@@ -119,6 +122,23 @@ def test_the_parts_and_versions(site, xml):
     assert (versions["tuned"], versions["systemd"], versions["kernel"]) == ("2.20.0", "252", "6.1.0-removed")
     assert json.loads(members["verify.json"])["checks"][1]["details"][1] == "IRQ 9 (enx-0-rx-0)"
     assert stored.from_json(json.loads(members["plan.json"])).topology.device("enx-0").address == "0000:c1:00.0"
+
+
+def test_a_measurement_goes_in_without_the_sites_names_and_is_read_back(site, xml, tmp_path):
+    topology = hwloc.from_export(xml, "")._replace(devices=())
+    found = measured(topology, hostname="trader7", kernel="6.1.0-acme", profile="acme-site")
+    members = collect.collect(site, xml, status, (), peers.to_json(found)).members
+    assert [secret for secret in SECRETS if secret in members["measurement.json"]] == []
+    (tmp_path / "r").write_bytes(archive.pack(members))
+    shown = json.loads(epyc_tune("measure", "--load", tmp_path / "r", "--format", "json").stdout)
+    assert shown == {
+        **peers.to_json(found),
+        "hostname": "removed",
+        "kernel": "6.1.0-removed",
+        "profile": "epyc-kvm-host",
+    }
+    whats = {fact.topic.what for fact in sources.read(str(tmp_path / "r")).facts}
+    assert {"triad bandwidth of CCX 3", "setting hugepages", "check boot.cmdline", "kernel"} <= whats
 
 
 def test_a_report_gives_the_plan_of_its_machine(site, xml, saved):

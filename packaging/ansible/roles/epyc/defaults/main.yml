@@ -11,3 +11,6 @@ epyc_package_files: []
 epyc_reboot: true
 epyc_reboot_timeout: 1800
 epyc_metrics: false
+epyc_strict: false
+epyc_report_folder: ""
+epyc_measure: false

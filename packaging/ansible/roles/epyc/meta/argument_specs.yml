@@ -50,3 +50,15 @@ argument_specs:
         description: Whether epyc-metrics.timer runs.
         type: bool
         default: false
+      epyc_strict:
+        description: Whether advice that is not waived stops the rollout too, as with epyc-verify --strict.
+        type: bool
+        default: false
+      epyc_report_folder:
+        description: A folder on the control node that gets a report of each host. With none, no report is made.
+        type: str
+        default: ""
+      epyc_measure:
+        description: Whether each report includes a measurement, which saturates the host's memory for about a minute.
+        type: bool
+        default: false

@@ -30,3 +30,8 @@
       ansible.builtin.import_tasks: judge.yml
       vars:
         _epyc_accepted: [0]
+
+# This comes last, since a pending reboot or restart can change what is advised.
+- name: Reject a host that has advice
+  ansible.builtin.include_tasks: strict.yml
+  when: epyc_strict | bool and _epyc_verdict.exit_status == 0

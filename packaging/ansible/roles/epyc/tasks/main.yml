@@ -30,6 +30,10 @@
   ansible.builtin.include_tasks: tune.yml
   when: epyc_state == 'present' and (_epyc_command.stat.exists or not ansible_check_mode)
 
+- name: Gather a report
+  ansible.builtin.include_tasks: gather.yml
+  when: epyc_state == 'present' and epyc_report_folder | length > 0
+
 - name: Untune the host
   ansible.builtin.include_tasks: remove.yml
   when: epyc_state == 'absent'

@@ -1,6 +1,6 @@
 ---
 - name: Run epyc-verify
-  ansible.builtin.command: epyc-verify --format json
+  ansible.builtin.command: epyc-verify --format json {{ _epyc_verify_options | default('') }}
   register: _epyc_verify
   check_mode: false
   changed_when: false

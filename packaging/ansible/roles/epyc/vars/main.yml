@@ -40,3 +40,6 @@ _epyc_restart_checks: >-
 # `epyc-tune apply` also repairs drift, which must stop the rollout. So the role runs it only for a change of workloads.
 _epyc_workloads_changed: "{{ _epyc_workloads_file is changed or _epyc_workloads_deletion is changed }}"
 _epyc_must_apply: "{{ _epyc_workloads_changed or (epyc_restart_workloads | bool and _epyc_restart_checks | length > 0) }}"
+
+# Ansible would take a relative folder from the playbook's place, and users expect it in their own.
+_epyc_report_file: "{{ epyc_report_folder | expanduser | realpath }}/{{ inventory_hostname }}.tar.gz"
