@@ -130,7 +130,7 @@ def test_damaged_files_are_named_and_the_rest_are_compared(tmp_path, healthy):
     status, found, data = compare(*bad, *good)
     assert (status, found, data["groups"][0]["files"]) == (2, [], list(map(str, good)))
     assert [each["file"] for each in data["unread"] if each["file"] in each["problem"]] == list(map(str, bad))
-    odd = node(healthy, 0, 0)
+    odd = dict(healthy)
     FAULTS["BIOS"](odd)
     assert compare(*bad, *good, save(tmp_path / "odd", odd))[:2] == (1, [("odd", "BIOS")])
 
@@ -154,7 +154,8 @@ def test_any_damage_to_a_member_is_refused_or_harmless():
 
 def test_names_stay_text(tmp_path, healthy):
     xml, name = healthy[archive.TOPOLOGY], os.fsdecode(b"n\x1b[2J\n\xff")
-    paths = written(tmp_path, a=xml, b=xml, **{name: xml.replace("1.14.1", "&#155;2J"), name + "x": ""})
+    paths = written(tmp_path, a=xml, b=xml, **{name + "x": ""})
+    paths.append(save(tmp_path / name, {**healthy, archive.TOPOLOGY: xml.replace("1.14.1", "&#155;2J")}))
     done = epyc_tune("compare", *paths)
     assert "n?[2J??\n    BIOS: ?2J; usually 1.14.1" in done.stdout and "\033" not in done.stdout + done.stderr
     assert compare(*paths)[1] == [(name, "BIOS")]

@@ -59,7 +59,7 @@ class Group:
         if topic.quantity:
             return dict(zip(column.files, column.values))
         texts = list(column.texts)
-        known: Dict[int, Value] = dict.fromkeys(self._listers.get(topic.kind, ()), ABSENT[topic.kind])
+        known: Dict[int, Value] = dict.fromkeys(self._listers.get(topic.kind, ()), ABSENT.get(topic.kind, ""))
         return {**known, **{file: texts[int(place)] for file, place in zip(column.files, column.values)}}
 
     def outliers(self) -> Iterator[Outlier]:
