@@ -119,7 +119,7 @@ def test_reports_are_gathered_for_compare_and_an_earlier_one_is_kept(guest, play
     assert "exists, and is kept" in play(playbook="gather.yml", hosts=(FIRST, SECOND), epyc_report_folder="reports")
     assert (first.read_bytes(), out(guest, STATE), out(guest, "find /tmp -name report.tar.gz")) == (saved, before, "")
     compared = host.run(host.REPOSITORY / "scripts/epyc-tune", "compare", first, release / f"reports/{SECOND}.tar.gz")
-    assert "Nothing that both files show has changed" in compared
+    assert "No fact that both files have differs" in compared
 
 
 def test_the_rollout_stops_at_a_host_that_fails_verify(guest, play, without_a_reboot):

@@ -104,6 +104,7 @@ FAULTS = {
     f"PCIe link of {GPU}": _in_xml("31.507693", "15.753846"),
     f"PCIe width of {GPU}": _set(archive.HARDWARE, "links", 1, "width", to=8),
     f"device at {NIC}": _in_xml(f'<object type="PCIDev" pci_busid="{NIC}".*', ""),
+    "measurement": _set(archive.MEASUREMENT, "faults", to=["In measuring CCX 3, read gave a wrong result."]),
     "BIOS": _in_xml("1.14.1", "1.9.2"),
     "microcode": _set(archive.HARDWARE, "microcode", to=["0xa101144"]),
     "kernel": _set(archive.SUMMARY, "versions", "kernel", to="6.1.0"),

@@ -57,6 +57,30 @@ def test_a_small_or_noisy_fleet_is_not_blamed_for_its_noise(tmp_path, healthy, c
     assert (odd.file, odd.topic.what) == (count, "triad bandwidth of the machine")
 
 
+@pytest.mark.parametrize("count", [4, 6, 20])
+def test_half_of_a_fleet_can_be_slow(tmp_path, healthy, count):
+    nodes = [node(healthy, number) for number in range(count)]
+    for each in nodes[::2]:
+        each[archive.MEASUREMENT]["bandwidth"][-1]["triad_bytes_per_s"] *= 0.6
+    found = comparison.run([str(save(tmp_path / f"n{number}", each)) for number, each in enumerate(nodes)])
+    assert [each.file for each in found.outliers] == list(range(0, count, 2))
+
+
+def test_a_file_that_lacks_what_the_others_have_is_named_and_so_is_a_fault_that_all_share(tmp_path, healthy):
+    faulty = node(healthy, 0, 0)
+    FAULTS["measurement"](faulty)
+    bare = {name: data for name, data in faulty.items() if name not in (archive.MEASUREMENT, archive.VERIFY)}
+    done = epyc_tune("compare", *(save(tmp_path / name, faulty) for name in "ab"), save(tmp_path / "bare", bare))
+    assert f"{tmp_path}/bare (check measurement bandwidth latency clock)" in done.stderr
+    assert f"{tmp_path}/a: In measuring CCX 3, read gave a wrong result." in done.stderr
+
+
+def test_a_report_that_has_lost_every_card_is_named(tmp_path, healthy):
+    bare = {**healthy, archive.TOPOLOGY: healthy[archive.TOPOLOGY].replace(fleets.DEVICES, "")}
+    paths = [save(tmp_path / name, each) for name, each in (("a", healthy), ("b", healthy), ("bare", bare))]
+    assert compare(*paths)[1] == [("bare", f"device at {NIC}"), ("bare", f"device at {GPU}")]
+
+
 def test_the_three_kinds_of_file_compare_with_each_other(tmp_path, healthy):
     xml, measurement = healthy[archive.TOPOLOGY], healthy[archive.MEASUREMENT]
     paths = [save(tmp_path / "report", healthy), *written(tmp_path, capture=xml, measurement=measurement)]
@@ -67,14 +91,17 @@ def test_the_three_kinds_of_file_compare_with_each_other(tmp_path, healthy):
 
 
 def test_a_captures_dimms_and_kernel_compare_with_a_reports(tmp_path, healthy):
-    def capture(rank):
+    def capture(rank, count=24):
         about = f'<info name="Size" value="{32 << 20}"/><info name="Rank" value="{rank}"/>'
-        modules = f'<object type="Misc" subtype="MemoryModule">{about}</object>' * 24
+        modules = f'<object type="Misc" subtype="MemoryModule">{about}</object>' * count
+        modules += '<object type="Misc" subtype="MemoryModule"><info name="Size" value="0"/></object>'
         head, _, tail = healthy[archive.TOPOLOGY].rpartition("</object>")
         return f"{head}{modules}</object>{tail}".replace("<info ", '<info name="OSRelease" value="6.12.0"/><info ', 1)
 
-    paths = written(tmp_path, dual=capture(2), single=capture(1).replace("6.12.0", "6.1.0"))
-    assert compare(save(tmp_path / "report", healthy), *paths)[1] == [("single", "DIMM rank"), ("single", "kernel")]
+    paths = written(tmp_path, dual=capture(2), single=capture(1, 23).replace("6.12.0", "6.1.0"))
+    assert compare(save(tmp_path / "report", healthy), *paths)[1] == [
+        ("single", w) for w in ("DIMMs", "DIMM rank", "kernel")
+    ]
 
 
 def test_an_idle_gpus_slow_link_is_no_fault_but_a_nics_is(tmp_path, healthy):
@@ -90,6 +117,7 @@ def test_models_are_judged_apart_and_a_lone_one_is_named(tmp_path, healthy):
     paths = written(tmp_path, a=xml, b=xml, c=xml, d=other, e=other, lone=xml.replace("9654", "9554"))
     done = epyc_tune("compare", *paths)
     assert (done.returncode, done.stdout.count("none set apart")) == (0, 2)
+    assert f"only {paths[-1]}, which was not compared" in done.stdout
     assert "same model: " + str(paths[-1]) in done.stderr
     assert epyc_tune("compare", paths[0], paths[3], paths[5]).returncode == 2
 

@@ -67,9 +67,9 @@ def test_a_slow_part_is_named_and_nothing_apart_from_it(job, cpus, what, seed):
 
 
 @pytest.mark.parametrize(
-    ("factors", "is_named"), [([1, 0.5, 1], False), ([0.5, 1, 0.5], False), ([0.91] * 3, True), ([0.95] * 3, False)]
+    ("factors", "is_named"), [([1, 0.5, 1], False), ([0.7, 0.7, 0.3], True), ([0.91] * 3, True), ([0.95] * 3, False)]
 )
-def test_every_pass_must_be_slow_and_by_more_than_a_little(factors, is_named):
+def test_most_passes_must_be_slow_and_by_more_than_a_little(factors, is_named):
     left = iter(factors)
 
     def each(step, outcome):
@@ -86,6 +86,19 @@ def test_only_like_parts_are_peers():
     meter = FakeMeter(MACHINE, slow={Job.CLOCK: capped, Job.BANDWIDTH: capped})
     assert named(measured(MACHINE, meter)) != []
     assert named(measured(MACHINE, meter, housekeeping_apart=capped)) == []
+
+
+def test_a_part_without_a_peer_is_named_as_not_judged():
+    assert peers.unjudged(measured(MACHINE)) == peers.unjudged(measured(MACHINE, cpus=[0])) == []
+    found = measured(without(MACHINE, MACHINE.cores[3]))
+    parts = ["CCX 1", "node 0", "socket 0", "socket 1"]
+    assert peers.unjudged(found) == [*(f"triad bandwidth of {part}" for part in parts), "clock of CCX 1"]
+    assert warned(summary.warnings(found), "Not judged", "socket 1")
+
+
+def test_nodes_with_as_many_cores_in_unlike_ccxs_are_no_peers():
+    topology = machine(sockets=2, ccxs=2, cores=4, threads=1, processor=GENOA)
+    assert "triad bandwidth of node 0" in peers.unjudged(measured(topology, cpus=[3, 4, 5, 6, 10, 11, 12, 13]))
 
 
 def test_wide_passes_or_other_work_make_the_figures_unsteady(tmp_path):
@@ -166,6 +179,15 @@ def test_a_large_heat_map_has_a_cell_for_each_two_ccxs(tmp_path):
     html = epyc_tune("measure", "--load", saved(tmp_path / "m.json", measured(large, steps=steps)), "--format", "html")
     assert html.stdout.count(" ns between CPUs ") == 12 * 12
     assert "200.0 ns between CPUs 0-3 and 44-47" in html.stdout
+
+
+@pytest.mark.parametrize(
+    "matrix", [{"cpus": [], "ns": []}, {"cpus": [0], "ns": [[]]}, {"cpus": [0, 0, 2], "ns": [[], [9]]}]
+)
+def test_a_matrix_without_a_pair_is_damage(matrix):
+    data = {**peers.to_json(measured(GUEST)), "matrix": {**matrix, "moved": False}}
+    with pytest.raises(UserError, match="'matrix' does not have"):
+        result.load(json.dumps(data).encode(), "m.json")
 
 
 def damages(data, path=()):

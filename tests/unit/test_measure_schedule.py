@@ -83,6 +83,7 @@ def test_only_and_cpus_narrow_it():
     [
         (Room({0: GIB, 1: 200 * MIB}), ["node 1, socket 1", "the machine"], "200 MiB is half of what node 1 has"),
         (Room({0: GIB, 1: GIB}, 400 * MIB), ["the machine"], "needs 768 MiB, and 400 MiB is half of what the cgroup"),
+        (Room({0: GIB, 1: GIB}, None, 4.5), ["the machine"], "needs 8 busy CPUs, and the cgroup's CPU quota is 4.5"),
         (Room({0: GIB}), ["CCX 2", "CCX 3", "node 1, socket 1", "the machine"], "does not allow the memory of node 1"),
     ],
 )
@@ -137,6 +138,18 @@ def test_half_of_what_the_tightest_limit_of_a_cgroup_leaves(host, line, folder, 
     assert room.read(host, GUEST).cgroup == 412 * MIB
 
 
+def test_the_tightest_cpu_quota_counts(host):
+    host.put("/proc/self/cgroup", "3:cpu,cpuacct:/a\n0::/a/b")
+    host.put("/sys/fs/cgroup/a/b/cpu.max", "max 100000")
+    host.put("/sys/fs/cgroup/cpu/a/cpu.cfs_quota_us", "-1")
+    host.put("/sys/fs/cgroup/cpu/a/cpu.cfs_period_us", "100000")
+    assert room.read(host, GUEST).quota is None
+    host.put("/sys/fs/cgroup/a/cpu.max", "400000 100000")
+    assert room.read(host, GUEST).quota == 4
+    host.put("/sys/fs/cgroup/cpu/a/cpu.cfs_quota_us", "150000")
+    assert room.read(host, GUEST).quota == 1.5
+
+
 def test_guests_and_jobs_are_seen_without_a_plan_but_not_our_own_job(host, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     for pid, name in enumerate(["qemu-system-x86", "kvm", "sge_shepherd", "solver", "sshd", "sge_shepherd"], 100):
@@ -152,6 +165,8 @@ def test_guests_and_jobs_are_seen_without_a_plan_but_not_our_own_job(host, monke
     guests = ["the guest qemu-system-x86 (pid 100)", "the guest kvm (pid 101)"]
     jobs = ["the job sge_shepherd (pid 102)", "the job solver (pid 103)", "Slurm's job 8"]
     assert occupants.find(host, None) == guests + jobs
+    host.add_task(105, "sudo", parent=201)
+    assert occupants.find(host, None) == guests + jobs[:-1]
 
 
 def test_a_program_that_is_pinned_to_isolated_cpus_counts_unless_it_started_us(tmp_path):

@@ -55,7 +55,8 @@ def test_advice_drains_a_node_only_if_that_is_asked_for(tmp_path, script, drains
     for name, body in {"epyc-verify": verify, "scontrol": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    told = subprocess.check_output([os.path.join(ROOT, "contrib/slurm", script)], env={"PATH": str(tmp_path)})
+    (tmp_path / "nhc").symlink_to(os.path.join(ROOT, "contrib/slurm", script))
+    told = subprocess.check_output([tmp_path / "nhc"], env={"PATH": str(tmp_path)}, timeout=20)
     assert (b"State=DRAIN Reason=epyc-verify: irq.affinity" in told) == drains
 
 

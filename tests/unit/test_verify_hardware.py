@@ -71,6 +71,16 @@ def test_only_a_waking_physical_nic_or_gpu_is_read(tmp_path, kind, file, status)
     assert hardware.checks(host, with_card(kind))[0].status == status
 
 
+@pytest.mark.parametrize(
+    ("pci_class", "speed", "status"), [("0300", "2.5", UNAVAILABLE), ("0300", "16.0", ADVICE), ("0380", "2.5", ADVICE)]
+)
+def test_an_idle_radeon_may_drop_lanes(tmp_path, pci_class, speed, status):
+    host = FakeHost(tmp_path)
+    host.put(f"{plug(host, (1, 16), (1, 16))}/current_link_speed", f"{speed} GT/s PCIe")
+    card = Device(CARD, DeviceKind.GPU, (), M32.online, pci_class, "1002:73bf")
+    assert hardware.checks(host, M32._replace(devices=(card,)))[0].status == status
+
+
 def test_offline_memory_is_summed_for_each_node(tmp_path):
     host = FakeHost(tmp_path)
     assert hardware.checks(host, M32)[1].status == UNAVAILABLE

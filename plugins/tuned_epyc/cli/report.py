@@ -4,6 +4,7 @@ and versions in one tar.gz. Only words and values that are known to be safe are 
 
 import argparse
 import os
+import signal
 from typing import Any, Dict
 
 from tuned_epyc.bridge import published
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     _create(args.file, archive.pack(found.members))
     print(f"Saved {args.file}, with {', '.join(sorted(found.members))}.")
     options.warn(Warnings(found.warnings, measured and [*summary.warnings(measured), *summary.of(measured).failures]))
-    return EXIT_OK
+    return 128 + signal.SIGINT if measured and measured.results.interrupted else EXIT_OK
 
 
 def _measured(args: argparse.Namespace) -> Measurement:

@@ -2,7 +2,6 @@
 
 from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
-from tuned_epyc import units
 from tuned_epyc.compare import facts, sources
 from tuned_epyc.compare.facts import Kind
 from tuned_epyc.compare.fleet import Group, Outlier
@@ -19,7 +18,7 @@ class Comparison(NamedTuple):
     paths: Sequence[str]
     groups: Dict[str, List[int]]  # The files of each model.
     outliers: List[Outlier]
-    steady_figures: List[Outlier]  # Of a before and after: the measured figures that have not changed beyond the noise.
+    smaller_changes: List[Outlier]  # Of a before and after: the measured figures that have changed too little to count.
     unread: List[Tuple[str, str]]  # Each file with its problem.
     warnings: Warnings
 
@@ -35,7 +34,7 @@ class Comparison(NamedTuple):
 def run(paths: Sequence[str]) -> Comparison:
     """Two files are a before and an after, and are compared even if their models differ."""
     groups: Dict[str, Group] = {}
-    unread, unsteady = [], []
+    unread, unsteady, faults = [], [], []
     for number, path in enumerate(paths):
         try:
             machine = sources.read(path)
@@ -43,6 +42,7 @@ def run(paths: Sequence[str]) -> Comparison:
             unread.append((path, one_line(error)))
             continue
         unsteady += [] if machine.is_steady else [path]
+        faults += [f"{path}: {fault}" for fault in machine.faults[:1]]
         named = [
             *facts.text(Kind.PROCESSOR, "processor", machine.processor),
             *facts.text(Kind.PROCESSOR, "server", machine.product),
@@ -51,8 +51,11 @@ def run(paths: Sequence[str]) -> Comparison:
         groups.setdefault(model, Group()).add(number, machine._replace(facts=named + machine.facts))
     outliers, steady = _judged(list(groups.values()), len(paths) == 2)
     alone = [f"{paths[group.files[0]]} ({model})" for model, group in groups.items() if len(group.files) == 1]
+    gaps = [f"{paths[n]} ({' '.join(kinds)})" for group in groups.values() for n, kinds in sorted(group.gaps().items())]
     warnings = Warnings(
         (problem for _, problem in unread),
+        faults,
+        f"Compared only in part, for lack of facts that others have: {listed(gaps, _MOST_NAMED)}." if gaps else None,
         f"Not compared, since no other file is of the same model: {listed(alone, _MOST_NAMED)}." if alone else None,
         f"Measured on a busy or unsteady machine: {listed(unsteady, _MOST_NAMED)}." if unsteady else None,
     )
@@ -87,7 +90,7 @@ def to_json(found: Comparison) -> Dict[str, Any]:
         "schema_version": SCHEMA_VERSION,
         "groups": [{"model": model, "files": [found.paths[n] for n in files]} for model, files in found.groups.items()],
         "outliers": list(map(entry, found.outliers)),
-        "within_noise": list(map(entry, found.steady_figures)),
+        "smaller_changes": list(map(entry, found.smaller_changes)),
         "unread": [{"file": path, "problem": problem} for path, problem in found.unread],
     }
 
@@ -103,9 +106,10 @@ def _by_group(found: Comparison, colour: bool) -> List[str]:
     for each in found.outliers:
         by_file.setdefault(each.file, {}).setdefault(each.topic.kind, []).append(each)
     lines = []
-    for model, files in (item for item in found.groups.items() if len(item[1]) > 1):
+    for model, files in found.groups.items():
         odd = [file for file in files if file in by_file]
-        heading = f"{model}: {units.count(len(files), 'file')}, {len(odd) or 'none'} set apart"
+        heading = f"{model}: {len(files)} files, {len(odd) or 'none'} set apart"
+        heading = heading if files[1:] else f"{model}: only {found.paths[files[0]]}, which was not compared"
         lines += ["", terminal.paint(terminal.printable(heading), terminal.BOLD, colour)]
         for file in odd:
             rows = (f"    {row}" for kind in by_file[file].values() for row in _rows(kind))
@@ -129,6 +133,9 @@ def _before_and_after(found: Comparison, colour: bool) -> List[str]:
 
     names = [terminal.printable(f"{label} {path}") for label, path in zip(("Before:", "After: "), found.paths)]
     # Every CCX's figure would bury the few that sum up the machine.
-    summing = [each for each in found.steady_figures if " of CCX " not in each.topic.what]
-    changed = table("Changed", found.outliers) or ["", "Nothing that both files show has changed."]
-    return [*names, *changed, *table("Within the noise", summing)]
+    summing = [each for each in found.smaller_changes if " of CCX " not in each.topic.what]
+    changed = table("Changed", found.outliers) or [
+        "",
+        "No fact that both files have differs, and no figure has changed as much as a fault would change it.",
+    ]
+    return [*names, *changed, *table("Smaller changes", summing)]

@@ -1,6 +1,6 @@
 """What one file says of its machine, as a flat list that compares across the kinds of file."""
 
-from typing import FrozenSet, Hashable, List, NamedTuple, Optional, Union
+from typing import FrozenSet, Hashable, List, NamedTuple, Optional, Tuple, Union
 
 from tuned_epyc.measure.figures import Quantity
 from tuned_epyc.units import GIB
@@ -25,6 +25,7 @@ class Kind(Word):
     PROFILE = "profile"
     SETTING = "setting"
     CHECK = "check"
+    MEASUREMENT = "measurement"
     BANDWIDTH = "bandwidth"
     LATENCY = "latency"
     CLOCK = "clock"
@@ -58,6 +59,7 @@ class Machine(NamedTuple):
     facts: List[Fact]
     whole_kinds: FrozenSet[Kind] = frozenset()  # The kinds in ABSENT that the file lists.
     is_steady: bool = True
+    faults: Tuple[str, ...] = ()  # The steps of its measurement that failed.
 
     @property
     def model(self) -> str:

@@ -67,10 +67,11 @@ def _info(element: Element) -> Dict[str, str]:
 
 
 def _dimms(root: Element) -> Iterator[Dimm]:
-    """hwloc gives the size in KiB and the rank since release 2.10, and only to root."""
+    """Only a recent hwloc gives the size, in KiB, and the rank; and it needs root."""
     for about in (_info(element) for element in root.iterfind(".//object[@subtype='MemoryModule']")):
         size, rank = (int(about[key]) if about.get(key, "").isdecimal() else 0 for key in ("Size", "Rank"))
-        yield Dimm(size * units.KIB, rank, 0)
+        if about.get("Size") != "0":  # Some boards list their empty slots.
+            yield Dimm(size * units.KIB, rank, 0)
 
 
 def _links(parent: Element, above: Tuple[float, ...]) -> Iterable[Tuple[str, Tuple[float, ...]]]:

@@ -1,7 +1,7 @@
 """Reads a report, an hwloc capture or a saved measurement."""
 
 import re
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 from tuned_epyc import files, stored_json
 from tuned_epyc.compare import hardware
@@ -40,14 +40,22 @@ def read(path: str) -> Machine:
 
 def _measurement(found: Measurement) -> Machine:
     about = found.about
-    facts = [*hardware.of_topology(found.topology), *hardware.of_kernel(about.kernel), *_figures(found)]
+    facts = [*hardware.of_topology(found.topology), *hardware.of_kernel(about.kernel)]
     facts += text(Kind.PROFILE, "TuneD's profile", about.profile or "none")
-    return Machine(about.processor, about.product, facts, is_steady=found.results.steady)
+    return _with_figures(Machine(about.processor, about.product, facts), found)
 
 
-def _figures(found: Measurement) -> Iterator[Fact]:
-    for each in (each for each in figures.of(found) if each.quantity in _MEASURED):
-        yield Fact(Topic(_MEASURED[each.quantity], each.what, each.shape, each.quantity), each.value, each.spread or 0)
+def _with_figures(machine: Machine, found: Measurement) -> Machine:
+    """A step that did not end well has no figure that could stand out, so how the run ended is a fact too."""
+    results = found.results
+    ends = {"a step failed": results.faults, "stopped early": results.interrupted, "steps skipped": results.skipped}
+    facts = text(Kind.MEASUREMENT, "measurement", next((end for end, is_so in ends.items() if is_so), "complete"))
+    facts += [
+        Fact(Topic(_MEASURED[each.quantity], each.what, each.shape, each.quantity), each.value, each.spread or 0)
+        for each in figures.of(found)
+        if each.quantity in _MEASURED
+    ]
+    return machine._replace(facts=machine.facts + facts, is_steady=results.steady, faults=results.faults)
 
 
 def _report(report: archive.Contents, path: str) -> Machine:
@@ -55,7 +63,7 @@ def _report(report: archive.Contents, path: str) -> Machine:
     members = report.members
     base = hardware.of_export(members[archive.TOPOLOGY].decode("utf-8", "replace"), f"{archive.TOPOLOGY} in {path}")
     facts = [*base.facts, *text(Kind.PROFILE, "profile", report.profile or "none")]
-    whole = set(base.whole_kinds)
+    whole = {Kind.DEVICE}
     readers: Dict[str, Callable[[Any], List[Fact]]] = {
         archive.SUMMARY: lambda data: _software(data, whole.add),
         archive.HARDWARE: _hardware,
@@ -64,12 +72,10 @@ def _report(report: archive.Contents, path: str) -> Machine:
     }
     for name in (name for name in readers if name in members):
         facts += stored_json.load(members[name], readers[name], f"{name} in {path}", "part of a report", archive.AGAIN)
-    is_steady = True
-    if archive.MEASUREMENT in members:
-        found = result.load(members[archive.MEASUREMENT], f"{archive.MEASUREMENT} in {path}", with_matrix=False)
-        facts += _figures(found)
-        is_steady = found.results.steady
-    return base._replace(facts=facts, whole_kinds=frozenset(whole), is_steady=is_steady)
+    machine, name = base._replace(facts=facts, whole_kinds=frozenset(whole)), archive.MEASUREMENT
+    if name not in members:
+        return machine
+    return _with_figures(machine, result.load(members[name], f"{name} in {path}", with_matrix=False))
 
 
 def _software(data: Any, lists_whole: Callable[[Kind], None]) -> List[Fact]:

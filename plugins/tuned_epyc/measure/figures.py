@@ -21,9 +21,9 @@ class Quantity(NamedTuple):
     def number(self, value: float) -> str:
         return f"{value / self.scale:.{2 if self.unit == 'GHz' else 1}f}"
 
-    def loss(self, value: float, usual: float, spread: float = 0) -> float:
-        """How much worse the value is, as a share of the usual value. With a spread, how much worse its best pass."""
-        return 1 - value * (1 + spread) / usual if self.more_is_better else value * (1 - spread) / usual - 1
+    def loss(self, value: float, usual: float) -> float:
+        """How much worse the value is than the usual value, in the stored unit."""
+        return usual - value if self.more_is_better else value - usual
 
 
 # One missing channel in twelve costs 8 % of the bandwidth.
@@ -38,7 +38,7 @@ class Figure(NamedTuple):
     subject: str  # Such as "CCX 3".
     value: float
     spread: Optional[float]
-    shape: Tuple[Hashable, ...] = ()  # Figures compare only if their shapes are equal.
+    shape: Tuple[Hashable, ...] = ()  # The scope, and what else must be equal for two figures to compare.
     cpus: CpuSet = NO_CPUS  # Empty for a figure of the whole machine, which has no peer in it.
 
     @property
@@ -53,15 +53,16 @@ class Figure(NamedTuple):
 
 def of(found: Measurement) -> Iterator[Figure]:
     """From the smallest scope to the largest."""
-    results, ccxs = found.results, found.topology.ccxs
+    results, topology = found.results, found.topology
     for each in results.bandwidth:
-        threads = each.thread_cpus
-        shape = (each.scope, len(threads), sum(not ccx.isdisjoint(threads) for ccx in ccxs))
+        shape = (each.scope, *sorted(filter(None, (len(ccx & each.thread_cpus) for ccx in topology.ccxs))))
         subject, cpus = each.scope.named(each.id), NO_CPUS if each.scope == Scope.MACHINE else each.cpus
         values = {TRIAD: each.triad_bytes_per_s, READ: each.read_bytes_per_s, COPY: each.copy_bytes_per_s}
         yield from (Figure(quantity, subject, value, each.spread, shape, cpus) for quantity, value in values.items())
     yield from _latencies(found)
-    yield from (Figure(CLOCK, Scope.CCX.named(c.ccx), c.hz, c.spread, (), c.cpus) for c in results.clocks)
+    for ccx, cpus, hz, spread in results.clocks:
+        cores = sum(not core.isdisjoint(cpus) for core in topology.cores)
+        yield Figure(CLOCK, Scope.CCX.named(ccx), hz, spread, (Scope.CCX, cores), cpus)
     for subject, ns in zip(("within a CCX", "between CCXs", "between sockets"), results.core_to_core):
         if ns:
             yield Figure(CORE_TO_CORE, subject, ns, None)
@@ -73,7 +74,7 @@ def _latencies(found: Measurement) -> Iterator[Figure]:
     local = [each for each in entries if each.from_node == each.to_node]
     for each in local:
         name, own = Scope.NODE.named(each.to_node), cpus.get(each.to_node, NO_CPUS) & found.about.cpus
-        yield Figure(LATENCY, name, each.ns, each.spread, (len(cpus),), own)
+        yield Figure(LATENCY, name, each.ns, each.spread, (Scope.NODE, len(cpus)), own)
     socket = {cpu: number for number, part in enumerate(topology.sockets) for cpu in part}
     far = [e for e in entries if cpus.get(e.to_node) and socket.get(e.cpu) != socket[min(cpus[e.to_node])]]
     # These two compare even across a change of NPS.

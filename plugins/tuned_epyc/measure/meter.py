@@ -55,7 +55,8 @@ class Meter:
 
 def _failure(step: Step, status: int, said: str) -> Outcome:
     if status == _CANNOT:
-        return Outcome([], skipped=f"Skipped {step.name}: {said}.")
+        fix = " In a container, that takes CAP_SYS_NICE." if "bind" in said and "not permitted" in said else ""
+        return Outcome([], skipped=f"Skipped {step.name}: {said}.{fix}")
     if status == _WRONG_RESULT:
         return Outcome([], fault=f"In measuring {step.name}, {said}. The memory or the processor may be faulty.")
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

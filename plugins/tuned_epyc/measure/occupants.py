@@ -26,7 +26,11 @@ def find(host: Host, plan: Optional[Plan]) -> List[str]:
     owners = table.live(host, plan, record.read(host)) if plan else []
     running = [o for o in owners if o.kind != Kind.JOB and any(thread.task.pid not in ours for thread in o.threads)]
     named = {thread.task.pid for owner in running for thread in owner.threads}
-    found = _by_process(host, [task for task in others if task.pid not in named])
+    # sudo takes SLURM_JOB_ID out of the environment, so the daemon that has started us is asked too.
+    own_jobs = {os.environ.get("SLURM_JOB_ID"), *(_slurm_job(host, task) for task in processes if task.pid in ours)}
+    jobs = (_slurm_job(host, task) for task in others)
+    found = [*_by_process(host, [task for task in others if task.pid not in named])]
+    found += [f"Slurm's job {job}" for job in jobs if job and job not in own_jobs]
     return list(dict.fromkeys([*map(str, running), *found]))
 
 
@@ -46,7 +50,8 @@ def _by_process(host: Host, processes: List[Task]) -> Iterator[str]:
             yield f"the guest {task.name} (pid {task.pid})"
         elif task.pid in jobs or task.name == "sge_shepherd":
             yield f"the job {task.name} (pid {task.pid})"
-        elif task.name == "slurmstepd":
-            step = _SLURM_STEP.match(host.get(f"/proc/{task.pid}/cmdline") or "")
-            if step and step[1] != os.environ.get("SLURM_JOB_ID"):
-                yield f"Slurm's job {step[1]}"
+
+
+def _slurm_job(host: Host, task: Task) -> Optional[str]:
+    step = _SLURM_STEP.match(host.get(f"/proc/{task.pid}/cmdline") or "") if task.name == "slurmstepd" else None
+    return step[1] if step else None

@@ -35,7 +35,7 @@ class Bandwidth(NamedTuple):
     read_bytes_per_s: float
     copy_bytes_per_s: float
     triad_bytes_per_s: float
-    spread: Optional[float]  # The range of the passes, as a share of their median. None after only one pass.
+    spread: Optional[float]  # The range of the passes, as a share of their median. None if a pass is missing.
 
 
 class Latency(NamedTuple):
@@ -97,11 +97,12 @@ class Measurement(NamedTuple):
     matrix: Optional[Matrix]
 
 
-def to_json(found: Measurement, slow: Sequence[Dict[str, Any]]) -> Dict[str, Any]:
+def to_json(found: Measurement, slow: Sequence[Dict[str, Any]], unjudged: Sequence[str]) -> Dict[str, Any]:
     return {
         "schema_version": SCHEMA_VERSION,
         "passed": not (slow or found.results.faults or found.results.interrupted),
         "slow": list(slow),
+        "unjudged": list(unjudged),
         **stored_json.plain(found.about),
         **stored_json.plain(found.results),
         "topology": stored.to_json(found.topology),
@@ -117,8 +118,8 @@ def load(data: bytes, name: str, with_matrix: bool = True) -> Measurement:
         results = stored_json.typed(data, "measurement", Results)
         topology = stored.from_json(stored_json.field(data, "topology", dict))
         matrix = stored_json.field(data, "matrix", Optional[Matrix]) if with_matrix else None
-        if matrix and [len(row) for row in matrix.ns] != list(range(len(set(matrix.cpus) & topology.online))):
-            raise ValueError("'matrix' does not have a row for each of its CPUs")
+        if matrix and not _is_whole(matrix, topology):
+            raise ValueError("'matrix' does not have a row for each of two or more CPUs")
         figures = [each.ns for each in results.latency] + [each.hz for each in results.clocks]
         for each in results.bandwidth:
             figures += [each.read_bytes_per_s, each.copy_bytes_per_s, each.triad_bytes_per_s]
@@ -128,3 +129,8 @@ def load(data: bytes, name: str, with_matrix: bool = True) -> Measurement:
 
     fix = "Save one with `epyc-tune measure --format json --output FILE`."
     return stored_json.load(data, build, name, "saved measurement", fix)
+
+
+def _is_whole(matrix: Matrix, topology: Topology) -> bool:
+    count = len(topology.online.intersection(matrix.cpus))
+    return count == len(matrix.cpus) > 1 and [len(row) for row in matrix.ns] == list(range(count))

@@ -1,4 +1,4 @@
-"""How much memory a measurement may take: half of what each node, and our cgroup, has to spare."""
+"""What a measurement may take: half of the memory that each node and our cgroup can spare, and the cgroup's quota."""
 
 import re
 from typing import Dict, Iterator, NamedTuple, Optional
@@ -13,13 +13,15 @@ from tuned_epyc.units import KIB
 class Room(NamedTuple):
     nodes: Dict[int, int]  # A node that our cpuset does not allow is absent.
     cgroup: Optional[int] = None
+    quota: Optional[float] = None  # How many CPUs the cgroup may keep busy.
 
 
 def read(host: Host, topology: Topology) -> Room:
     allowed = re.search(r"Mems_allowed_list:\s*(\S+)", host.get("/proc/self/status") or "")
     ids = (node.id for node in topology.nodes if node.id is not None)
     nodes = {n: _available(host, n) // 2 for n in ids if not allowed or n in cpulist.parse(allowed[1])}
-    return Room(nodes, min((max(spare, 0) // 2 for spare in _under_limits(host)), default=None))
+    half = min((max(spare, 0) // 2 for spare in _under_limits(host)), default=None)
+    return Room(nodes, half, min(_quotas(host), default=None))
 
 
 def _available(host: Host, node: int) -> int:
@@ -33,17 +35,27 @@ def _sum(text: str, names: str) -> int:
     return sum(map(int, re.findall(rf"\b(?:{names}):? +([0-9]+)", text)))
 
 
-def _under_limits(host: Host) -> Iterator[int]:
-    """For each limit of our cgroup and its parents, what is left once the page cache is dropped."""
+def _folders(host: Host, controller: str) -> Iterator[str]:
+    """The folders of our cgroup and its parents, under cgroup v2 and under the controller's hierarchy of v1."""
     for line in (host.get("/proc/self/cgroup") or "").splitlines():
         _, controllers, path = line.split(":", 2)
-        if "memory" in controllers.split(","):
-            mount, limits, used = cgroups.MOUNT + "/memory", ["limit_in_bytes"], "total_rss|total_shmem"
-        elif not controllers:
-            mount, limits, used = cgroups.MOUNT, ["max", "high"], "anon|shmem"
-        else:
-            continue
-        for folder in (mount + group for group in cgroups.lineage(path)):
-            for limit in (host.get(f"{folder}/memory.{name}") or "" for name in limits):
-                if limit.isdecimal():
-                    yield int(limit) - _sum(host.get(f"{folder}/memory.stat") or "", used)
+        if not controllers or controller in controllers.split(","):
+            mount = f"{cgroups.MOUNT}/{controller}" if controllers else cgroups.MOUNT
+            yield from (mount + group for group in cgroups.lineage(path))
+
+
+def _under_limits(host: Host) -> Iterator[int]:
+    """What each limit on memory leaves, once the page cache is dropped."""
+    for folder in _folders(host, "memory"):
+        for name, used in (("max", "anon|shmem"), ("high", "anon|shmem"), ("limit_in_bytes", "total_rss|total_shmem")):
+            limit = host.get(f"{folder}/memory.{name}") or ""
+            if limit.isdecimal():
+                yield int(limit) - _sum(host.get(f"{folder}/memory.stat") or "", used)
+
+
+def _quotas(host: Host) -> Iterator[float]:
+    for folder in _folders(host, "cpu"):
+        texts = (host.get(f"{folder}/cpu.{name}") or "" for name in ("max", "cfs_quota_us", "cfs_period_us"))
+        words = " ".join(texts).split()
+        if words and words[0].isdecimal():
+            yield int(words[0]) / int(words[1])

@@ -188,6 +188,9 @@ def _clocks(topology: Topology, cpus: CpuSet) -> Iterator[Step]:
 
 def _lacking(step: Step, room: Room) -> str:
     """Why there is no room for the step, or an empty string."""
+    # A quota would freeze the threads while they are timed. The other jobs time stretches too short for that to show.
+    if step.job == Job.BANDWIDTH and room.quota is not None and len(step.places) > room.quota:
+        return f"it needs {units.count(len(step.places), 'busy CPU')}, and the cgroup's CPU quota is {room.quota:g}."
     needs: Dict[int, int] = Counter()
     for place in (place for place in step.places if place.bytes):
         needs[place.node] += place.bytes

@@ -11,7 +11,7 @@ from tuned_epyc.machine.model import Topology
 from tuned_epyc.measure import groups
 from tuned_epyc.measure.meter import Meter, Outcome
 from tuned_epyc.measure.result import Bandwidth, Clock, Latency, Matrix, Medians, Results, Scope
-from tuned_epyc.measure.schedule import Job, Schedule, Step
+from tuned_epyc.measure.schedule import PASSES, Job, Schedule, Step
 from tuned_epyc.render.progress import Progress
 
 Passes = List[List[float]]  # The figures of each pass of a step.
@@ -75,7 +75,7 @@ def _cpu_seconds(host: Host) -> Tuple[float, float, float]:
 
 def _settled(values: Sequence[float]) -> Tuple[float, Optional[float]]:
     middle = statistics.median(values)
-    return middle, round((max(values) - min(values)) / middle, 4) if len(values) > 1 else None
+    return middle, round((max(values) - min(values)) / middle, 4) if len(values) >= PASSES else None
 
 
 def _bandwidth(done: Dict[Step, Passes]) -> List[Bandwidth]:
@@ -84,7 +84,7 @@ def _bandwidth(done: Dict[Step, Passes]) -> List[Bandwidth]:
         (read, copy, triad), spreads = zip(*map(_settled, zip(*passes)))
         cpus, nodes, sizes = zip(*step.places)
         used = frozenset(cpus), sorted(set(nodes)), sum(sizes)
-        spread = max(spreads) if len(passes) > 1 else None
+        spread = max(spreads) if len(passes) >= PASSES else None
         found += [Bandwidth(*target, *used, round(read), round(copy), round(triad), spread) for target in step.targets]
     return found
 

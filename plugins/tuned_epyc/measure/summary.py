@@ -9,9 +9,11 @@ from tuned_epyc.machine.model import CpuSets, Topology, within
 from tuned_epyc.measure import groups, peers
 from tuned_epyc.measure.figures import CLOCK, LATENCY, TRIAD
 from tuned_epyc.measure.result import Matrix, Measurement, Medians, Scope
+from tuned_epyc.message import listed
 from tuned_epyc.render import layout, terminal
 from tuned_epyc.render.terminal import Table
 
+_MOST_NAMED = 6
 _UNCLEAR = "the latencies show no clear groups of cores"
 
 
@@ -39,7 +41,7 @@ def of(found: Measurement) -> Summary:
         ("Clock", [["", "CPUs", "GHz"], *clocks]),
     ]
     failures = [*results.faults, *map(str, peers.slow(found))]
-    success = "Nothing measured is slower than its peers." if peers.groups(found) else _why_unjudged(found)
+    success = "Nothing that was judged is slower than its peers." if peers.groups(found) else _why_unjudged(found)
     return Summary(f"Measurement of {about.hostname}", notes, tables, failures, success)
 
 
@@ -64,11 +66,12 @@ def to_terminal(summary: Summary, colour: bool) -> str:
 
 
 def warnings(found: Measurement) -> Warnings:
-    results = found.results
+    results, unjudged = found.results, listed(peers.unjudged(found), _MOST_NAMED)
     unsteady = "The figures are unsteady: other work kept CPUs busy, or the passes differed. Measure an idle machine."
     return Warnings(
         results.skipped,
         "The run was stopped early, so these results are partial." if results.interrupted else None,
+        unjudged and f"Not judged, for want of three passes or of a peer with the same cores: {unjudged}.",
         None if results.steady else unsteady,
         _about_ccxs(found),
     )
@@ -104,7 +107,7 @@ def _about_ccxs(found: Measurement) -> Optional[str]:
 
 def _why_unjudged(found: Measurement) -> str:
     if found.results.interrupted:
-        return "Nothing was judged against its peers, since that takes two passes."
+        return "Nothing was judged against its peers, since that takes three passes."
     return "No CCX or node has a peer in this run. `epyc-tune compare` judges it against other machines."
 
 

@@ -93,6 +93,6 @@ def _machine_checks(host: Host, published_plan: Plan, active: Active) -> List[Ch
         *sysctls.checks(host, active, pending),
         *power.checks(host, active),
         *kernel.memory_pressure(host, plan),
-        *hardware.checks(host, plan.topology),
+        *hardware.checks(host, active.plan.topology),  # This topology has the devices that came after the boot.
         *firmware.checks(host, plan),
     ]

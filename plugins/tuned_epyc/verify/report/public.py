@@ -36,7 +36,7 @@ _PATHS = """
 _VALUES = """
     always auto batch ce clock dedicated defer disable domain dynamic false force full guided halt ignore lazy madvise
     managed max never no nopt off on ondemand passive performance pm poll powersave pt reliable safe schedutil shared
-    strict true unstable use voluntary workload yes
+    strict true unstable use voluntary workload yes active noaer nomwait perf realloc
 """
 # What systemd says of a unit, and the unit of a knob. A line of the journal stays only if it has no other word.
 _JOURNAL = """

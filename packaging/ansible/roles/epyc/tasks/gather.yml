@@ -4,14 +4,18 @@
     msg: epyc_report_folder is not set. Name a folder on the control node, as in -e epyc_report_folder=reports.
   when: not epyc_report_folder
 
+- name: Look for an earlier report, once, since the fetch changes the answer
+  ansible.builtin.set_fact:
+    _epyc_has_report: "{{ _epyc_report_file is exists }}"
+
 # An earlier report may be somebody's "before", and a second run then gathers only from the hosts that failed.
 - name: Keep a report that is there already
   ansible.builtin.debug:
     msg: "{{ _epyc_report_file }} exists, and is kept. For a new report, delete it or name another folder."
-  when: _epyc_report_file is exists
+  when: _epyc_has_report
 
 - name: Make the report and fetch it
-  when: _epyc_report_file is not exists and not ansible_check_mode
+  when: not _epyc_has_report and not ansible_check_mode
   block:
     - name: Make a temporary folder
       ansible.builtin.tempfile:
