@@ -30,11 +30,11 @@ class Outlier(NamedTuple):
 
 
 class _Column:
-    """One topic's values. A text is stored as its place in `texts`."""
+    """One topic's values: the figures with their files, or each text with the files that have it."""
 
     def __init__(self) -> None:
         self.files, self.values, self.widest_spread = array("I"), array("d"), 0.0
-        self.texts: Dict[Value, int] = {}
+        self.texts: Dict[Value, "array[int]"] = {}
 
 
 class Group:
@@ -51,20 +51,22 @@ class Group:
             self._knowers[kind].append(file)
         for topic, value, spread in {fact.topic: fact for fact in machine.facts}.values():
             column = self._columns.get(topic) or self._columns.setdefault(topic, _Column())
-            column.files.append(file)
-            column.values.append(float(value) if topic.quantity else column.texts.setdefault(value, len(column.texts)))
-            column.widest_spread = max(column.widest_spread, spread)
+            if topic.quantity:
+                column.files.append(file)
+                column.values.append(float(value))
+                column.widest_spread = max(column.widest_spread, spread)
+            else:
+                column.texts.setdefault(value, array("I")).append(file)
 
     def values(self, topic: Topic) -> Dict[int, Value]:
         """By file, for the files that know the topic."""
         column = self._columns[topic]
         if topic.quantity:
             return dict(zip(column.files, column.values))
-        texts = list(column.texts)
         known: Dict[int, Value] = {}
         if topic.kind in ABSENT:
             known = dict.fromkeys(self._knowers[topic.kind], ABSENT[topic.kind])
-        return {**known, **{file: texts[int(place)] for file, place in zip(column.files, column.values)}}
+        return {**known, **{file: value for value, files in column.texts.items() for file in files}}
 
     def gaps(self) -> Dict[int, List[Kind]]:
         """By file, the kinds of fact that it lacks though most files have them."""
