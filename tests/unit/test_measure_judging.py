@@ -9,7 +9,7 @@ import pytest
 
 from fake_host import FakeHost
 from fake_meter import IDLE, FakeMeter, measured, plenty
-from machines import GENOA, GUEST, epyc_tune, machine, without
+from machines import GENOA, GUEST, ROOT, epyc_tune, machine, without
 from planner import warned
 from tuned_epyc.errors import UserError
 from tuned_epyc.measure import page, peers, result, schedule, summary
@@ -171,6 +171,15 @@ def test_a_saved_measurement_opens_whole_and_is_judged_again(tmp_path):
     body = fromstring(html.stdout[html.stdout.index("<body") : html.stdout.index("</html>")])
     assert "slower than its peers: 8-9,32-33" in "".join(body.itertext())
     assert len(body.find("svg[@class='heat']").findall("rect")) == 24 * 23
+
+
+def test_a_measurement_of_format_1_opens_whole():
+    path = f"{ROOT}/tests/unit/data/measurement-schema-1.json"
+    with open(path, encoding="utf-8") as stream:
+        stored = json.load(stream)
+    shown = json.loads(epyc_tune("measure", "--load", path, "--format", "json").stdout)
+    assert {name: shown[name] for name in stored} == stored
+    assert epyc_tune("compare", path, path).returncode == 0
 
 
 def test_a_large_heat_map_has_a_cell_for_each_two_ccxs(tmp_path):
