@@ -11,7 +11,11 @@ from fleets import FAULTS, GPU, NIC, node, save
 from machines import ROOT, epyc_tune
 from test_measure_judging import damages
 from tuned_epyc.compare import comparison, sources
+from tuned_epyc.compare.facts import MEMORY, Fact, Kind, Machine, Topic
+from tuned_epyc.compare.fleet import Group
 from tuned_epyc.errors import UserError
+from tuned_epyc.measure.figures import TRIAD
+from tuned_epyc.units import GIB
 from tuned_epyc.verify.report import archive
 
 
@@ -64,6 +68,28 @@ def test_half_of_a_fleet_can_be_slow(tmp_path, healthy, count):
         each[archive.MEASUREMENT]["bandwidth"][-1]["triad_bytes_per_s"] *= 0.6
     found = comparison.run([str(save(tmp_path / f"n{number}", each)) for number, each in enumerate(nodes)])
     assert [each.file for each in found.outliers] == list(range(0, count, 2))
+
+
+def odd_ones(topics, rows):
+    """The rows that stand out, where each row is a machine's values for the topics."""
+    group = Group()
+    for number, row in enumerate(rows):
+        group.add(number, Machine("", "", list(map(Fact, topics, row))))
+    return sorted({each.file for each in group.outliers()})
+
+
+@pytest.mark.parametrize(
+    ("gib", "odd"),
+    [([96, 96, 96, 128], [3]), ([2, 2, 2, 1.8], []), ([2, 2, 2, 1.4], [3]), ([768, 704, 767, 703], [1, 3])],
+)
+def test_memory_stands_out_either_way_and_in_half_of_a_fleet_but_not_by_a_kernels_size(gib, odd):
+    assert odd_ones([Topic(Kind.MEMORY, "memory", None, MEMORY)], [[size * GIB] for size in gib]) == odd
+
+
+def test_one_figure_that_happens_to_be_steady_has_the_noise_of_its_like():
+    topics = [Topic(Kind.BANDWIDTH, f"CCX {number}", None, TRIAD) for number in range(3)]
+    rows = [[100, 96, 104], [100, 100, 100], [100, 104, 96], [100, 98, 102], [92, 102, 98]]
+    assert (odd_ones(topics, rows), odd_ones(topics[:1], rows)) == ([], [4])
 
 
 def test_a_file_that_lacks_what_the_others_have_is_named_and_so_is_a_fault_that_all_share(tmp_path, healthy):

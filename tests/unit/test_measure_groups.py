@@ -70,6 +70,9 @@ def test_the_printed_map_is_a_line_of_the_settings(tmp_path):
     "text",
     [
         "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n\r\n",
+        CSV.replace(",", ";").replace(".", ","),
+        CSV.replace(",", "\t").replace("\n", "\n \n") + ",,,\n",
+        CSV[4:],
         "\n24.5\n110, 112\n108 ,111,26",
         '"","","",""\n"24.5","","",""\n"110","112","",""\n"108","111","26",""\n',
         "0,24.5,110,108\n24.5,0,112,111\n110,112,0.0,26\n108,111,26,0\n",
@@ -82,14 +85,14 @@ def test_a_matrix_as_people_save_it(text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "0 rows"),
+        ("", "has no figures"),
         (CSV[: CSV.index("108")], "cut off"),
-        (CSV[4:], "line 1: column 1 is for the CPU itself"),
-        (CSV.replace(",", ";"), "holds ';;;'"),
+        (CSV.replace("24.5,,,\n", ""), "line 2: column 2 is for the CPU itself"),
+        ("CPU 0,CPU 1\n" + CSV, "line 1, column 1: 'CPU 0' is not a time"),
         (CSV.replace("112", "nan"), "line 3, column 2: 'nan' is not a time"),
         (CSV.replace("112", ""), "line 3, column 2: '' is not a time"),
         (CSV.replace("112", "-3"), "is not a time"),
-        (",\n" * 2049, "over the limit of 2,048"),
+        ("1,\n" * 2049, "over the limit of 2,048"),
     ],
 )
 def test_a_file_that_is_no_matrix(text, cause):

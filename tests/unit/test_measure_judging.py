@@ -9,10 +9,11 @@ import pytest
 
 from fake_host import FakeHost
 from fake_meter import IDLE, FakeMeter, measured, plenty
-from machines import GENOA, GUEST, ROOT, epyc_tune, machine, without
+from machines import GENOA, GUEST, ROOT, epyc_tune, machine, plan_for, without
 from planner import warned
+from tuned_epyc.bridge import published
 from tuned_epyc.errors import UserError
-from tuned_epyc.measure import page, peers, result, schedule, summary
+from tuned_epyc.measure import live, page, peers, result, schedule, summary
 from tuned_epyc.measure.meter import Outcome
 from tuned_epyc.measure.schedule import Job, Part
 
@@ -101,6 +102,31 @@ def test_nodes_with_as_many_cores_in_unlike_ccxs_are_no_peers():
     assert "triad bandwidth of node 0" in peers.unjudged(measured(topology, cpus=[3, 4, 5, 6, 10, 11, 12, 13]))
 
 
+def test_on_rome_two_ccxs_of_one_die_are_no_peers_of_two_on_two_dies():
+    rome = machine(sockets=2, ccxs=4, cores=1, threads=1)
+    assert "triad bandwidth of node 0" not in peers.unjudged(measured(rome, cpus=[0, 1, 4, 5]))
+    assert "triad bandwidth of node 0" in peers.unjudged(measured(rome, cpus=[0, 1, 5, 6]))
+
+
+def test_two_passes_judge_nothing():
+    steps = schedule.make(MACHINE, MACHINE.online, list(Part), plenty(MACHINE))._replace(passes=2)
+    assert named(measured(MACHINE, FakeMeter(MACHINE, slow=dict.fromkeys(Job, MACHINE.ccxs[0])), steps=steps)) == []
+
+
+def test_a_live_run_goes_by_the_plans_ccx_map_and_boost_limits(tmp_path, monkeypatch):
+    reported = GUEST._replace(ccxs=GUEST.sockets)
+    host = FakeHost(tmp_path, reported)
+    for path, text in {"stat": IDLE, "meminfo": "MemAvailable: 9000000 kB", "self/ns/pid": ""}.items():
+        host.put(f"/proc/{path}", text)
+    settings = {"ccx_map": "0-3;4-7;8-11;12-15", "boost_limit": "housekeeping:2000"}
+    published.publish(host, plan_for(reported, housekeeping="0-3", **settings))
+    monkeypatch.setattr(host, "set_affinity", lambda tid, cpus: None)
+    monkeypatch.setattr(live, "Meter", lambda *_: FakeMeter(GUEST, slow={Job.CLOCK: GUEST.ccxs[0]}))
+    found = live.Machine(host, None, False).measure(list(Part))
+    assert ([each.cpus for each in found.results.clocks], named(found)) == (list(GUEST.ccxs), [])
+    assert found.topology.l3_bytes == GUEST.l3_bytes
+
+
 def test_wide_passes_or_other_work_make_the_figures_unsteady(tmp_path):
     assert warned(summary.warnings(measured(MACHINE, FakeMeter(MACHINE, 0.1))), "unsteady")
     host = FakeHost(tmp_path)
@@ -142,6 +168,7 @@ def test_a_guest_that_misreports_its_caches_gets_the_map_of_whole_cores():
     found = measured(reported, FakeMeter(MACHINE, 0.05), steps=schedule.for_map(reported), virtual=True)
     assert summary.ccx_map(found.matrix, reported) == MACHINE.ccxs
     assert warned(summary.warnings(found), "--format ccx-map")
+    assert summary.warnings(found._replace(about=found.about._replace(virtual=False))) == ()
     assert summary.warnings(measured(MACHINE, virtual=True)) == ()
 
 

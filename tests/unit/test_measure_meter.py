@@ -50,9 +50,14 @@ def test_the_widest_vectors_are_chosen_and_each_width_passes_its_own_check():
     [(Job.BANDWIDTH, 3, 1e6, 2e12), (Job.LATENCY, 2, 25, 1e5), (Job.PAIRS, 1, 2, 1e8), (Job.CLOCK, 2, 3e8, 7e9)],
 )
 def test_each_job_gives_figures_that_a_real_processor_can_have(job, count, least, most):
-    """The chain of 8 MiB would fit in the L3, so only its eviction keeps a load above 25 ns."""
     figures = Meter(Host(), False).run(step(job)).figures
     assert len(figures) == count and all(least < figure < most for figure in figures), figures
+
+
+def test_a_second_walk_finds_the_chain_in_memory_and_not_in_a_cache():
+    """A chain of 4 MiB fits in any L3, which is several times as quick as memory."""
+    walks = Meter(Host(), False).run(step(Job.LATENCY, [CPUS[0]] * 2, size=4 * MIB, seconds=0.1)).figures
+    assert walks[1] > max(0.35 * walks[0], 40)
 
 
 @pytest.mark.parametrize(
