@@ -12,6 +12,7 @@ import pytest
 
 from gpu_cases import H200, INFINIBAND, capture
 from machines import EPYC_7702_TEXT, ROOT, epyc_tune
+from test_jobs_sweep import CPUS, sweep  # noqa: F401
 from tuned_epyc import cpulist
 from tuned_epyc.jobs import launchers, layout
 from tuned_epyc.machine import hwloc
@@ -149,3 +150,14 @@ def test_logical_numbers_start_again_inside_a_cpuset(start, tmp_path, form):
         line = rankfile_line(launchers.rankfile(made, cpuset), tmp_path)
     bound = start(APART, line, "--disallowed", "--allow", "0x0ff00ff0")
     assert [cpulist.to_text(cpus) for cpus, _ in bound] == ["4-5,20-21", "6-7,22-23", "8-9,24-25", "10-11,26-27"]
+
+
+@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
+def test_sweep_starts_a_rank_for_each_socket(sweep, launcher, monkeypatch):  # noqa: F811
+    for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("HWLOC_SYNTHETIC", f"pack:1 l3:1 core:2 pu:1(indexes={CPUS[0]},{CPUS[1]})")
+    monkeypatch.setenv("HWLOC_THISSYSTEM", "1")
+    options = ("--launcher", launcher, "--ranks-per", "socket", "--pattern", "rate (.)")
+    done = sweep("echo rate $(env -u OMP_NUM_THREADS nproc)", *options)
+    assert "by 100.0%.\n  epyc-tune pin --cores-per-l3 2 --ranks-per socket" in done.stdout, done.stderr

@@ -117,17 +117,6 @@ def test_one_wrong_result_rules_out_a_layout():
     assert verdict.leaders(results, higher=True) == [results[1]]
 
 
-@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
-def test_a_launcher_starts_a_rank_for_each_socket(sweep, launcher, monkeypatch):
-    for name in ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"):
-        monkeypatch.setenv(name, "1")
-    monkeypatch.setenv("HWLOC_SYNTHETIC", f"pack:1 l3:1 core:2 pu:1(indexes={CPUS[0]},{CPUS[1]})")
-    monkeypatch.setenv("HWLOC_THISSYSTEM", "1")
-    options = ("--launcher", launcher, "--ranks-per", "socket", "--pattern", "rate (.)")
-    done = sweep("echo rate $(env -u OMP_NUM_THREADS nproc)", *options)
-    assert "by 100.0%.\n  epyc-tune pin --cores-per-l3 2 --ranks-per socket" in done.stdout, done.stderr
-
-
 def test_a_failed_run_does_not_lose_the_others(sweep, tmp_path):
     script = f"mkdir {tmp_path}/once 2>/dev/null && echo out of luck && exit 3; echo $EPYC_THREADS"
     done = sweep(script, "--runs", 3, "--pattern", "[0-9]+")

@@ -1,6 +1,5 @@
 """Plants private text on a tuned host, and looks for it in the archive that the command writes."""
 
-import argparse
 import json
 import re
 import tarfile
@@ -13,6 +12,7 @@ from planner import lstopo
 from tuned_epyc import process
 from tuned_epyc.bridge import last_good, published
 from tuned_epyc.cli import report
+from tuned_epyc.cli.main import main
 from tuned_epyc.planning import profiles, settings, values
 from tuned_epyc.process import Result
 from tuned_epyc.reconciler import life_cycle
@@ -41,7 +41,7 @@ def members(host, tmp_path, monkeypatch):
     def make():
         monkeypatch.setattr(report, "Host", lambda: host)
         monkeypatch.setattr(report.hwloc, "run", lambda: process.Result(0, xml, ""))
-        assert report.run(argparse.Namespace(file=str(tmp_path / "report.tar.gz"))) == 0
+        assert main(["report", str(tmp_path / "report.tar.gz")]) == 0
         with tarfile.open(tmp_path / "report.tar.gz") as tar:
             return {each.name.partition("/")[2]: tar.extractfile(each).read().decode() for each in tar}
 

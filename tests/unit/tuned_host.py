@@ -35,6 +35,8 @@ CLOCK = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 def install(host: FakeHost):
     shutil.copytree(os.path.join(ROOT, "profiles"), host.path(SYSTEM_PROFILES))
     host.put(tuned.consts.GLOBAL_CONFIG_FILE, "daemon = 1")
+    host.put("/sys/devices/system/memory/block_size_bytes", "80000000")
+    host.put("/sys/devices/system/memory/memory0/online", "1")
     host.put("/proc/vmstat", "allocstall_normal 0\ncompact_stall 0\nnuma_miss 0")
     host.put(CLOCK, "tsc")
     host.put("/sys/kernel/mm/ksm/run", "0")

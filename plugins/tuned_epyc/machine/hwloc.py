@@ -100,7 +100,8 @@ def run(source: Optional[str] = None) -> process.Result:
 
 
 def run_on_capture(data: bytes, name: str) -> process.Result:
-    result = _lstopo(["--if", "xml", "--input", "/dev/stdin"], data.decode("utf-8-sig", "replace"))
+    # Without its optional plugin for libxml2, hwloc cannot read Windows' line ends.
+    result = _lstopo(["--if", "xml", "--input", "/dev/stdin"], data.decode("utf-8-sig", "replace").replace("\r", ""))
     if not result.status:
         return result
     if re.search(rb'<topology version="[3-9]', data[:1000]):
