@@ -111,7 +111,7 @@ WORKERS ?= $(shell nproc)
 # Tests of one xdist_group go to one worker, so they never run at the same time.
 IN_PARALLEL := -n $(WORKERS) --dist loadgroup
 # vermin checks only syntax and imports, so these tests also run on Python 3.6 itself.
-ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* last_good limits report* apply failures switching stalls streams stored_files verify verify_running tuned_profiles boot_* jobs_pin jobs_gpus jobs_slurm jobs_run jobs_slots repeated_options owners keeper workloads_* dynamic nic_queues jitter_blame jitter_watch jitter_record modules measure_* compare)
+ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* last_good limits report* apply failures switching stalls streams stored_files verify verify_running tuned_profiles boot_* jobs_pin jobs_gpus jobs_slurm jobs_run jobs_slots repeated_options owners keeper workloads_* dynamic nic_queues jitter_blame jitter_watch jitter_record modules measure_* compare bios_*)
 EPYC_GUEST_RELEASES ?= $(or $(EPYC_GUEST_RELEASE),11 12 13)
 
 setup:

@@ -255,6 +255,20 @@ def test_without_the_apic_ids_the_iommu_is_not_advised_off(look, table):
     assert "whether a CPU needs the IOMMU" in check.actual
 
 
+@pytest.mark.parametrize(
+    "profile, tree, status",
+    [
+        ("hpc", {apic.MADT: madt([0, 255])}, ADVICE),
+        ("eda", {apic.MADT: madt([0, 254])}, PASSED),
+        ("hpc", {f"{ACPI}/IVRS": ""}, PASSED),
+        ("hpc", {f"{ACPI}/DSDT": ""}, UNAVAILABLE),
+        ("lowlatency", {f"{ACPI}/IVRS": "", apic.MADT: madt([0, 1]), "/dev/vfio/3": ""}, PASSED),
+    ],
+)
+def test_every_profile_keeps_the_iommu_for_a_cpu_or_a_device_that_needs_it(look, profile, tree, status):
+    assert look(tree, profile)["iommu"].status == status
+
+
 def test_each_online_cpu_has_its_apic_id(tmp_path):
     entry = "processor\t: {}\ncore id\t\t: 7\napicid\t\t: {}\ninitial apicid\t: 9\npower management:\n\n"
     (tmp_path / "proc").mkdir()
@@ -274,7 +288,9 @@ def test_sev(look):
 def test_the_checklist_names_links_only_between_sockets(look):
     assert "xGMI link width: forced to x16" in look(topology=genoa(sockets=2))["checklist"].details
     check = look()["checklist"]
-    assert (check.status, len(check.details)) == (ADVICE, 13)
+    assert (check.status, len(check.details)) == (ADVICE, 21)
+    assert {"Firmware-first error handling: off", "Legacy USB support: off"} <= set(check.details)
+    assert check.details[0].startswith("Preset: custom")
 
 
 @pytest.mark.parametrize(

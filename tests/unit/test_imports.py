@@ -13,7 +13,7 @@ LAYERS = [
     {"machine"},
     {"planning", "host"},
     {"render", "bootloader"},
-    {"bridge"},
+    {"bridge", "bios"},
     {"workloads", "hypervisors"},
     {"owners"},
     {"keeper"},

@@ -1,5 +1,5 @@
-"""Group reports, hwloc captures and saved measurements by model, and list what sets a machine
-apart from its group. Two files are a before and an after.
+"""Group reports, hwloc captures, saved measurements and BIOS dumps by model, and list what sets
+a machine apart from its group. Two files are a before and an after.
 
 exit status: 0 nothing differs; 1 something differs; 2 a file could not be read, or nothing could be compared"""
 
@@ -16,7 +16,9 @@ EXAMPLE = "epyc-tune compare reports/*.tar.gz\nepyc-tune compare before.json aft
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a report, hwloc XML, or the JSON of `measure`")
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", help="a report, hwloc XML, the JSON of `measure`, or a BIOS dump"
+    )
     options.add_format(parser, "text", "json")
     options.add_output(parser)
 

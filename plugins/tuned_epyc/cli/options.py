@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 from pathlib import Path
-from typing import Callable, Dict, Iterable, List, Optional, Tuple
+from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist, files
 from tuned_epyc.bridge import active_profile, limits_driver, published
@@ -35,6 +35,14 @@ def add_topology(parser: argparse.ArgumentParser) -> None:
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
     """Adds --topology, --profile, --config, --set, --workloads and --existing. `default` names the default profile."""
+    add_settings(parser, default)
+    about = "the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)"
+    parser.add_argument("--workloads", metavar="FILE", help=about)
+    about = "files of further guests: libvirt, Proxmox or Xen"
+    parser.add_argument("--existing", metavar="FILE", nargs="+", action="append", help=about)
+
+
+def add_settings(parser: argparse.ArgumentParser, default: str) -> None:
     add_topology(parser)
     about = f"lowlatency, hpc, kvm-host, eda or a child (default: {default})"
     parser.add_argument("--profile", metavar="P", help=about)
@@ -42,10 +50,6 @@ def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--config", metavar="FILE", help=about)
     about = "override a setting; repeatable"
     parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help=about)
-    about = "the workloads (default: /etc/tuned/epyc-workloads.conf; none with --topology)"
-    parser.add_argument("--workloads", metavar="FILE", help=about)
-    about = "files of further guests: libvirt, Proxmox or Xen"
-    parser.add_argument("--existing", metavar="FILE", nargs="+", action="append", help=about)
 
 
 def add_format(parser: argparse.ArgumentParser, *formats: str) -> None:
@@ -127,10 +131,10 @@ def deliver(path: Optional[str], text: str) -> None:
 
 
 def topology_from(args: argparse.Namespace) -> Topology:
-    return _load(args.topology)[0]
+    return load(args.topology)[0]
 
 
-def _load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
+def load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
     """Reads a file only once, since it may be a pipe."""
     if source is None or not hwloc.is_file(source):
         return hwloc.load(source), None
@@ -141,22 +145,34 @@ def _load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
     return report.topology, report
 
 
-def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True) -> Plan:
-    """Computes a new plan.
+class Chosen(NamedTuple):
+    profile: str
+    entries: List[settings.Entry]
+    reasons: List[str]
+    warnings: Warnings
+    is_default: bool  # Nothing names the profile.
 
-    The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`.
-    """
-    topology, report = _load(args.topology)
+
+def settings_from(
+    args: argparse.Namespace, report: Optional[Report], default: str, follow_active: bool = True
+) -> Chosen:
+    """The profile is the first of: --profile; with follow_active, the report's or the active profile; `default`."""
     given: Dict[str, object] = {}
     for entry in (entry for option in args.set for entry in settings_file.overridden([], [option])):
         record_value(given, f"--set {entry.key}", entry.text)
     if args.profile is not None:
-        profile, reasons, warnings = _named_profile(args.profile)
+        named, reasons, warnings = _named_profile(args.profile)
     else:
         active = (report or published.read_plan(Host())) if follow_active else None
-        profile = active.profile if active and active.profile else default
-        reasons, warnings = [], NO_WARNINGS
-    entries = settings_file.overridden(_entries(args, profile, report), args.set)
+        named, reasons, warnings = (active and active.profile) or "", [], NO_WARNINGS
+    entries = settings_file.overridden(_entries(args, named or default, report), args.set)
+    return Chosen(named or default, entries, reasons, warnings, not named)
+
+
+def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True) -> Plan:
+    """Computes a new plan."""
+    topology, report = load(args.topology)
+    profile, entries, reasons, warnings, _ = settings_from(args, report, default, follow_active)
     made = plan.from_entries(topology, profile, entries)
     about_limits = limits_driver.warning(Host(), made, entries) if args.topology is None else None
     return made._replace(reasons=(*made.reasons, *reasons), warnings=Warnings(made.warnings, warnings, about_limits))

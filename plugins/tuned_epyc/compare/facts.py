@@ -19,6 +19,7 @@ class Kind(Word):
     DEVICE = "device"
     LINK = "link"
     BIOS = "bios"
+    BIOS_SETTING = "bios_setting"
     MICROCODE = "microcode"
     KERNEL = "kernel"
     ARGUMENT = "argument"
@@ -60,9 +61,12 @@ class Machine(NamedTuple):
     whole_kinds: FrozenSet[Kind] = frozenset()  # The kinds in ABSENT that the file lists.
     is_steady: bool = True
     faults: Tuple[str, ...] = ()  # The steps of its measurement that failed.
+    is_bios: bool = False  # It comes from a BIOS dump.
 
     @property
     def model(self) -> str:
+        if self.is_bios:
+            return f"BIOS of {self.product}"
         return " in ".join(filter(None, [self.processor or "Unnamed processor", self.product]))
 
 

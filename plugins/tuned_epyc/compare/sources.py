@@ -1,10 +1,12 @@
-"""Reads a report, an hwloc capture or a saved measurement."""
+"""Reads a report, an hwloc capture, a saved measurement or a BIOS dump."""
 
+import functools
 import re
 from typing import Any, Callable, Dict, List, Optional
 
 from tuned_epyc import files, stored_json
-from tuned_epyc.compare import hardware
+from tuned_epyc.bios import vendors
+from tuned_epyc.compare import bios, hardware
 from tuned_epyc.compare.facts import Fact, Kind, Machine, Topic, text
 from tuned_epyc.errors import UserError
 from tuned_epyc.machine import hwloc
@@ -30,12 +32,20 @@ def read(path: str) -> Machine:
     data = files.read_limited(path, "file", hwloc.LIMIT_MB)
     if archive.is_packed(data):
         return _report(archive.read(data, path), path)
-    if b"<" in data[:100]:
+    narrow = data.replace(b"\0", b"")  # UTF-16 then reads as ASCII does.
+    if b"<" in narrow[:100] and b"<SystemConfiguration" not in narrow[:1000]:
         return hardware.of_export(hwloc.run_on_capture(data, path).out, path)
-    if b"{" in data[:100]:
+    if b"{" in narrow[:100] and b'"schema_version"' in narrow:
         return _measurement(result.load(data, path, with_matrix=False))
-    what = "not a report, an hwloc capture or a saved measurement" if data else "empty"
+    if re.search(b"[{<]", narrow[:2000]):
+        return bios.of_dump(data, path, _vendors())
+    what = "not a report, an hwloc capture, a saved measurement or a BIOS dump" if data else "empty"
     raise UserError(f"{path} is {what}", "Make a report with `epyc-tune report`.")
+
+
+@functools.lru_cache(maxsize=1)
+def _vendors() -> List[vendors.Vendor]:
+    return vendors.load(vendors.USERS_TABLE)
 
 
 def _measurement(found: Measurement) -> Machine:

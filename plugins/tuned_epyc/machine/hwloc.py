@@ -77,6 +77,10 @@ def is_file(source: str) -> bool:
     return os.path.exists(source) and not os.path.isdir(source)
 
 
+def is_description(source: str) -> bool:
+    return not os.path.exists(source)
+
+
 def read_file(path: str) -> bytes:
     return files.read_limited(path, "topology file", LIMIT_MB)
 

@@ -3,23 +3,17 @@
 from typing import List
 
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import generations
-from tuned_epyc.message import say, why
+from tuned_epyc.message import safe, why
 from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.check import ADVICE, PASSED, Check, unavailable
-from tuned_epyc.verify.firmware import advice, processor
+from tuned_epyc.verify.firmware import advice, seen
 from tuned_epyc.verify.firmware.rule import Rule, Unseen
 
 
 def checks(host: Host, plan: Plan) -> List[Check]:
     rules = advice.rules(host, plan)
-    if processor.has_feature(host, processor.HYPERVISOR):
-        reason = say("a virtual machine cannot see its host's firmware")
-    elif not generations.is_epyc(plan.topology.processor):
-        reason = say("the advice is for EPYC processors only")
-    else:
-        return [_judge(rule) for rule in rules]
-    return [unavailable(rule.id, rule.expected, reason) for rule in rules]
+    reason = safe(seen.why_unseen(host, plan.topology))
+    return [unavailable(rule.id, rule.expected, reason) if reason else _judge(rule) for rule in rules]
 
 
 def _judge(rule: Rule) -> Check:

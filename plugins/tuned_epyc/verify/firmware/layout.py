@@ -1,6 +1,5 @@
 """How the firmware divides sockets into NUMA nodes, and whether all sockets and all nodes are alike."""
 
-from math import gcd
 from typing import List, NamedTuple, Sequence
 
 from tuned_epyc import units
@@ -22,13 +21,6 @@ class _Part(NamedTuple):
     memory: int
 
 
-def possible(topology: Topology, counts: Sequence[int]) -> List[int]:
-    """The nearest NPS settings that this processor has. Dies must divide evenly over nodes: six allow no NPS4."""
-    known = generations.generation(topology.processor)
-    dies = len(topology.ccxs_in(topology.sockets[0])) // (known.ccxs_per_die if known else 1)
-    return list(dict.fromkeys(gcd(count, dies) for count in counts))
-
-
 def _nodes_per_socket(topology: Topology) -> int:
     if topology.parked_cores:
         raise Unseen(say("offline cores hide part of the machine"))
@@ -39,16 +31,23 @@ def _node_for_each_l3(topology: Topology) -> bool:
     return len(topology.ccxs) > len(topology.sockets) and set(topology.ccxs) <= {node.cpus for node in topology.nodes}
 
 
-def nps(topology: Topology, wanted: Sequence[int]) -> Finding:
+def nps_setting(topology: Topology) -> int:
     count = _nodes_per_socket(topology)
     known = generations.generation(topology.processor)
     if known and known.name == "Naples":
         raise Unseen(say("Naples has no NPS setting"))
     if len(topology.sockets) > 1 and len(topology.nodes_of(topology.online)) == 1:
-        return Finding(False, say("one NUMA node spans the sockets (NPS0, or NUMA is off)"))
+        return 0
     if count not in _NPS_SETTINGS and _node_for_each_l3(topology):
         raise Unseen(say("L3 as NUMA hides the NPS setting"))
-    return Finding(count in wanted, say("{} per socket", counted(count, "NUMA node")))
+    return count
+
+
+def nps(topology: Topology, wanted: Sequence[str]) -> Finding:
+    count = nps_setting(topology)
+    if not count:
+        return Finding(False, say("one NUMA node spans the sockets (NPS0, or NUMA is off)"))
+    return Finding(str(count) in wanted, say("{} per socket", counted(count, "NUMA node")))
 
 
 def l3_as_numa(topology: Topology) -> Finding:

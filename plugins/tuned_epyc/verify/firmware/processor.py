@@ -6,8 +6,8 @@ from typing import Callable, Optional
 from tuned_epyc import cmdline
 from tuned_epyc.host import boost, hsmp
 from tuned_epyc.host.system import CPU_FOLDER, Host
+from tuned_epyc.machine.model import Topology
 from tuned_epyc.message import Argument, ErrorText, Name, safe, say, why
-from tuned_epyc.planning.plan import Plan
 from tuned_epyc.verify.firmware import dmi
 from tuned_epyc.verify.firmware.rule import Finding, Unseen
 
@@ -37,8 +37,8 @@ def on_off(state: bool) -> str:
     return safe("on" if state else "off")
 
 
-def smt(host: Host, plan: Plan, wanted: Optional[bool]) -> Finding:
-    active = plan.topology.threads_per_core > 1
+def smt(host: Host, topology: Topology, wanted: Optional[bool]) -> Finding:
+    active = topology.threads_per_core > 1
     by_kernel = not active and host.get(f"{CPU_FOLDER}/smt/control") in ("off", "forceoff")
     actual = say("SMT is off in the kernel") if by_kernel else say("SMT is {}", on_off(active))
     return Finding(wanted in (None, active), actual)
@@ -57,13 +57,13 @@ def boosting(host: Host, wanted: bool) -> Finding:
     return Finding(states[0] == wanted, say("boost is {}", on_off(states[0])))
 
 
-def c_states(host: Host, plan: Plan, wanted: bool) -> Finding:
+def c_states(host: Host, topology: Topology, wanted: bool) -> Finding:
     argument = _argument(host, _HIDES_C_STATES)
     if argument:
         raise Unseen(say("{} hides the firmware's C-states", argument))
     if host.get(f"{CPU_FOLDER}/cpuidle/current_driver") is None:
         raise Unseen(say("this kernel has no cpuidle"))
-    names = map(host.get, host.glob(f"{CPU_FOLDER}/cpu{plan.topology.boot_cpu}/cpuidle/state*/name"))
+    names = map(host.get, host.glob(f"{CPU_FOLDER}/cpu{topology.boot_cpu}/cpuidle/state*/name"))
     deep = [Name(name) for name in names if name and name not in ("POLL", "C1")]
     offered = say(", ").join(deep) or say("no C-state below C1")
     return Finding(bool(deep) == wanted, say("the firmware offers {}", offered))
@@ -79,22 +79,31 @@ def has_iommu(host: Host) -> bool:
     return host.exists(_ACPI + "/IVRS") and not _argument(host, _IOMMU_OFF)
 
 
-def iommu(host: Host, wanted: bool) -> Finding:
+def iommu_setting(host: Host) -> Optional[str]:
+    return on_off(host.exists(_ACPI + "/IVRS")) if host.names(_ACPI) else None
+
+
+def iommu(host: Host, wanted: Optional[bool]) -> Finding:
     switch = _argument(host, _IOMMU_OFF)
     if switch:
         return Finding(not wanted, say("{} turns the IOMMU off", switch))
     if not host.names(_ACPI):
         raise Unseen(say("the ACPI tables are not visible"))
-    return Finding(has_iommu(host) == wanted, say("the IOMMU is {}", on_off(has_iommu(host))))
+    return Finding(wanted in (None, has_iommu(host)), say("the IOMMU is {}", on_off(has_iommu(host))))
+
+
+def tsme_setting(host: Host) -> Optional[str]:
+    statuses = set(map(host.get, host.glob("/sys/bus/pci/drivers/ccp/*/tsme_status")))
+    return on_off("1" in statuses) if statuses & {"0", "1"} else None
 
 
 def encryption(host: Host) -> Finding:
-    tsme = set(map(host.get, host.glob("/sys/bus/pci/drivers/ccp/*/tsme_status")))
-    if "1" in tsme:
+    tsme = tsme_setting(host)
+    if tsme == "on":
         return Finding(False, say("TSME is on"))
     if _argument(host, "mem_encrypt=on"):
         return Finding(False, say("mem_encrypt=on asks for SME"))
-    if "0" not in tsme:
+    if tsme is None:
         raise Unseen(say("the ccp driver does not report TSME"))
     return Finding(True, say("TSME is off, and SME is not asked for"))
 
@@ -121,9 +130,9 @@ def sev(host: Host, mode: str, parameter: str, pool: str) -> Finding:
     return Finding(True, say("KVM has {} on{}", mode, limit))
 
 
-def on_each_socket(look: Callable[[Host, int], Finding], host: Host, plan: Plan) -> Finding:
+def on_each_socket(look: Callable[[Host, int], Finding], host: Host, topology: Topology) -> Finding:
     try:
-        found = [look(host, socket) for socket in range(len(plan.topology.sockets))]
+        found = [look(host, socket) for socket in range(len(topology.sockets))]
     except OSError as error:
         raise Unseen(why(error)) from None
     lines = tuple(say("socket {} {}", socket, finding.actual) for socket, finding in enumerate(found))

@@ -21,7 +21,7 @@ SCHEMA_VERSION = 1
 SUMMARY, TOPOLOGY, PLAN, VERIFY = "report.json", "topology.xml", "plan.json", "verify.json"
 WORKLOADS, PLACEMENT = "epyc-workloads.conf", "workloads.json"
 STATUS, INTERRUPTS, LOG = "status.json", "interrupts.txt", "epyc-tune.log"
-HARDWARE, MEASUREMENT = "hardware.json", "measurement.json"
+HARDWARE, FIRMWARE, MEASUREMENT = "hardware.json", "firmware.json", "measurement.json"
 
 _FOLDER = "epyc-report/"
 AGAIN = "Make the report again with `epyc-tune report`, and copy it as a binary file."

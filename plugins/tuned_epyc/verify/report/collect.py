@@ -13,6 +13,7 @@ from tuned_epyc.machine import hwloc
 from tuned_epyc.message import ErrorText, Message
 from tuned_epyc.planning import profiles, stored
 from tuned_epyc.planning.plan import Plan
+from tuned_epyc.verify.firmware import seen
 from tuned_epyc.verify.report import activity, archive, configuration, machine
 from tuned_epyc.verify.report.scrub import REMOVED, Scrubber
 from tuned_epyc.verify.run import verify
@@ -64,6 +65,7 @@ def collect(
         archive.VERIFY: lambda: _dump(activity.verdict(verify(host), scrubber)),
         archive.STATUS: lambda: _dump(activity.status(status(host), scrubber)),
         archive.HARDWARE: lambda: _dump(stored_json.plain(machine.hardware(host, topology))),
+        archive.FIRMWARE: lambda: _dump(seen.to_json(seen.on_host(host, topology))),
         archive.MEASUREMENT: lambda: _dump(machine.measurement(measurement, profile, scrubber)) if measurement else "",
         archive.INTERRUPTS: lambda: activity.interrupts(host, scrubber),
         archive.LOG: lambda: activity.log(host, scrubber),
