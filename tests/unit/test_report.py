@@ -114,7 +114,7 @@ def test_no_byte_of_the_archive_identifies_the_site(saved):
 
 def test_the_parts_and_versions(site, xml):
     members, problems = collect.collect(site, xml, status)
-    assert len(members) == 8
+    assert len(members) == 9
     missing = ["epyc-workloads.conf", "workloads.json", "interrupts.txt", "epyc-tune.log"]
     assert [problem.partition(" is left out: ")[0] for problem in problems] == missing
     assert json.loads(members["report.json"])["problems"] == list(problems)
