@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from bios_files import patched, proliant, proliant_registry
+from bios_files import patched, proliant, proliant_registry, report
 from machines import ROOT
 
 PAGE = Path(ROOT, "docs/bios.md").read_text()
@@ -90,6 +90,8 @@ def test_redfishtool_fetches_the_dump_and_sends_the_body(bmc, tmp_path):
 def test_the_play_stages_the_same_change(bmc, tmp_path):
     (tmp_path / "play.yml").write_text(re.search(r"(?ms)^```yaml\n(.*?)^```", PAGE).group(1))
     (tmp_path / "registry.json").write_text(json.dumps(proliant_registry()))
+    (tmp_path / "reports").mkdir()
+    report(tmp_path / "reports", name="node1.tar.gz")
     host = {"bmc": bmc.address, "bmc_user": ACCOUNT["user"], "bmc_password": ACCOUNT["password"]}
     host["ansible_python_interpreter"] = "/usr/bin/python3"
     (tmp_path / "hosts.json").write_text(json.dumps({"all": {"hosts": {"node1": host}}}))

@@ -2,7 +2,9 @@
 
 import json
 
+from planner import lstopo
 from tuned_epyc.cli.main import main
+from tuned_epyc.verify.report import archive
 
 SWITCH = ["Enabled", "Disabled"]
 NODES = [f"{count}PerSocket" for count in ("OneMemoryDomain", "TwoMemoryDomains", "FourMemoryDomains")]
@@ -13,6 +15,8 @@ _PROLIANT = {
     "NumaMemoryDomainsPerSocket": [NODES[2], *NODES[:2], "Auto"],
     "ProcAMDBoost": SWITCH[::-1],
     "ProcAMDBoostControl": ["AmdFmaxBoostAuto", "AmdFmaxBoostManual"],
+    "ProcAmdFmax": [0, 3700],
+    "ProcX2Apic": ["Auto", "Disabled"],
     "MinProcIdlePower": ["NoCStates", "C6"],
     "DeterminismControl": ["DeterminismCtrlAuto", "DeterminismCtrlManual"],
     "PerformanceDeterminism": ["PowerDeterministic", "PerformanceDeterministic"],
@@ -112,6 +116,17 @@ def saved(folder, content, name="bios.json"):
     text = content if isinstance(content, (str, bytes)) else json.dumps(content, indent=1)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return str(path)
+
+
+def report(folder, firmware=None, name="report.tar.gz", maker="HPE"):
+    """The options that name a report of one socket with six dies. Without `firmware` it is that of an old release."""
+    xml = lstopo("pack:1 [numa] l3:6 core:2 pu:1").replace(
+        "<info ", f'<info name="DMISysVendor" value="{maker}"/><info ', 1
+    )
+    summary = {"schema_version": 1, "profile": None, "irqs": 0, "cgroup_v1": False}
+    members = {archive.SUMMARY: json.dumps(summary), archive.TOPOLOGY: xml}
+    members.update({archive.FIRMWARE: json.dumps(firmware)} if firmware else {})
+    return "--topology", saved(folder, archive.pack(members), name)
 
 
 class Judged:

@@ -17,16 +17,16 @@ from bios_files import (
     proliant,
     proliant_registry,
     registry_of,
+    report,
 )
 from machines import GENOA, ROOT, machine, without
-from planner import PROFILES, lstopo
+from planner import PROFILES
 from test_firmware import ACPI, BOOST, DEEP, MODALIAS, madt
 from tuned_epyc.bios import wants
 from tuned_epyc.cli import firmware, options
 from tuned_epyc.host import apic
 from tuned_epyc.host.system import CPU_FOLDER, Host
 from tuned_epyc.verify.firmware import seen
-from tuned_epyc.verify.report import archive
 
 EVERYTHING = ("--give-up", ",".join(wants.COSTS))
 IOMMU, DMI = "ProcAmdIoVt", "/sys/class/dmi/id"
@@ -192,7 +192,9 @@ def test_an_unknown_loss_is_refused(hpe):
 
 
 def test_a_limit_on_boost_serves_as_well_as_none_and_is_never_written(hpe):
-    capped = proliant(ProcAMDBoost="Enabled", ProcAMDBoostControl="AmdFmaxBoostManual")
+    manual = {"ProcAMDBoost": "Enabled", "ProcAMDBoostControl": "AmdFmaxBoostManual"}
+    assert hpe(proliant(**manual)).of("ProcAMDBoost") == ("wrong", "body")
+    capped = proliant(**manual, ProcAmdFmax=3700)
     assert hpe(capped).of("ProcAMDBoost") == hpe(proliant()).of("ProcAMDBoostControl") == ("right", "none")
     assert hpe(capped, "--set", "boost=off").of("ProcAMDBoost") == ("wrong", "body")
     hpc = hpe(proliant(), profile="hpc")
@@ -223,12 +225,13 @@ def test_the_iommu_stays_on(hpe, live, tree, threads, why):
     live({**SMALL, **tree}, machine(processor=GENOA, threads=threads))
     found = hpe({**TUNED["Attributes"], "ProcSMT": ["Disabled", "Enabled"][threads - 1]}, *EVERYTHING)
     assert IOMMU not in found.body
-    assert why in found.warnings and "The IOMMU is not turned off" in found.warnings
+    assert why in found.warnings and "does not turn the IOMMU off" in found.warnings
 
 
-def test_smt_is_not_turned_on_while_the_iommu_must_stay_off(judge):
-    registry = proliant_registry(dependency("Sriov", "Enabled", IOMMU, "ReadOnly", True))
-    found = judge(proliant(ProcSMT="Disabled"), registry=registry, profile="kvm-host")
+@pytest.mark.parametrize("key", [IOMMU, "ProcX2Apic"])
+def test_smt_is_not_turned_on_while_high_apic_ids_cannot_work(judge, key):
+    registry = proliant_registry(dependency("Sriov", "Enabled", key, "ReadOnly", True))
+    found = judge(proliant(ProcSMT="Disabled", ProcX2Apic="Disabled"), registry=registry, profile="kvm-host")
     assert found.of("ProcSMT") == ("wrong", "by_hand")
 
 
@@ -255,14 +258,6 @@ def test_nosmt_does_not_pass_for_the_firmwares_setting(judge, live):
         assert judge(SUPERMICRO).items["SMTControl#0037"]["status"] == "auto"
 
 
-def report(folder, firmware_json=None):
-    summary = {"schema_version": 1, "profile": None, "irqs": 0, "cgroup_v1": False}
-    members = {archive.SUMMARY: json.dumps(summary), archive.TOPOLOGY: lstopo("pack:1 [numa] l3:6 core:2 pu:1")}
-    members.update({archive.FIRMWARE: json.dumps(firmware_json)} if firmware_json else {})
-    (folder / "report.tar.gz").write_bytes(archive.pack(members))
-    return "--topology", str(folder / "report.tar.gz")
-
-
 def test_a_report_stands_for_its_machine_and_an_old_one_for_its_topology(hpe, live, tmp_path):
     view = seen.to_json(seen.on_host(*live(SMALL)))
     live({apic.MADT: b""})
@@ -271,6 +266,9 @@ def test_a_report_stands_for_its_machine_and_an_old_one_for_its_topology(hpe, li
     assert "XGMIForceLinkWidth" not in found.items
     stale = hpe({**TUNED["Attributes"], "ProcSMT": "Enabled"}, *EVERYTHING, *report(tmp_path, view))
     assert IOMMU not in stale.body and "differ in SMT" in stale.warnings
+    other = hpe(TUNED, *EVERYTHING, *report(tmp_path, view, maker="Dell Inc."))
+    assert IOMMU not in other.body and "differ in the maker" in other.warnings
+    assert other.items["NumaMemoryDomainsPerSocket"]["status"] == "auto" and "XGMIForceLinkWidth" in other.body
     old = hpe(TUNED, *EVERYTHING, *report(tmp_path), profile="hpc")
     assert old.of("NumaMemoryDomainsPerSocket") == ("wrong", "body")
     assert old.body["NumaMemoryDomainsPerSocket"] == NODES[1], "six dies allow no NPS4"

@@ -26,7 +26,7 @@ COMPONENTS = [
 ]
 FORMS = {
     "curl": json.dumps({"@odata.id": "/redfish/v1/Systems/1/Bios", "Attributes": {**POWEREDGE, "SysPassword": None}}),
-    "curl -i": "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n\r\n" + TEXT,
+    "curl -i": "HTTP/1.1 200 OK\r\nLink: </redfish/v1/Schemas/Bios>\r\n\r\n" + TEXT,
     "bare": POWEREDGE,
     "PowerShell": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "a mark of byte order": TEXT.encode("utf-8-sig"),
@@ -85,7 +85,7 @@ def test_a_file_that_cannot_be_judged_gets_its_cause(tmp_path, capsys, cause):
         ({"Location": [{"Uri": "/x"}]}, "only points to the registry"),
         (ERROR, "Redfish error reply"),
         ({"RegistryEntries": {"Attributes": [7]}}, "not in Redfish's form"),
-        (registry_of({"ProcSMT": ["Enabled"]}), "lacks 16 of the 17 attributes"),
+        (registry_of({"ProcSMT": ["Enabled"]}), "lacks 18 of the 19 attributes"),
     ],
 )
 def test_so_does_a_registry(tmp_path, capsys, registry, cause):
@@ -153,9 +153,11 @@ def server(number, base=POWEREDGE, **changed):
 
 
 def test_compare_names_the_server_whose_bios_differs_and_nothing_private(tmp_path):
-    fleet = [server(n, BootMode="Uefi") for n in range(6)] + [server(n, SUPERMICRO) for n in range(6, 9)]
+    fleet = [server(n, BootMode="Uefi", TpmSecurity="On", TpmFirmware="7.2.2.0") for n in range(6)] + [
+        server(n, SUPERMICRO) for n in range(6, 9)
+    ]
     fleet[2].update(DeterminismSlider="PerfDeterminism")
-    fleet[4].update(BootMode="Bios", Motto="SECRET4")
+    fleet[4].update(BootMode="Bios", Motto="SECRET4", TpmSecurity="Off", TpmFirmware="7.2.3.0")
     fleet[8]["IOMMU_00FF"] = fleet[8].pop("IOMMU_00A4") and "Disabled"
     paths = [saved(tmp_path, each, str(number)) for number, each in enumerate(fleet)]
     done, text = epyc_tune("compare", "--format", "json", *paths), epyc_tune("compare", *paths)
@@ -164,7 +166,9 @@ def test_compare_names_the_server_whose_bios_differs_and_nothing_private(tmp_pat
     assert sorted(found) == [
         ("2", "BIOS setting DeterminismSlider", "PerfDetermin"),
         ("4", "BIOS setting BootMode", "Bios"),
-        ("4", "BIOS setting Motto", "hidden value"),
+        ("4", "BIOS setting Motto", "text that is"),
+        ("4", "BIOS setting TpmFirmware", "7.2.3.0"),
+        ("4", "BIOS setting TpmSecurity", "Off"),
         ("8", "BIOS setting IOMMU", "Disabled"),
     ]
     assert "BIOS of PowerEdge R7625: 6 files, 2 set apart" in text.stdout

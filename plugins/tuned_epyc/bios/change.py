@@ -40,7 +40,7 @@ class Change(NamedTuple):
 
 def loss_of(want: Want) -> str:
     """The name, for --give-up, of what this change would lose. It is empty if nothing is lost."""
-    return CONCEPTS[want.concept].loss if ON not in want.states else ""
+    return CONCEPTS[want.concept].loss if want.states == (OFF,) else ""
 
 
 def losses_named(words: Iterable[str]) -> FrozenSet[str]:
@@ -85,13 +85,13 @@ def _step(item: Item, given_up: FrozenSet[str]) -> Step:
 def _together(steps: List[Step]) -> List[Step]:
     """A concept changes whole or not at all: a switch alone would enforce whatever value stands behind it.
 
-    SMT also waits for the IOMMU, since it doubles the APIC ids.
+    SMT also waits for the IOMMU and x2APIC, since it doubles the APIC ids.
     """
     held = {step.item.want.concept: step for step in steps if step.action not in (Action.BODY, Action.NONE)}
-    iommu = held.get("iommu")
+    needed = (held[name] for name in ("iommu", "x2apic") if name in held and held[name].item.status == Status.WRONG)
     turns_smt_on = any(step.item.want.concept == "smt" and step.item.want.states == (ON,) for step in steps)
-    if iommu and iommu.item.status == Status.WRONG and turns_smt_on:
-        held.setdefault("smt", iommu)
+    for step in needed if turns_smt_on else ():
+        held.setdefault("smt", step)
 
     def settled(step: Step) -> Step:
         other = held.get(step.item.want.concept)
@@ -177,7 +177,7 @@ def _notes(steps: List[Step], given_up: FrozenSet[str]) -> Warnings:
         _rounds(steps),
         f"A change of {reshaping} renumbers CPUs or nodes, so {stale}" if reshaping else None,
         (f"The body gives up {name}. {COSTS[name]}" for name in COSTS if name in lost),
-        f"The IOMMU is not turned off. {why_not}" if is_refused else None,
+        f"The body does not turn the IOMMU off. {why_not}" if is_refused else None,
     )
 
 

@@ -81,8 +81,9 @@ def load_json(text: str, path: str, what: str, fix: str) -> Any:
     if _START.search(text, end):
         raise UserError(f"{path} holds more than one reply", "Save one reply of one server in each file.")
     if isinstance(root, dict) and (root.get("error") or root.get("failed") is True):
-        code = re.search(r'"(?:MessageId|code)": "(?:\w+\.)+([A-Za-z]+[0-9]{0,4})"', json.dumps(root)[:100000])
-        problem = f"{path} is a Redfish error reply{f' ({code.group(1)})' if code else ''}, and not a {what}"
+        code = re.findall(r'"(?:MessageId|code)": "(?:\w+\.)+([A-Za-z]+[0-9]{0,4})"', json.dumps(root)[:100000])
+        names = ", ".join(list(dict.fromkeys(code))[:3])
+        problem = f"{path} is a Redfish error reply{names and f' ({names})'}, and not a {what}"
         raise UserError(problem, f"Check the URI and the account, and save it again. {fix}")
     return root
 

@@ -36,6 +36,14 @@ class Item(NamedTuple):
         return self.status in (Status.RIGHT, Status.ABSENT) or self.wanted == self.value
 
 
+class Dmi(NamedTuple):
+    """What a machine says it is. A field is empty if it is not known."""
+
+    makers: str = ""
+    model: str = ""
+    serial: str = ""
+
+
 class Bios:
     """A dump, with what its vendor's table and its registry say about it."""
 
@@ -61,9 +69,15 @@ class Bios:
             else None,
         )
 
-    def differences(self, known: Known) -> List[str]:
+    def differences(self, known: Known, dmi: Dmi) -> List[str]:
         """What the dump states and Linux sees otherwise."""
-        found = []
+        values = self.dump.values
+        pairs = {
+            "the serial number": (values.get("SystemServiceTag") or values.get("SerialNumber"), dmi.serial),
+            "the model": (values.get("SystemModelName"), dmi.model),
+        }
+        found = [what for what, (saved, own) in pairs.items() if saved and own and str(saved).strip() != own.strip()]
+        found += [] if self.vendor.may_have_made(dmi.makers) else ["the maker"]
         for concept in ("smt", "nps", "l3_as_numa", "iommu"):
             attributes = self.vendor.concepts.get(concept, [])
             states = {each.state_of(self.dump.values[key]) for each in attributes for key in self.keys(each)}
@@ -138,10 +152,10 @@ def _attribute(bios: Bios, want: Want, attribute: Attribute, seen: Optional[str]
 def _with_capped_boost(items: List[Item]) -> List[Item]:
     """Where both are advised, a limit on boost and no boost at all serve alike, so either one is enough."""
     both = [item for item in items if item.want.concept in ("boost", "boost_limit")]
-    enough = next((item for item in both if item.status == Status.RIGHT), None)
-    if not enough or both[0].want.states != (OFF,):
+    loose = {item.want.concept for item in both if item.status != Status.RIGHT}
+    if len({item.want.concept for item in both}) != 2 or len(loose) != 1 or both[0].want.states != (OFF,):
         return items
-    note = "Boost is off." if enough.want.concept == "boost" else "Boost has a limit, which serves as well."
+    note = "Boost has a limit, which serves as well." if "boost" in loose else "Boost is off."
     return [
         item._replace(status=Status.RIGHT, wanted=item.value, note=note)
         if item in both and not item.is_settled

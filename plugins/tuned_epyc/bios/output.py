@@ -86,7 +86,7 @@ def sending(found: Judgement) -> Warnings:
     how = f"Send the body with PATCH to {found.change.uri}, and reboot. {found.bios.vendor.also}".strip()
     return Warnings(
         how if found.change.body["Attributes"] else None,
-        "No value is guessed. With --registry, more can go into the body."
+        "Some items are by hand only since their values are not known. Give --registry."
         if is_unconfirmed and not has_lists
         else None,
     )

@@ -105,17 +105,21 @@ class Want(NamedTuple):
 
 
 _SMI = "A system management interrupt stops every core, and Linux cannot mask it."
-_NO_PRESET = (
-    "A maker's preset locks other settings. On some HPE servers the presets for low latency and HPC lock the IOMMU off."
-)
+_NO_PRESET = "A maker's preset locks other settings, at times against this advice."
 _PRESET = Want(PRESET, (FREE,), _NO_PRESET, "custom, or one that locks nothing against this advice")
 _NO_SMT = Want("smt", (OFF,), "A busy sibling takes part of a core and of its caches.")
 _BOOST = Want("boost", (ON,), "Cores run above the base clock while power and heat allow.")
 _NO_BOOST = Want("boost", (OFF,), "A clock that follows load and heat makes the time of the same work vary.")
 _POWER = Want("determinism", ("power",), "Each processor runs as fast as its own silicon allows.")
-_P0 = Want("fabric_pstate", ("p0",), "A change of the fabric's clock stalls memory and I/O.", "P0, fixed by APBDIS 1")
+_P0 = Want(
+    "fabric_pstate",
+    ("p0",),
+    "A change of the fabric's clock stalls memory and I/O.",
+    "P0, with the fabric's own changes off (APBDIS 1)",
+)
 _AWAKE = Want("df_c_states", (OFF,), "A fabric that sleeps delays the next access to memory.")
 _PLAIN = [Want(name, (OFF,), "Encryption adds to the latency of each access to memory.") for name in ("tsme", "sme")]
+_X2APIC = Want("x2apic", (AUTO, ON), "A CPU with an APIC id over 254 needs it.", "auto or on")
 _NEAR = "Each core's memory is on its nearest channels, which gives the most bandwidth."
 _ONE_NODE = "Every channel of a socket serves each core, so large buffers and guests fit in one node."
 
@@ -165,7 +169,7 @@ _WANTS = {
         _AWAKE,
         Want("xgmi_speed", ("max",), "It limits the bandwidth between sockets.", "the highest (32 Gb/s on EPYC 9004)"),
         Want("ten_bit_tags", (ON,), "A fast adapter can have more requests in flight."),
-        Want("x2apic", (AUTO, ON), "A CPU with an APIC id over 254 needs it.", "auto or on"),
+        _X2APIC,
         *_PLAIN,
     ],
     EDA: [
@@ -177,6 +181,7 @@ _WANTS = {
     KVM_HOST: [
         Want("smt", (ON,), "A guest gets both threads of each of its cores."),
         Want("nps", ("1",), _ONE_NODE),
+        _X2APIC,
         Want("svm", (ON,), "KVM needs it."),
         Want("sriov", (ON,), "Virtual functions need it.", "on, if guests get virtual functions"),
     ],

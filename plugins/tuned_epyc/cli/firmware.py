@@ -5,12 +5,13 @@ exit status: 0 no item is wrong; 1 an item is wrong; 2 bad usage or input"""
 
 import argparse
 import json
+import re
 import sys
-from typing import List, Optional, Tuple
+from typing import Optional, Tuple
 
 from tuned_epyc import stored_json
 from tuned_epyc.bios import change, dump, judging, output, registry, vendors, wants
-from tuned_epyc.bios.judging import Bios, Status
+from tuned_epyc.bios.judging import Bios, Dmi, Status
 from tuned_epyc.bios.wants import Known
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings
@@ -88,23 +89,22 @@ def _view(
         return Known(topology), "", Warnings()
     else:
         known, name = seen.in_topology(topology), source
-    differences = bios.differences(known) + (_identity_differences(host, bios) if source is None else [])
-    if not differences:
-        return known, name if known.states else "", Warnings()
-    problem = f"The dump is not of {name}, or not of its present boot: they differ in {', '.join(differences)}."
-    if source is None:
-        return Known(), "", Warnings(f"{problem} What Linux sees here is not used.")
-    return known._replace(highest_apic_id=None), name, Warnings(f"{problem} Its APIC ids are not used.")
+    dmi = _dmi_of_host(host) if source is None else _dmi_in(report)
+    differences = ", ".join(bios.differences(known, dmi))
+    if differences:
+        problem = f"The dump is not of {name}, or not of the same boot: they differ in {differences}."
+        return Known(), "", Warnings(f"{problem} What Linux sees there is not used.")
+    return known, name if known.states else "", Warnings()
 
 
-def _identity_differences(host: Host, bios: Bios) -> List[str]:
+def _dmi_of_host(host: Host) -> Dmi:
     """Only root can read the serial number."""
-    values, dmi = bios.dump.values, "/sys/class/dmi/id"
-    serial = str(values.get("SystemServiceTag") or values.get("SerialNumber") or "").strip()
-    pairs = {
-        "the serial number": (serial, host.get(f"{dmi}/product_serial")),
-        "the model": (str(values.get("SystemModelName", "")).strip(), host.get(f"{dmi}/product_name")),
-    }
-    found = [what for what, (saved, own) in pairs.items() if saved and own and saved != own]
-    makers = [host.get(f"{dmi}/{part}_vendor") for part in ("sys", "board", "bios")]
-    return found + ([] if bios.vendor.may_have_made(" ".join(filter(None, makers))) else ["the maker"])
+    names = ("product_name", "product_serial", "sys_vendor", "board_vendor", "bios_vendor")
+    model, serial, *makers = (host.get(f"/sys/class/dmi/id/{name}") or "" for name in names)
+    return Dmi(" ".join(makers).strip(), model, serial)
+
+
+def _dmi_in(report: Optional[Report]) -> Dmi:
+    xml = report.members[archive.TOPOLOGY].decode("utf-8", "replace") if report else ""
+    info = dict(re.findall(r'<info name="DMI(\w+)" value="([^"]*)"', xml))
+    return Dmi(f"{info.get('SysVendor', '')} {info.get('BoardVendor', '')}".strip(), info.get("ProductName", ""))

@@ -13,12 +13,13 @@ from tuned_epyc.compare.facts import Kind, Machine, text
 # These differ between like servers, or are secret. Lenovo puts an adapter's MAC address in its attributes' names.
 _PRIVATE_NAME = re.compile(
     r"(?i)serial.?n|serial$|(?<!bit.)(?<!bit)tag$|asset|uuid|guid|pass(w|phrase)|pwd|secret|salt|hash|key$|cert|chap|user|admin"
-    r"|name|info$|contact|phone|mail|message|addr|ipv[46](?!.*support)|gateway|dns|mask|ur[il]|proxy|iscsi|[in]qn|wwp?n|hostid"
+    r"|name|info$|contact|phone|mail|message|addr|ipv[46](?!.*support)|gateway|dns|mask|(?-i:Ur[il]|UR[IL])|proxy|iscsi|[in]qn|wwp?n|hostid"
     r"|[0-9a-f]{12}|([0-9a-f]{2}[:_-]){5}"
 )
 _PRIVATE_VALUE = re.compile(r"(?i)([0-9]{1,3}\.){3}[0-9]|([0-9a-f]{0,4}[:-]){4}|://|@")
+_IS_VERSION = re.compile(r"[A-Za-z]*(Version|Firmware)")
 # Any other value of an attribute that we do not know could be a site's own text.
-_COMMON_VALUE = re.compile(r"(?i)(en|dis)abled?|auto|manual|on|off|yes|no|none|true|false|uefi|bios|legacy|[0-9]{1,4}")
+_COMMON_VALUE = re.compile(r"[A-Z][a-z][A-Za-z]*|[0-9][0-9.]{0,5}( ?[A-Za-z/]{1,4})?|x[0-9]{1,2}|0x[0-9A-F]{1,8}")
 _VERSION = "SystemBiosVersion"
 
 
@@ -29,11 +30,13 @@ def of_dump(data: bytes, path: str, table: Sequence[Vendor]) -> Machine:
     labels, short = dict(bios.vendor.labels), Counter(map(dump.without_suffix, saved.values))
     facts = text(Kind.BIOS, "BIOS", saved.values.get(_VERSION)) + text(Kind.BIOS, "BIOS registry", saved.registry)
     for key, value in saved.values.items():
-        if key in known or not (key == _VERSION or _PRIVATE_NAME.search(key) or _PRIVATE_VALUE.search(str(value))):
+        is_public = key in known or _IS_VERSION.fullmatch(key)
+        is_private = _PRIVATE_NAME.search(key) or _PRIVATE_VALUE.search(str(value))
+        if key != _VERSION and (is_public or not is_private):
             # Supermicro's suffixes change with the BIOS's version, so they stay only where they tell attributes apart.
             name = dump.without_suffix(key) if short[dump.without_suffix(key)] == 1 else key
             name += f" ({labels[key]})" if key in labels else ""
-            facts += text(Kind.BIOS_SETTING, f"BIOS setting {name}", value if key in known else _shown(value))
+            facts += text(Kind.BIOS_SETTING, f"BIOS setting {name}", value if is_public else _shown(value))
     processor = str(saved.values.get("Proc1Brand", "")).strip()
     product = str(saved.values.get("SystemModelName") or bios.vendor.title)
     return Machine(processor, product, facts, is_bios=True)
@@ -42,4 +45,5 @@ def of_dump(data: bytes, path: str, table: Sequence[Vendor]) -> Machine:
 def _shown(value: Value) -> str:
     """Python salts the hash of a string afresh in each process, so the mark tells values apart and reveals none."""
     word = str(value).strip()
-    return word if _COMMON_VALUE.fullmatch(word) else f"hidden value {hash(word) % 16**6:06x}"
+    is_common = len(word) < 40 and _COMMON_VALUE.fullmatch(word)
+    return word if is_common else f"text that is not shown (#{hash(word) % 16**6:06x})"

@@ -33,7 +33,7 @@ def read(path: str) -> Machine:
     if archive.is_packed(data):
         return _report(archive.read(data, path), path)
     narrow = data.replace(b"\0", b"")  # UTF-16 then reads as ASCII does.
-    if b"<" in narrow[:100] and b"<SystemConfiguration" not in narrow[:1000]:
+    if b"<" in narrow[:100] and not narrow.startswith(b"HTTP/") and b"<SystemConfiguration" not in narrow[:1000]:
         return hardware.of_export(hwloc.run_on_capture(data, path).out, path)
     if b"{" in narrow[:100] and b'"schema_version"' in narrow:
         return _measurement(result.load(data, path, with_matrix=False))
