@@ -143,7 +143,8 @@ def _fabric(host: Host, topology: Topology, wanted: _Wants) -> Iterator[Rule]:
 
 def _checklist(wanted: _Wants) -> Rule:
     covered = _COVERED + (("svm",) if _is_on(wanted, "svm") else ())
-    items = tuple(safe(f"{want.title}: {want.advice}") for name, want in wanted.items() if name not in covered)
+    unseen = (want for name, want in wanted.items() if name not in covered)
+    items = tuple(say("{}: {}", safe(want.title), safe(want.advice)) for want in unseen)
     finding = Finding(False, say("{} that Linux cannot see", counted(len(items), "firmware setting")), items)
     fix = say("Judge them with `epyc-tune firmware --bios FILE`, or in the firmware's set-up, then waive this check.")
     return Rule("firmware.checklist", say("checked by hand"), fix, lambda: finding, is_by_hand=True)
