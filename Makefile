@@ -111,7 +111,7 @@ WORKERS ?= $(shell nproc)
 # Tests of one xdist_group go to one worker, so they never run at the same time.
 IN_PARALLEL := -n $(WORKERS) --dist loadgroup
 # vermin checks only syntax and imports, so these tests also run on Python 3.6 itself.
-ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* last_good limits report* apply failures switching stalls streams stored_files verify verify_running tuned_profiles boot_* jobs_pin jobs_gpus jobs_slurm jobs_run jobs_slots repeated_options owners keeper workloads_* dynamic nic_queues jitter_blame jitter_watch jitter_record modules measure_* compare bios_*)
+ON_PYTHON_FLOOR := $(patsubst %,tests/unit/test_%.py,plan* last_good limits report* apply failures switching stalls streams stored_files verify verify_running tuned_profiles boot_* jobs_pin jobs_gpus jobs_given_gpus jobs_exec jobs_needs what_if jobs_slurm jobs_run jobs_slots repeated_options owners keeper workloads_* dynamic nic_queues jitter_blame jitter_watch jitter_record modules measure_* compare bios_*)
 EPYC_GUEST_RELEASES ?= $(or $(EPYC_GUEST_RELEASE),11 12 13)
 
 setup:
@@ -125,7 +125,7 @@ demo:
 	@echo "== This machine"
 	@scripts/epyc-tune plan --profile lowlatency || [ $$? = 2 ]
 	@printf '\n== Two sockets of 64 cores, laid out as in an EPYC 7702\n'
-	@scripts/epyc-tune plan --profile lowlatency --topology 'pack:2 [numa] l3:16 core:4 pu:2(indexes=2*128:1*2)'
+	@scripts/epyc-tune plan --profile lowlatency --topology 'processor=rome sockets=2 ccxs=16 cores=4'
 
 # vermin takes our module `file` for the builtin of Python 2, and would then skip each file that uses it.
 lint: setup

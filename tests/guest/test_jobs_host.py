@@ -1,12 +1,14 @@
 """Three real MPIs, OpenMP and Slurm on the emulated EPYC. The tests are steps, and run in order."""
 
 import json
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
 
 import steps
+from gpu_cases import MI50, capture
 from steps import activate, out
 from tuned_epyc import cpulist
 
@@ -31,6 +33,12 @@ assert mpi.MPI_Init(None, None) == 0
 with open("/tmp/ranks/" + (os.getenv("PMI_RANK") or os.getenv("OMPI_COMM_WORLD_RANK")), "w") as report:
     print(*os.sched_getaffinity(0), sep=",", file=report)
 mpi.MPI_Finalize()
+"""
+ARGUMENT = 'it\'s "$HOME"  *;'
+# Each rank saves its mask, its argument, and a variable that only an option of the launcher sets.
+SHOW = """#!/bin/sh
+echo "$(awk '/Cpus_allowed_list/ {print $2}' /proc/$$/status) $FOO $1$ROCR_VISIBLE_DEVICES" \
+    >"/tmp/ranks/${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}"
 """
 OWN_CPUS = "awk '/Cpus_allowed_list/ {print $2}' /proc/self/status"
 
@@ -87,6 +95,8 @@ def _prepared(guest, tmp_path_factory):
     subprocess.run(["gcc", "-fopenmp", "-xc", "-", "-o", probe], input=PROBE.encode(), check=True)
     guest.put(probe, "/usr/local/bin/probe")
     guest.write("/root/rank.py", RANK)
+    guest.write("/usr/local/bin/show", SHOW)
+    guest.run("chmod +x /usr/local/bin/show")
     guest.run("mkdir -p /opt/intel/bin /opt/intel/lib /opt/intel/opt/mpi/etc")
     for name in INTEL_FILES:
         guest.put(INTEL_FOLDER / name, f"/opt/intel/{name}")
@@ -155,6 +165,33 @@ def test_mpi_ranks_inside_a_cpuset(guest, form):
     assert masks(guest, form, "--threads-per-rank 2", scope) == ["4-7", "8-11"]
 
 
+def started(guest, options, more, through="sh"):
+    """What each rank of --exec saw, and the masks that pin prints in the same place."""
+    job = f"""#!/bin/sh
+        {MPI} rm -rf /tmp/ranks; mkdir /tmp/ranks
+        epyc-tune pin {options} --format json >/root/planned && epyc-tune pin {options} --exec {more}"""
+    guest.write("/root/job", job)
+    guest.run(f"cd /root; : >said; {through} job || {{ cat said >&2; false; }}", timeout=300)
+    planned = [rank["cpus"] for rank in json.loads(out(guest, "cat /root/planned"))["ranks"]]
+    return out(guest, "cat /tmp/ranks/*").splitlines(), planned
+
+
+@pytest.mark.parametrize("options", ["--ranks-per socket", "--ranks 3"])
+@pytest.mark.parametrize(
+    "launcher", ["--launcher-arg -x --launcher-arg FOO=1", "--format mpich --launcher-arg '-genv FOO 1'"]
+)
+def test_exec_starts_ranks_with_an_argument_and_a_launchers_option(guest, launcher, options):
+    seen, planned = started(guest, options, f"{launcher} -- show {shlex.quote(ARGUMENT)}")
+    assert seen == [f"{cpus} 1 {ARGUMENT}" for cpus in planned]
+
+
+@pytest.mark.parametrize("form", ["openmpi", "mpich"])
+def test_exec_gives_the_job_its_input_and_ends_with_its_status(guest, form):
+    line = f"{MPI} epyc-tune pin --ranks 1 --format {form} --exec -- sh -c 'read a; echo $a; exit 42'"
+    done = guest.run(line, input="hello\n", check=False)
+    assert (done.returncode, done.stdout.split()[0]) == (42, "hello")
+
+
 def test_threads_of_wide_ranks_are_on_a_core_each(guest):
     expected = [["0-1", "2-3", "4-5", "6-7"], ["8-9", "10-11", "12-13", "14-15"]]
     assert threads(guest, by_mpirun("--ranks-per socket")) == expected
@@ -176,9 +213,9 @@ def test_openmp_threads_are_on_our_places(guest):
     assert threads(guest, program.format("")) == [[ccx for ccx in CCXS for _ in range(2)]]
 
 
-def start_jobs(guest, users):
+def start_jobs(guest, users, options=""):
     """Starts the jobs all at once. Returns a map from each job's CPU list to its pid."""
-    job = "umask 077; echo $$ >/tmp/jobs/$0; exec epyc-tune run -- sleep 600"
+    job = f"umask 077; echo $$ >/tmp/jobs/$0; exec epyc-tune run {options} -- sleep 600"
     starts = [f"runuser -u {user} -- sh -c '{job}' {n} >/dev/null 2>&1 </dev/null &" for n, user in enumerate(users)]
     guest.run("rm -rf /tmp/jobs; mkdir -m 1777 /tmp/jobs; cd /; " + " ".join(starts))
     steps.wait_for(guest, f"[ $(cat /tmp/jobs/* | xargs -r ps -o comm= | grep -c sleep) = {len(users)} ]")
@@ -193,6 +230,20 @@ def test_simultaneous_jobs_of_several_users_get_a_ccx_each_and_sigkill_frees_one
     successor = start_jobs(guest, ["bob"])
     assert list(successor) == ["8-11"]
     guest.run("kill " + " ".join([*jobs.values(), *successor.values()]))
+
+
+def test_two_jobs_that_each_need_most_of_a_node_land_on_different_nodes(guest):
+    def policies(options):
+        jobs = start_jobs(guest, ["ann", "bob"], options)
+        found = {cpus: out(guest, f"head -1 /proc/{pid}/numa_maps").split()[1] for cpus, pid in jobs.items()}
+        third = guest.run(f"epyc-tune run {options} -- head -1 /proc/self/numa_maps")
+        guest.run("kill " + " ".join(jobs.values()))
+        return found, third
+
+    assert policies("--cores 1")[0] == {"0-1": "prefer:0", "4-5": "prefer:0"}
+    found, third = policies("--cores 1 --needs 1200M")
+    assert found == {"0-1": "prefer:0", "8-9": "prefer:1"}
+    assert " interleave:0-1 " in third.stdout and "No node has" in third.stderr
 
 
 def test_a_job_avoids_unclaimed_load_and_can_interleave(guest):
@@ -295,3 +346,50 @@ def test_sruns_short_lines_give_our_masks(guest, options, binding, expected):
     guest.run("cd /root; sbatch --wait --exclusive -o ranks -e line || cat line >&2", input=job, timeout=180)
     assert binding in out(guest, "cat /root/line")
     assert out(guest, "sort -n /root/ranks | cut -d' ' -f2").split() == expected, out(guest, "cat /root/line")
+
+
+SBATCH = "sbatch --wait -o said"
+
+
+@pytest.mark.parametrize("options", ["--ranks-per socket", "--smt --ranks 3"])
+def test_in_a_slurm_job_exec_uses_srun(guest, options):
+    more = f"--launcher-arg --export=ALL,FOO=1 -- show {shlex.quote(ARGUMENT)}"
+    seen, planned = started(guest, options, more, f"{SBATCH} --exclusive")
+    assert seen == [f"{cpus} 1 {ARGUMENT}" for cpus in planned]
+
+
+def test_slurm_gives_a_job_its_need(guest):
+    assert "; 300 MiB on node " in out(guest, "srun -n1 -c2 --mem 300M epyc-tune run --cores auto --dry-run")
+
+
+WITH_GPUS = "export PATH=/root/cards:$PATH;"
+
+
+def test_slurm_takes_our_gres_conf(guest, tmp_path):
+    """Two made-up GPUs on each node are added to hwloc's view of the guest. Their device files have no driver."""
+    (tmp_path / "guest.xml").write_text(out(guest, "lstopo-no-graphics --no-io --of xml"))
+    cards = [(n // 2, 0x40 + n, MI50, f"renderD{128 + n}") for n in range(4)]
+    guest.put(capture(tmp_path, tmp_path / "guest.xml", *cards), "/root/cards.xml")
+    lstopo = '#!/bin/sh\nexec /usr/bin/lstopo-no-graphics -i /root/cards.xml "$@"\n'
+    guest.run("install -D /dev/stdin /root/cards/lstopo-no-graphics", input=lstopo)
+    guest.run("mkdir -p /dev/dri; for n in 128 129 130 131; do mknod /dev/dri/renderD$n c 226 $n; done")
+    guest.run(f"{WITH_GPUS} epyc-tune pin --format gres >/etc/slurm/gres.conf")
+    line = out(guest, f"{WITH_GPUS} epyc-tune pin --format slurm")
+    guest.run(f"sed -i 's/^NodeName=.*/GresTypes=gpu\\n{line} NodeAddr=127.0.0.1/' /etc/slurm/slurm.conf")
+    guest.run("echo ConstrainDevices=yes >>/etc/slurm/cgroup.conf; systemctl restart slurmctld slurmd")
+    steps.wait_for(guest, "scontrol show node | grep -qF 'Gres=gpu:4(S:0-3)'")
+    steps.wait_for(guest, '[ "$(sinfo -ho %t)" = idle ]')
+
+
+def test_ranks_share_the_gpus_of_a_whole_node(guest):
+    seen, _ = started(guest, "--ranks-per-gpu 1", "-- show", f"{WITH_GPUS} {SBATCH} --exclusive --gres gpu:4")
+    assert seen == ["4-5  0", "6-7  1", "12-13  2", "14-15  3"]
+
+
+def test_a_job_with_the_second_sockets_gpus_runs_there_and_numbers_them_from_0(guest):
+    half = "--gres gpu:2 --gres-flags enforce-binding --ntasks 2 --cpus-per-task 2 --mem 100M"
+    first = out(guest, f"cd /root; sbatch --parsable {half} --wrap 'sleep 600'")
+    steps.wait_for(guest, f"squeue -ht running -j {first} | grep -q .")
+    seen, _ = started(guest, "--ranks-per gpu", "-- show", f"{WITH_GPUS} {SBATCH} {half}")
+    guest.run(f"scancel {first}")
+    assert seen == ["12-13  0", "14-15  1"]

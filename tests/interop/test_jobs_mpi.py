@@ -7,11 +7,12 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 
 from gpu_cases import H200, INFINIBAND, capture
-from machines import EPYC_7702_TEXT, ROOT, epyc_tune
+from machines import EPYC_7702_TEXT, ROOT, SCRIPT, epyc_tune
 from test_jobs_sweep import CPUS, sweep  # noqa: F401
 from tuned_epyc import cpulist
 from tuned_epyc.jobs import launchers, layout
@@ -137,6 +138,22 @@ def test_every_rank_gets_its_gpu_and_adapter(start, tmp_path, nodes, form):
     cards += [(node, 8 * n + 1, INFINIBAND, f"mlx5_{n}") for n, node in enumerate(nodes)]
     line, planned = line_and_plan(capture(tmp_path, topology, *cards), "--ranks-per gpu", form, tmp_path)
     assert start(topology, line) == [(*planned[0], "0", "mlx5_0:1"), (*planned[1], "1", "mlx5_1:1")]
+
+
+@pytest.mark.parametrize(("form", "option"), [("", "-x FOO=1"), ("mpich", "-genv FOO 1"), ("intelmpi", "-genv FOO 1")])
+@pytest.mark.parametrize("options", ["--ranks-per socket", "--ranks 3", "--ranks-per-gpu 2"])
+def test_exec_passes_an_option_and_an_argument_under_every_layout(start, tmp_path, options, form, option):
+    topology = "pack:2 [numa] l3:2 core:4 pu:2(indexes=2*16:1*2)"
+    path = capture(tmp_path, topology, (0, 1, H200), (1, 2, H200))
+    _, planned = line_and_plan(path, options, "openmpi", tmp_path)
+    argument = 'it\'s "$HOME"  *;'
+    words = [sys.executable, SCRIPT, "pin", "--topology", str(path), "--profile", "hpc", *options.split(), "--exec"]
+    words += ["--launcher-arg", option, *(["--format", form] if form else []), "--"]
+    words += ["sh", "-c", 'echo "$FOO $0" >>arguments; exec ./rank', argument]
+    bound = start(topology, (INTEL if form == "intelmpi" else "") + launchers.quote(words))
+    assert [rank[:2] for rank in bound] == planned
+    assert "".join(gpu for rank in bound for gpu in rank[2:]) == ("0011" if "gpu" in options else "")
+    assert (tmp_path / "arguments").read_text() == f"1 {argument}\n" * len(planned)
 
 
 @pytest.mark.parametrize("form", ["openmpi", "mpich", "rankfile"])

@@ -45,7 +45,7 @@ def live(tmp_path, monkeypatch):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content if isinstance(content, bytes) else f"{content}\n".encode())
         found = topology or machine(processor=GENOA, threads=1)
-        monkeypatch.setattr(options, "load", lambda source: load(source) if source else (found, None))
+        monkeypatch.setattr(options, "load", lambda args: load(args) if args.topology else (found, None))
         return host, found
 
     load = options.load

@@ -14,7 +14,7 @@ from machines import plan_for
 from planner import PROFILES, refusal, refused
 from test_allocation import check_equal_spans
 from test_vm_properties import check_every_size
-from tuned_epyc.machine import hwloc
+from tuned_epyc.machine import hwloc, what_if
 from tuned_epyc.planning import stored
 from tuned_epyc.render import layout, svg, text
 from workload_cases import check_random_edits
@@ -133,3 +133,31 @@ def test_gpu_layouts_hold_with_and_without_housekeeping(capture, smt):
     topology = hwloc.load(capture)
     for pool in (topology.online, plan_for(topology).isolated):
         check_gpu_layout(topology, pool, gpus_in(capture), smt)
+
+
+def named(pattern):
+    return [capture for capture in CAPTURES if re.search(pattern, os.path.basename(capture)) and hwloc_reads(capture)]
+
+
+def numbering(topology):
+    nodes = [(node.id, node.cpus) for node in topology.nodes]
+    return topology.sockets, topology.ccxs, topology.cores, nodes, topology.logical_order
+
+
+@pytest.mark.parametrize("capture", named("^(naples|rome|milan|genoa|turin|trento)-"), ids=os.path.basename)
+def test_a_server_that_is_described_in_words_is_the_real_one(capture):
+    real, name = hwloc.load(capture), os.path.basename(capture)
+    sockets, nps = len(real.sockets), len(real.nodes) // len(real.sockets)
+    words = f"processor={name.partition('-')[0]} sockets={sockets} ccxs={len(real.ccxs) // sockets}"
+    words += f" cores={len(real.cores) // len(real.ccxs)} smt={'on' if real.threads_per_core > 1 else 'off'}"
+    made = hwloc.load(words if name.startswith("naples") else f"{words} nps={nps}")
+    assert numbering(made) == numbering(real)
+
+
+@pytest.mark.parametrize("capture", named("-nps[14]-"), ids=os.path.basename)
+def test_a_server_under_another_nps_and_back_is_the_real_one(capture):
+    real = hwloc.load(capture)
+    own = f"nps={len(real.nodes) // len(real.sockets)},smt=on"
+    back = what_if.under(what_if.under(real, "nps=2,smt=off"), own)
+    assert numbering(back) == numbering(real)
+    assert len(real.nodes) == 1 or not real.distances or back.distances == real.distances

@@ -14,7 +14,7 @@ PAGES = [Path(ROOT, "README.md"), *sorted(Path(ROOT, "docs").rglob("*.md"))]
 PORTABLE = ("topology", "plan", "pin", "vm")
 MACHINE = "pack:2 [numa(memory=549755813888)] l3:16 core:4 pu:2"
 # With one of these, an example needs a file, a device or a daemon of the reader's.
-READERS_OWN = re.compile(r"--(dom|existing|defined|all|defragment|undo|audit|connect|near|config|ranks-per gpu)|device")
+READERS_OWN = re.compile(r"--(dom|existing|defined|all|defragment|undo|audit|connect|near|config)|device|gpu|gres")
 
 
 def code_blocks(page):
@@ -32,7 +32,11 @@ def examples():
 @pytest.mark.parametrize("words", list(examples()))
 def test_each_example_parses_and_runs_where_it_needs_no_special_machine(words, tmp_path):
     args = build_parser(words[:1]).parse_args(words)
-    if words[0] in PORTABLE and not READERS_OWN.search(" ".join(words)) and ":" in (args.topology or ":"):
+    if "--exec" in words:
+        # The layout and the line are checked, and the reader's program is not started.
+        own = words[: words.index("--exec")]
+        words = own if "--format" in own else [*own, "--format", "openmpi"]
+    if words[0] in PORTABLE and not READERS_OWN.search(" ".join(words)) and re.search("[ :]", args.topology or ":"):
         # The steps for a Kubernetes node follow the one that puts this in its settings.
         settings = ["--set", "isolation=dynamic"] if "--kubernetes-version" in words else []
         done = epyc_tune(words[0], "--topology", MACHINE, *settings, *words[1:], cwd=tmp_path)

@@ -90,16 +90,28 @@ def test_adapters_that_are_equally_near_are_all_used(pin):
     ("cards", "expected"),
     [
         ([(0, 1, MI50, "rsmi1"), (1, 2, MI50, "rsmi0")], [(0, "0000:02:00.0"), (1, "0000:01:00.0")]),
-        ([(0, 1, MI300, "renderD136"), (1, 2, MI300, "renderD128")], [(0, "0000:02:00.0"), (1, "0000:01:00.0")]),
+        ([(0, 1, MI50, "renderD129"), (1, 2, MI50, "renderD128")], [(0, "0000:02:00.0"), (1, "0000:01:00.0")]),
         ([(0, 1, BUILT_IN, "renderD128"), (0, 2, MI50, "renderD129")], [(1, "0000:02:00.0")]),
-        ([(0, 1, MI50), (1, 2, MI50)], [(0, "0000:01:00.0"), (1, "0000:02:00.0")]),
+        ([(0, 1, MI50), (0, 2, MI50)], [(0, "0000:01:00.0"), (1, "0000:02:00.0")]),
     ],
 )
 def test_amds_gpus_are_numbered_as_rocm_does(pin, cards, expected):
     done = pin(cards, "--format", "json")
     assert ranks(done, "gpu", "gpu_address") == expected
-    assert ("in PCI order" in done.stderr) == (len(cards[0]) == 3)
     assert f" ROCR_VISIBLE_DEVICES={expected[0][0]} " in pin(cards, "--format", "appfile").stdout
+
+
+@pytest.mark.parametrize("each", [1, 2])
+@pytest.mark.parametrize("partitions", [1, 3, 6])
+def test_a_device_that_is_several_gpus_gives_each_rank_one_on_its_own_socket(pin, partitions, each):
+    cards = [(n, n + 1, MI300, *(f"rsmi{n * partitions + p}" for p in range(partitions))) for n in range(4)]
+    done = pin(cards, "--ranks-per-gpu", each, "--format", "json", description="pack:4 [numa] l3:3 core:8 pu:1")
+    found = ranks(done, "gpu", "threads")
+    assert [gpu for gpu, _ in found] == [gpu for gpu in range(4 * partitions) for _ in range(each)]
+    assert all(cpu // 24 == gpu // partitions for gpu, cpus in found for cpu in cpus)
+    used = [cpu for _, cpus in found for cpu in cpus]
+    assert used == sorted(set(used))
+    assert (len(used) == 96) != ("leaves 32 cores idle" in done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +119,11 @@ def test_amds_gpus_are_numbered_as_rocm_does(pin, cards, expected):
     [
         ([(0, 1, BMC), (0, 2, BUILT_IN)], [], "a display chip does not count"),
         ([(0, bus, H200) for bus in range(9)], [], "need a core each"),
+        ([(0, 1, MI50), (1, 2, MI50)], [], "no driver names them"),
+        ([(0, 1, MI300, "renderD128"), (1, 2, MI300, "renderD136")], [], "can be several GPUs"),
+        ([(0, 1, MI300, "rsmi0", "rsmi1"), (1, 2, MI300, "rsmi3")], [], "can be several GPUs"),
+        (SERVER, ["--ranks-per-gpu", 5], "need a core each"),
+        (SERVER, ["--ranks-per-gpu", 2, "--ranks", 3], "a multiple of 2"),
         (SERVER, ["--ranks", 4], "the limit with these options is 3"),
         (SERVER, ["--threads-per-rank", 5], "the limit here is 4"),
         (SERVER, ["--format", "rankfile"], "cannot give a rank its GPU"),
@@ -139,8 +156,6 @@ def test_the_callers_own_variables_are_heeded(tmp_path):
     assert chosen("^mlx5_1:1") == ["mlx5_2:1", "mlx5_2:1", "mlx5_3:1"]
     with pytest.raises(UserError, match="names no adapter"):
         make("mlx5_9:1")
-    assert not list(layout.gpu_warnings({"CUDA_VISIBLE_DEVICES": "0,1,2"}, make("all")))
-    assert "only some of the GPUs" in next(layout.gpu_warnings({"CUDA_VISIBLE_DEVICES": "1"}, make("")))
 
 
 def test_a_stored_topology_keeps_its_gpus_and_one_of_1_3_0_still_opens(tmp_path):

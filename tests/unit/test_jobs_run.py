@@ -113,7 +113,8 @@ from tuned_epyc.jobs.pool import Pool
 claiming.LOCK_SECONDS = 600
 print(flush=True)
 input()
-print(min(start.claim(Host(sys.argv[1]), M32, Pool(M32.online, None, frozenset()), 1, False)[0].cpus), flush=True)
+pool = Pool(M32.online, None, frozenset())
+print(min(start.claim(Host(sys.argv[1]), M32, pool, start.Wish(1), False)[0].cpus), flush=True)
 os.execvp("cat", ["cat"])
 """
 
@@ -175,12 +176,14 @@ def test_a_reused_pid_and_stray_files_claim_nothing(host, jobs):
     ]
 
 
+def claim(host):
+    chosen, _, warnings = start.claim(host, M32, Pool(M32.online, None, frozenset()), start.Wish(1), False)
+    return chosen, warnings
+
+
 def test_a_second_claim_of_one_process_replaces_the_first(host):
     for _ in range(2):
-        assert start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False) == (
-            ((frozenset([0, 1]),), frozenset()),
-            (),
-        )
+        assert claim(host) == (((frozenset([0, 1]),), frozenset()), ())
     assert len(host.names(claims.FOLDER)) == 1
 
 
@@ -196,7 +199,7 @@ def test_a_full_folder_only_warns(host, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "symlink", symlink)
-    chosen, (warning,) = start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)
+    chosen, (warning,) = claim(host)
     assert chosen.cpus == {0, 1} and f"{claims.FOLDER} (No space left on device)" in warning
 
 
@@ -204,11 +207,11 @@ def test_a_stuck_lock_or_a_missing_folder_only_warns(host, monkeypatch):
     monkeypatch.setattr(claiming, "LOCK_SECONDS", 0.05)
     holder = os.open(host.path(claims.FOLDER), os.O_RDONLY)
     fcntl.flock(holder, fcntl.LOCK_EX)
-    assert "locked" in start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)[1][0]
+    assert "locked" in claim(host)[1][0]
     os.close(holder)
     monkeypatch.setattr(claims, "FOLDER", "/absent")
     monkeypatch.setattr(claims, "WITHOUT_PACKAGE", "/absent-too")
-    assert "Cannot record" in start.claim(host, M32, Pool(M32.online, None, frozenset()), 1, False)[1][0]
+    assert "Cannot record" in claim(host)[1][0]
 
 
 LAUNCHER = """
@@ -235,6 +238,12 @@ def test_these_tests_leave_no_claim_in_the_real_folder(epyc_run, tmp_path):
     claim = f"epyc-tune-claim.*.{pid}.*"
     assert fnmatch.filter(Host().names(claims.FOLDER) + Host().names(claims.WITHOUT_PACKAGE), claim) == []
     assert len(fnmatch.filter(os.listdir(tmp_path / "claims"), claim)) == 1
+
+
+def test_a_need_is_recorded_beside_the_claim(epyc_run, tmp_path):
+    pid = int(epyc_run("--needs", "3M", "--", "sh", "-c", "echo $$").stdout)
+    (link,) = (tmp_path / "claims").glob(f"epyc-tune-needs.*.{pid}.*")
+    assert os.readlink(str(link)).startswith(f"{3 << 20}@")
 
 
 def test_the_job_is_bound_and_openmp_is_told(epyc_run):
@@ -267,6 +276,8 @@ def test_status_signals_arguments_and_input_pass_through(epyc_run):
         (["--cores", "all", "--", "true"], "or auto"),
         (["--node", "first", "--", "true"], "not a list of NUMA nodes"),
         (["--node", "", "--", "true"], "not a list of NUMA nodes"),
+        (["--needs", "lots", "--", "true"], "--needs"),
+        (["--needs", "900T", "--", "true"], "Run it on a larger machine"),
         (["--dry-run", "--", "no-such-program"], "no such program"),
     ],
 )

@@ -1,9 +1,11 @@
 """A node's line for slurm.conf, and what is read from that file."""
 
 import os
+import re
 
 import pytest
 
+from gpu_cases import MI50, MI300, capture
 from machines import EPYC_7702_TEXT, M32, epyc_tune, machine, without
 from test_jobs_pin import EPYC_9654, pin
 from tuned_epyc.errors import UserError
@@ -79,3 +81,42 @@ def test_the_line_keeps_the_nodes_own_parameters(tmp_path, text, options, parame
     )
     assert (done.returncode, done.stdout.strip().partition(" Parameters=")[2]) == (0, parameters)
     assert ("other sockets" in done.stderr) == ("Slurmd" in text and bool(options))
+
+
+def for_slurm(tmp_path, cards, *options):
+    # The kernel's numbers take turns between the sockets, and Slurm's do not.
+    path = capture(tmp_path, "pack:2 numa:2 l3:1 core:2 pu:2(indexes=0,8,2,10,4,12,6,14,1,9,3,11,5,13,7,15)", *cards)
+    return epyc_tune("pin", "--topology", path, "--profile", "hpc", "--format", *options)
+
+
+def test_gres_has_whole_sockets_of_cores_in_slurms_numbering(tmp_path):
+    cards = [(1, 1, MI50, "renderD129"), (2, 2, MI50, "renderD128")]
+    by_package = for_slurm(tmp_path, cards, "gres")
+    assert by_package.stdout.splitlines() == [
+        "Name=gpu File=/dev/dri/renderD128 Cores=4-7",
+        "Name=gpu File=/dev/dri/renderD129 Cores=0-3",
+    ]
+    assert "--slurm-socket numa_node" in by_package.stderr
+    by_node = for_slurm(tmp_path, cards, "gres", "--slurm-socket", "numa_node")
+    assert (re.findall(r"Cores=(\S+)", by_node.stdout), by_node.stderr) == (["4-5", "2-3"], "")
+
+
+def test_gres_has_a_line_for_each_partition_and_says_that_it_assumed_the_files(tmp_path):
+    cards = [(0, 1, MI300, "rsmi0", "rsmi1"), (2, 2, MI300, "rsmi2", "rsmi3")]
+    done = for_slurm(tmp_path, cards, "gres")
+    assert re.findall(r"renderD(\d+) Cores=(\S+)", done.stdout) == [
+        ("128", "0-3"),
+        ("129", "0-3"),
+        ("136", "4-7"),
+        ("137", "4-7"),
+    ]
+    assert done.stdout.startswith("# No driver names the device files")
+    assert for_slurm(tmp_path, cards, "slurm").stdout.endswith(" Gres=gpu:4\n")
+
+
+def test_without_known_gpus_there_is_a_node_line_but_no_gres(tmp_path):
+    for cards, cause in (([], "has no GPU"), ([(0, 1, MI300)], "are not known")):
+        line, gres = for_slurm(tmp_path, cards, "slurm"), for_slurm(tmp_path, cards, "gres")
+        assert line.returncode == 0 and "Gres" not in line.stdout
+        assert ("has no Gres" in line.stderr) == bool(cards)
+        assert (gres.returncode, gres.stdout) == (2, "") and cause in gres.stderr

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     described = registry.read(args.registry, saved)
     table = vendors.load(host.path(vendors.USERS_TABLE))
     bios = Bios(saved, vendors.of(saved, described.labels if described else {}, table), described)
-    topology, report = options.load(args.topology)
+    topology, report = options.load(args)
     chosen = options.settings_from(args, report, profiles.LOWLATENCY)
     known, seen_by, doubts = _view(host, bios, args.topology, topology, report)
     # CPU lists say nothing about the firmware, and cannot be read without their machine.
@@ -74,6 +74,8 @@ def _view(
         known, name = seen.on_host(host, topology), "this machine"
         if not known.topology:
             return Known(), "", Warnings()
+    elif topology.is_made_up or hwloc.is_description(source):
+        return Known(topology), "", Warnings()
     elif not generations.is_amd(topology.processor):
         raise UserError(f"{source} is not a machine with AMD's processors", "Give --topology the dump's own server.")
     elif report and archive.FIRMWARE in report.members:
@@ -85,8 +87,6 @@ def _view(
             "report",
             archive.AGAIN,
         )
-    elif hwloc.is_description(source):
-        return Known(topology), "", Warnings()
     else:
         known, name = seen.in_topology(topology), source
     dmi = _dmi_of_host(host) if source is None else _dmi_in(report)

@@ -31,7 +31,7 @@ COMMANDS = {
     "record": "keep each interruption of the isolated CPUs; epyc-record.service runs this",
     "vm": "place virtual machines on CCXs",
     "hook": "place an adopted guest that starts or arrives; the hypervisors' hooks run this",
-    "pin": "print CPU bindings for MPI, OpenMP and Slurm",
+    "pin": "start an MPI or OpenMP job on the right cores and GPUs, or print its bindings",
     "run": "start a job in the least busy CCX, or a program as a workload",
     "sweep": "find the best count of cores per L3 for a program",
 }
@@ -82,9 +82,21 @@ def record_value(given: Dict[str, object], option: str, value: object) -> None:
     given[option] = value
 
 
+def _with_values_attached(argv: List[str]) -> List[str]:
+    """argparse would take the value in `--launcher-arg -x` for an option of ours."""
+    words: List[str] = []
+    rest = iter(argv)
+    for word in rest:
+        if word == "--":
+            return [*words, word, *rest]
+        value = next(rest, None) if word == "--launcher-arg" else None
+        words.append(word if value is None else f"{word}={value}")
+    return words
+
+
 def _run(argv: List[str]) -> int:
     parser = build_parser(only=argv[:1])
-    args, unknown = parser.parse_known_args(argv)
+    args, unknown = parser.parse_known_args(_with_values_attached(argv))
     if unknown:  # Show the command's own usage with this error, since that lists the options it does take.
         getattr(args, "refuse", parser.error)(f"unrecognized arguments: {' '.join(unknown)}")
     if "handler" not in args:

@@ -9,14 +9,14 @@ import shutil
 import stat
 import sys
 from pathlib import Path
-from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist, files
 from tuned_epyc.bridge import active_profile, limits_driver, published
 from tuned_epyc.cli.main import record_value
 from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, located, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import hwloc
+from tuned_epyc.machine import hwloc, what_if
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import plan, profiles, settings, settings_file
 from tuned_epyc.planning.plan import Plan
@@ -26,11 +26,33 @@ from tuned_epyc.verify.report.archive import Report
 
 # Defaults for the options that plan_in_force reads, in a command that works only on this machine.
 THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": (), "workloads": None}
+# With --as alone, this is the value of --topology. The machine is then planned offline, but with its own files.
+HERE = "this machine"
 
 
 def add_topology(parser: argparse.ArgumentParser) -> None:
-    about = "another machine: hwloc XML, a report, a sysfs snapshot, or a description like 'pack:2 l3:4 core:8 pu:2'"
+    about = f"another machine: hwloc XML, a report, a sysfs snapshot, or a description like '{what_if.EXAMPLE}'"
     parser.add_argument("--topology", metavar="FILE", help=about)
+    about = "show the machine as it would be under these firmware settings, such as nps=4,smt=off,l3-as-numa=on"
+    parser.add_argument("--as", dest="what_if", metavar="SETTINGS", action=_WhatIf, help=about)
+
+
+class _WhatIf(argparse.Action):
+    """Settings add up. They also make the command plan offline, so that nothing acts on a machine that is made up."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, value: Any, option: Optional[str] = None) -> None:
+        args.what_if = ",".join([*filter(None, [getattr(args, "what_if", None)]), value])
+        args.topology = HERE if getattr(args, "topology", None) is None else args.topology
+
+
+def has_own_files(args: argparse.Namespace) -> bool:
+    """This host's settings and workloads, such as their CPU lists, say nothing about another machine."""
+    return args.topology is None or args.topology is HERE
+
+
+def refuse_made_up(args: argparse.Namespace, what: str) -> None:
+    if args.topology is not None and load(args)[0].is_made_up:
+        raise UserError(f"{what} cannot act on a machine that is made up", f"Leave out {what}, or --as and --topology.")
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
@@ -131,11 +153,32 @@ def deliver(path: Optional[str], text: str) -> None:
 
 
 def topology_from(args: argparse.Namespace) -> Topology:
-    return load(args.topology)[0]
+    return load(args)[0]
 
 
-def load(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
-    """Reads a file only once, since it may be a pipe."""
+def load(args: argparse.Namespace) -> Tuple[Topology, Optional[Report]]:
+    """Reads the machine only once in a command, since its file may be a pipe."""
+    if "machine" not in args:
+        topology, report = _read(None if has_own_files(args) else args.topology)
+        settings = getattr(args, "what_if", None)
+        args.machine = (topology if settings is None else what_if.under(topology, settings)), report
+        warn(_about_made_up(topology, args.machine[0]))
+    found: Tuple[Topology, Optional[Report]] = args.machine
+    return found
+
+
+def _about_made_up(before: Topology, after: Topology) -> Warnings:
+    is_vague = any(
+        len(after.nodes_of(new.cpus)) > len(before.nodes_of(old.cpus))
+        for old, new in zip(before.devices, after.devices)
+    )
+    return Warnings(
+        "This machine is made up, so the result cannot be applied or started." if after.is_made_up else None,
+        "It is not known which new node each device is on, so each counts as near several." if is_vague else None,
+    )
+
+
+def _read(source: Optional[str]) -> Tuple[Topology, Optional[Report]]:
     if source is None or not hwloc.is_file(source):
         return hwloc.load(source), None
     data = hwloc.read_file(source)
@@ -171,7 +214,7 @@ def settings_from(
 
 def plan_from(args: argparse.Namespace, default: str, follow_active: bool = True) -> Plan:
     """Computes a new plan."""
-    topology, report = load(args.topology)
+    topology, report = load(args)
     profile, entries, reasons, warnings, _ = settings_from(args, report, default, follow_active)
     made = plan.from_entries(topology, profile, entries)
     about_limits = limits_driver.warning(Host(), made, entries) if args.topology is None else None
@@ -201,8 +244,7 @@ def _entries(args: argparse.Namespace, profile: str, report: Optional[Report]) -
         return settings_file.read(args.config)
     if report:
         return report.entries(profile)
-    # This host's settings, such as its CPU lists, say nothing about another machine.
-    return settings_file.read_if_present(profiles.settings_path(profile)) if args.topology is None else []
+    return settings_file.read_if_present(profiles.settings_path(profile)) if has_own_files(args) else []
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -218,7 +260,7 @@ def print_json(data: object) -> None:
 
 def without_made_up_memory(topology: Topology, source: Optional[str]) -> Topology:
     """Marks memory as unknown if a synthetic description gives no size, since hwloc then invents 1 GB a node."""
-    if source is None or os.path.exists(source) or "memory" in source.lower():
+    if source is None or source is HERE or os.path.exists(source) or "memory" in source.lower():
         return topology
     return topology._replace(nodes=tuple(node._replace(memory=None) for node in topology.nodes))
 

@@ -4,6 +4,7 @@ import argparse
 from typing import List, Optional, Sequence, Tuple
 
 from tuned_epyc.bridge import published
+from tuned_epyc.cli import options
 from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings
 from tuned_epyc.host.system import Host
 from tuned_epyc.hypervisors import guest_files, libvirt_daemon, stored
@@ -23,10 +24,9 @@ def add_connect(parser: argparse.ArgumentParser) -> None:
 
 
 def asked_for(args: argparse.Namespace) -> List[Workload]:
-    """This host's workloads say nothing about another machine."""
     if args.workloads is not None:
         return file.read(args.workloads)
-    return file.installed(Host()) if args.topology is None else []
+    return file.installed(Host()) if options.has_own_files(args) else []
 
 
 def existing(args: argparse.Namespace, topology: Topology) -> List[Domain]:

@@ -27,11 +27,11 @@ from tuned_epyc.render import terminal
 from tuned_epyc.workloads import report
 
 EXAMPLE = """epyc-tune run --cores 4 -- ./simv +seed=7
+epyc-tune run --cores 8 --needs 200G -- ./route.csh
 epyc-tune run --cores auto --near ib0 --dry-run
 epyc-tune run --workload backtest -- ./backtest"""
 
 _AUTO = "auto"
-_POLICIES = {"local": memory.local, "interleave": memory.interleaved}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_near(parser)
     nodes = "only cores of these NUMA nodes, such as 1 or 0,2-3; repeatable"
     parser.add_argument("--node", metavar="N", type=_nodes, action="append", default=[], help=nodes)
-    parser.add_argument("--memory", choices=list(_POLICIES), help="NUMA policy (default: local)")
+    about = "memory that the job needs, such as 200G: it gets a node with that much free, if one has"
+    parser.add_argument("--needs", metavar="SIZE", type=_size, help=about)
+    parser.add_argument("--memory", choices=["local", "interleave"], help="NUMA policy (default: local)")
     parser.add_argument("--workload", metavar="NAME", help="use this workload's CPUs, memory policy and variables")
     starter = "for a queue's job starter: set no OpenMP variable, and start the job even if it cannot be placed"
     parser.add_argument("--starter", action="store_true", help=starter)
@@ -57,6 +59,13 @@ def _cores(text: str) -> Union[int, str]:
         raise argparse.ArgumentTypeError(f"{error}, or {_AUTO}") from None
 
 
+def _size(text: str) -> int:
+    try:
+        return max(units.parse_size(text), 1)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(one_line(error)) from None
+
+
 def _nodes(text: str) -> FrozenSet[int]:
     with contextlib.suppress(UserError):
         if cpulist.parse(text):
@@ -68,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     command = options.command(args)
     if command or not args.dry_run:
         options.runnable(command)
-    given = [f"--{name}" for name in ("cores", "near", "node", "memory", "starter") if getattr(args, name)]
+    given = [f"--{name}" for name in ("cores", "near", "node", "needs", "memory", "starter") if getattr(args, name)]
     if args.workload is not None and given:
         fix = "The workloads file says where a workload runs. Leave out one or the other."
         raise UserError(f"--workload does not go with {' or '.join(given)}", fix)
@@ -103,22 +112,30 @@ def _on_free_cores(args: argparse.Namespace, host: Host, plan: Plan) -> Tuple[st
     check = functools.partial(_request, args, plan)
     pool = pools.enter(host, plan, check, shares_with_jobs=True, dry_run=args.dry_run)
     pool, count, about_count = _request(args, plan, pool)
-    chosen, about_claim = start.claim(host, plan.topology, pool, count, args.dry_run)
+    size = args.needs or (slots.memory(os.environ) if args.cores == _AUTO else 0)
+    wish = start.Wish(count, size, args.memory or "")
+    chosen, home, about_claim = start.claim(host, plan.topology, pool, wish, args.dry_run)
     about_pool = pools.warnings(pool, plan, chosen.cpus, several_threads=len(chosen.cores) > 1)
     options.warn(Warnings(about_count, about_claim, about_pool))
     if not args.dry_run:
         try:
-            memory.apply(_POLICIES[args.memory or "local"](plan.topology, chosen.cpus))
+            memory.apply(home.policy)
         except OSError as error:
-            # A container may forbid set_mempolicy. That matters only for interleaving: the default is local memory.
-            if args.memory == "interleave":
-                options.warn([f"Cannot interleave the job's memory: {error.strerror}."])
+            # A container may forbid set_mempolicy. The default is local memory, so only another policy is lost.
+            if home.policy != memory.local(plan.topology, chosen.cpus):
+                verb = "interleave" if home.policy.mode == memory.Mode.INTERLEAVE else "move"
+                options.warn([f"Cannot {verb} the job's memory: {error.strerror}."])
         host.set_affinity(0, chosen.cpus)
-    return _description(plan.topology, chosen), launchers.openmp_on(chosen.cores, len(chosen.cores))
+    about_memory = f"; {units.human_size(size)} on node {cpulist.to_text(home.nodes)}" if size else ""
+    return _description(plan.topology, chosen) + about_memory, launchers.openmp_on(chosen.cores, len(chosen.cores))
 
 
 def _request(args: argparse.Namespace, plan: Plan, pool: Pool) -> Tuple[Pool, Optional[int], Warnings]:
     """The part of the pool that the options allow, the count of cores, and any warnings."""
+    total = sum(node.memory or 0 for node in plan.topology.nodes)
+    if 0 < total < (args.needs or 0):
+        problem = f"the job needs {units.human_size(args.needs)}, and this machine has {units.human_size(total)}"
+        raise UserError(problem, "Run it on a larger machine, or give a smaller --needs.")
     try:
         pool = pools.near(pool, plan, args.near)
         pool = pool._replace(cpus=choice.on_nodes(plan.topology, pool.cpus, union(args.node)))

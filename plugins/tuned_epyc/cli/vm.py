@@ -81,6 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
+    for name in (name for name in ("apply", "undo") if getattr(args, name)):
+        options.refuse_made_up(args, f"--{name}")
     plan = options.plan_from(args, profiles.KVM_HOST, follow_active=False).once_booted()
     plan = plan._replace(topology=options.without_made_up_memory(plan.topology, args.topology))
     if not args.audit and (args.domain or args.defined or args.all or args.defragment or args.undo):
@@ -124,7 +126,7 @@ def _audit(args: argparse.Namespace, plan: Plan) -> int:
     (_, live, defined, others), warnings = guest_inventory.take(args, plan, named)
     faults = audit.faults(plan, defined, others, live)
     if args.format == "json":
-        options.print_json(report.audit_json(defined, faults))
+        options.print_json(report.audit_json(plan.topology, defined, faults))
     elif args.format == "svg":
         print(report.as_svg(Result(plan, [], defined, others.owners), [f"{f.guest}: {f.message}" for f in faults]))
     else:

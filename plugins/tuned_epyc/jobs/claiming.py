@@ -38,4 +38,8 @@ def take(host: Host, prefix: str, target: str) -> None:
     for path in claims.ended(host):
         with contextlib.suppress(OSError):
             os.unlink(path)
+    add(host, prefix, target)
+
+
+def add(host: Host, prefix: str, target: str) -> None:
     os.symlink(target, claims.own_path(host, prefix))

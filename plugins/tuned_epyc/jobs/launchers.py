@@ -79,7 +79,21 @@ def line(launcher: Launcher, layout: Layout, visible: CpuSet, plan: Plan, total:
         title, local_rank = "Slurm, in an allocation of whole nodes", "SLURM_LOCALID"
         tasks = [f"--ntasks={total}"] if total else []
         words = ["srun", *tasks, f"--ntasks-per-node={each}", *_srun_binding(layout, visible)]
-    return Launch(f"{title}: {layout.summary}", variables, words + _gpu_wrapper(layout, local_rank))
+    made_up = " of a made-up machine" if layout.topology.is_made_up else ""
+    return Launch(f"{title}: {layout.summary}{made_up}", variables, words + _gpu_wrapper(layout, local_rank))
+
+
+def with_options(launch: Launch, options: Sequence[str]) -> Launch:
+    """They go right after the launcher's name, since its later words may be a wrapper that starts each rank."""
+    return launch._replace(words=[launch.words[0], *options, *launch.words[1:]])
+
+
+def options_from(values: Sequence[str]) -> List[str]:
+    """Each value is one word. But `-x NAME=1` cannot be one word, so an option with a space after it is split."""
+    try:
+        return [word for text in values for word in (shlex.split(text) if re.match(r"-[\w-]+\s", text) else [text])]
+    except ValueError as error:
+        raise UserError(f"cannot split a --launcher-arg into words: {error}", "Give each word its own.") from None
 
 
 def quote(words: Sequence[str]) -> str:
@@ -96,7 +110,11 @@ def exports(variables: Variables) -> str:
 
 def command_line(launch: Launch, program: Sequence[str]) -> str:
     """The command comes last, so that any words after `eval "$(...)"` become its arguments."""
-    return f"# {launch.caption}\n" + " ".join([*assignments(launch.variables), quote([*launch.words, *program])])
+    has_wrapper = "sh" in launch.words and not program
+    hint = "# Only the program can follow this line. Give the launcher's options to pin, with --launcher-arg.\n"
+    return f"# {launch.caption}\n{hint if has_wrapper else ''}" + " ".join(
+        [*assignments(launch.variables), quote([*launch.words, *program])]
+    )
 
 
 def _masks(layout: Layout) -> str:
@@ -211,6 +229,12 @@ def srun_warnings(environment: Mapping[str, str], layout: Layout, start: Launch)
         yield f"srun will start the job's count of tasks (SLURM_NTASKS), not the layout's. {fix}"
     if environment.get("SLURM_CPUS_PER_TASK") and "--cpus-per-task" not in given:
         yield f"With SLURM_CPUS_PER_TASK set, srun may get only part of a node, and refuse the masks. {fix}"
+
+
+def for_slurms_gpus(environment: Mapping[str, str]) -> List[str]:
+    """srun would show each task only its own GPUs, and number those from 0. The layout goes by the job's numbers."""
+    binds = any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    return ["--gpu-bind=none"] if binds else []
 
 
 def slurm_nodes(environment: Mapping[str, str]) -> int:

@@ -1,6 +1,6 @@
 """Assigns MPI ranks and their threads to cores. A pure function of a machine, a pool of CPUs and a request."""
 
-from typing import Iterable, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
 from tuned_epyc import units
 from tuned_epyc.cpulist import CpuSet, union
@@ -19,6 +19,8 @@ class Request(NamedTuple):
     ranks_per: Optional[Level] = None
     ranks: Optional[int] = None  # On this host. None means as many as fit.
     adapters: str = ""  # The adapters that the ranks of GPUs may use, in the form of UCX_NET_DEVICES.
+    gpus: Optional[Sequence[Gpu]] = None  # Those that the job may use. None means all that the topology has.
+    ranks_per_gpu: int = 1
 
 
 class Rank(NamedTuple):
@@ -85,8 +87,7 @@ def make(topology: Topology, pool: CpuSet, request: Request) -> Layout:
         places = [[frozenset([cpu]) for core in cores for cpu in sorted(core)] for cores in places]
     usable = Usable(topology, places, "CPU" if request.smt else "core")
     if request.ranks_per == Level.GPU:
-        chosen = ranks.choose_gpus(usable, gpus.of(topology), request.ranks)
-        used = gpus.with_adapters(topology, chosen, request.adapters)
+        used = _gpu_of_each_rank(usable, request)
         groups, warnings = ranks.beside_gpus(usable, used, request.threads_per_rank)
         made = [_rank(topology, group, gpu) for group, gpu in zip(groups, used)]
         warnings = Warnings(warnings, gpus.warnings(topology, used))
@@ -94,6 +95,18 @@ def make(topology: Topology, pool: CpuSet, request: Request) -> Layout:
         groups, warnings = _group(usable, request)
         made = [_rank(topology, group) for group in ranks.only(usable, groups, request.ranks or len(groups))]
     return Layout(topology, request, tuple(made), Warnings(_warnings(topology, request, ccxs), warnings))
+
+
+def _gpu_of_each_rank(usable: Usable, request: Request) -> List[Gpu]:
+    topology, each = usable.topology, request.ranks_per_gpu
+    given = gpus.required(gpus.of(topology) if request.gpus is None else request.gpus)
+    count = request.ranks or each * len(given)
+    ranks.check_count(count, each * len(given))
+    if count % each:
+        problem = f"{units.count(count, 'rank')} on each host cannot be {each} for each GPU"
+        raise UserError(problem, f"Give --ranks a multiple of {each} for each host.")
+    chosen = gpus.with_adapters(topology, ranks.choose_gpus(usable, given, count // each), request.adapters)
+    return [gpu._replace(turn=turn) for gpu in chosen for turn in range(each)]
 
 
 def logical(topology: Topology, sets: Iterable[CpuSet], cpus: CpuSet) -> List[CpuSet]:
@@ -137,10 +150,3 @@ def _warnings(topology: Topology, request: Request, ccxs: List[List[CpuSet]]) ->
         yield "These cores have no SMT siblings, so --smt changes nothing."
     if request.ranks_per == Level.DIE and dies.are_guessed(topology):
         yield "The kernel does not report dies, so each pair of neighbouring CCXs is taken for one."
-
-
-def gpu_warnings(environment: Mapping[str, str], layout: Layout) -> Iterable[str]:
-    """The caller's environment may name the GPUs that a batch system gave the job."""
-    for name in sorted({rank.gpu.variable for rank in layout.ranks if rank.gpu} & set(environment)):
-        if len(list(filter(None, environment[name].split(",")))) < len(gpus.of(layout.topology)):
-            yield f"{name} names only some of the GPUs, and the layout replaces it. Give the job all of a node's GPUs."

@@ -28,7 +28,7 @@ class Policy(NamedTuple):
 
 def local(topology: Topology, cpus: CpuSet) -> Policy:
     """Prefers the job's node. A job on several nodes gets the kernel's default, which allocates on first touch."""
-    nodes = _with_memory(topology, cpus)
+    nodes = nodes_with_memory(topology, cpus)
     is_one_node = len(nodes) == len(topology.nodes_of(cpus)) == 1
     return Policy(Mode.PREFERRED, nodes) if is_one_node else Policy(Mode.DEFAULT, frozenset())
 
@@ -36,11 +36,11 @@ def local(topology: Topology, cpus: CpuSet) -> Policy:
 def interleaved(topology: Topology, cpus: CpuSet) -> Policy:
     """Interleaves over the narrowest span that has several nodes: the job's CPUs, its sockets, or the machine."""
     spans = (cpus, union(socket for socket in topology.sockets if socket & cpus), topology.online)
-    options = [_with_memory(topology, span) for span in spans]
+    options = [nodes_with_memory(topology, span) for span in spans]
     return Policy(Mode.INTERLEAVE, next((nodes for nodes in options if len(nodes) > 1), options[-1]))
 
 
-def _with_memory(topology: Topology, cpus: CpuSet) -> FrozenSet[int]:
+def nodes_with_memory(topology: Topology, cpus: CpuSet) -> FrozenSet[int]:
     return frozenset(node.id for node in topology.nodes_of(cpus) if node.id is not None and node.memory != 0)
 
 

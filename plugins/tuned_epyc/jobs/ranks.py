@@ -134,11 +134,11 @@ def _one_in_each(usable: Usable, parts: Sequence[Places], level: Level, size: Op
 
 
 def only(usable: Usable, ranks: List[Places], count: int) -> List[Places]:
-    _check_count(count, len(ranks))
+    check_count(count, len(ranks))
     return evenly(usable.topology, ranks, count, union)
 
 
-def _check_count(count: int, limit: int) -> None:
+def check_count(count: int, limit: int) -> None:
     if count > limit:
         problem = f"{count} ranks on each host do not fit: the limit with these options is {limit}"
         raise UserError(problem, "Ask for fewer or narrower ranks, or use more hosts.")
@@ -166,10 +166,9 @@ def _idle(usable: Usable, ranks: List[Places], reason: str) -> Warnings:
     return Warnings(text if idle else None)
 
 
-def choose_gpus(usable: Usable, gpus: Sequence[Gpu], wanted: Optional[int]) -> List[Gpu]:
-    """That many GPUs or else all, spread evenly. Those beside the job's cores come first."""
-    count, pool = wanted or len(gpus), union(map(union, usable.ccxs))
-    _check_count(count, len(gpus))
+def choose_gpus(usable: Usable, gpus: Sequence[Gpu], count: int) -> List[Gpu]:
+    """That many GPUs, spread evenly. Those beside the job's cores come first."""
+    pool = union(map(union, usable.ccxs))
     chosen: List[Gpu] = []
     for is_near in (True, False):
         group = [gpu for gpu in gpus if bool(gpu.device.cpus & pool) == is_near]
@@ -178,7 +177,7 @@ def choose_gpus(usable: Usable, gpus: Sequence[Gpu], wanted: Optional[int]) -> L
 
 
 def beside_gpus(usable: Usable, gpus: Sequence[Gpu], size: Optional[int]) -> Grouping:
-    """One rank for each GPU, in their order."""
+    """One rank for each entry, in their order. A GPU that has several ranks has an entry for each."""
     # A hypervisor may show an L3 that spans nodes. Only a part of it is then near a GPU.
     pieces = ([place for place in ccx if place <= node.cpus] for ccx in usable.ccxs for node in usable.topology.nodes)
     usable = usable._replace(ccxs=list(filter(None, pieces)))
@@ -195,7 +194,11 @@ def beside_gpus(usable: Usable, gpus: Sequence[Gpu], size: Optional[int]) -> Gro
     far = [gpu for gpu, rank in zip(gpus, ranks) if not union(rank) & gpu.device.cpus]
     too_few = f"There are too few CCXs near GPUs {_numbers(dividing)}, so their ranks divide a CCX."
     elsewhere = f"Jobs may use no core beside GPU {_numbers(far)}, so the nearest other cores serve."
-    return Grouping(ranks, Warnings(warnings, too_few if dividing else None, elsewhere if far else None))
+    spare = sum(len(usable.ccxs[ccx]) for ccx in set().union(*homes.values()) if not users[ccx])
+    idle = f"The ranks of a GPU get equally many whole CCXs, which leaves {units.count(spare, usable.unit)} idle."
+    is_idle = spare and not size and any(gpu.turn for gpu in gpus)
+    found = (too_few if dividing else None, elsewhere if far else None, idle if is_idle else None)
+    return Grouping(ranks, Warnings(warnings, *found))
 
 
 def _home(usable: Usable, gpu: Gpu) -> List[int]:
@@ -218,6 +221,10 @@ def _shared(usable: Usable, homes: _GpuCcxs) -> _GpuCcxs:
     shares: _GpuCcxs = {}
     for gpu, home in homes.items():
         shares[gpu] = [max(home, key=lambda ccx: len(usable.ccxs[ccx]) / (1 + list(shares.values()).count([ccx])))]
+    # The ranks of one GPU, and the partitions of one device, should be neighbours.
+    for device in {gpu.device for gpu in homes}:
+        own = [gpu for gpu in homes if gpu.device == device]
+        shares.update(zip(own, sorted(shares[gpu] for gpu in own)))
     return shares
 
 
@@ -227,8 +234,10 @@ def _part(usable: Usable, ccx: int, users: List[Gpu], gpu: Gpu) -> Places:
     cores = usable.topology.cores_in(union(places))
     count = len(cores) // len(users)
     if not count:
-        problem = f"GPUs {_numbers(users)} need a core each, and their CCX has {len(cores)} for jobs"
-        raise UserError(problem, "Use fewer GPUs with --ranks, or allow more cores.")
+        problem = (
+            f"{len(users)} ranks of GPUs {_numbers(users)} need a core each, and their CCX has {len(cores)} for jobs"
+        )
+        raise UserError(problem, "Ask for fewer with --ranks or --ranks-per-gpu, or allow more cores.")
     own = union(cores[users.index(gpu) * count :][:count])
     return [place for place in places if place <= own]
 

@@ -8,6 +8,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.jobs import verdict
 from tuned_epyc.jobs.layout import Layout, Rank, Request
 from tuned_epyc.jobs.verdict import Series
+from tuned_epyc.machine import stored
 from tuned_epyc.render import terminal, text
 from tuned_epyc.render.layout import Group
 
@@ -53,6 +54,7 @@ def layout_json(layout: Layout) -> Dict[str, Any]:
         "cpus": cpulist.to_text(layout.threads),
         "ranks": [_rank_json(index, rank) for index, rank in enumerate(layout.ranks)],
         "warnings": list(layout.warnings),
+        **stored.made_up_json(layout.topology),
     }
 
 

@@ -1,4 +1,4 @@
-"""How many cores the batch system gave this job on this host, for `run --cores auto`."""
+"""How many cores, and how much memory, the batch system gave this job on this host, for `run --cores auto`."""
 
 import re
 import socket
@@ -31,6 +31,21 @@ def cores(environment: Environment, topology: Topology, pool: CpuSet) -> Tuple[i
         return wanted, NO_WARNINGS
     allowed = f"{units.count(limit, 'core')} (CPUs {cpulist.to_text(pool)})"
     return limit, Warnings(f"{system} gave the job {wanted} cores on this host, but the limit here is {allowed}.")
+
+
+def memory(environment: Environment) -> int:
+    """In bytes, or 0 if the batch system does not say. A task of srun gets its share of the job's."""
+    if "SLURM_JOB_ID" in environment:
+        names = ("STEP_TASKS_PER_NODE", "MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+        # The count of tasks is the first number of a list such as 4(x2),3.
+        tasks, whole, each, cpus = (
+            int("0" + re.split(r"[^0-9]", environment.get(f"SLURM_{n}", ""))[0][:12]) for n in names
+        )
+        return (whole or each * cpus) * units.MIB // max(tasks, 1)
+    reserved = re.search(
+        r"rusage\[[^\]]*?\bmem=([0-9]{1,12}(?:\.[0-9]{1,6})?)", environment.get("LSB_EFFECTIVE_RSRCREQ", "")
+    )
+    return units.parse_size(reserved.group(1) + environment.get("LSF_UNIT_FOR_LIMITS", "MB")) if reserved else 0
 
 
 def _slurm(environment: Environment, topology: Topology, limit: int) -> int:

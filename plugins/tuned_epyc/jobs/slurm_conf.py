@@ -8,7 +8,7 @@ from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
 from tuned_epyc.errors import UserError
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine.model import Topology, in_order
+from tuned_epyc.machine.model import CpuSets, Topology, in_order
 from tuned_epyc.units import MIB
 from tuned_epyc.words import Word
 
@@ -74,13 +74,19 @@ def _in_ranges(ranges: str, digits: str) -> bool:
     )
 
 
-def node_line(topology: Topology, name: str, kind: SocketKind, reserved: CpuSet, parameters: str = "") -> str:
+def sockets(topology: Topology, kind: SocketKind) -> CpuSets:
     nodes = in_order(node.cpus for node in topology.nodes)
-    sockets = {SocketKind.L3: topology.ccxs, SocketKind.NODE: nodes}.get(kind, topology.sockets)
+    return {SocketKind.L3: topology.ccxs, SocketKind.NODE: nodes}.get(kind, topology.sockets)
+
+
+def node_line(
+    topology: Topology, name: str, kind: SocketKind, reserved: CpuSet, parameters: str = "", gpus: int = 0
+) -> str:
+    counted = sockets(topology, kind)
     if len(set(map(len, topology.cores))) > 1:
         problem = "the cores differ in their count of threads, which a Slurm node line cannot describe"
         raise UserError(problem, "Bring every CPU online, or turn SMT off.")
-    if len(set(map(len, sockets))) > 1:
+    if len(set(map(len, counted))) > 1:
         problem = f"with a socket for each {kind} the sockets differ in size, which a Slurm node line cannot describe"
         raise UserError(problem, "Bring every CPU online, or choose another --slurm-socket.")
     memory = sum(node.memory or 0 for node in topology.nodes) // MIB
@@ -88,12 +94,13 @@ def node_line(topology: Topology, name: str, kind: SocketKind, reserved: CpuSet,
         "NodeName": name,
         "CPUs": len(topology.online),
         "Boards": 1,
-        "SocketsPerBoard": len(sockets),
-        "CoresPerSocket": len(topology.cores) // len(sockets),
+        "SocketsPerBoard": len(counted),
+        "CoresPerSocket": len(topology.cores) // len(counted),
         "ThreadsPerCore": topology.threads_per_core,
         "RealMemory": memory,
         # Slurm's abstract ids count threads in hwloc's order.
         "CpuSpecList": cpulist.to_text(index for index, cpu in enumerate(topology.logical_order) if cpu in reserved),
+        "Gres": gpus and f"gpu:{gpus}",
         "Parameters": parameters,
     }
     return " ".join(f"{key}={value}" for key, value in fields.items() if value)

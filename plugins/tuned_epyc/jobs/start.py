@@ -2,15 +2,16 @@
 
 import os
 import signal
-from typing import Dict, NoReturn, Optional, Sequence, Tuple
+from typing import Dict, NamedTuple, NoReturn, Optional, Sequence, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings, quoted
 from tuned_epyc.host.system import Host
-from tuned_epyc.jobs import choice, claiming
+from tuned_epyc.jobs import choice, claiming, needs
 from tuned_epyc.jobs.choice import Choice
 from tuned_epyc.jobs.launchers import Variables
+from tuned_epyc.jobs.needs import Home
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
@@ -19,28 +20,40 @@ from tuned_epyc.owners import claims
 _SAMPLE_SECONDS = (0.1, 0.5)
 
 
-def claim(host: Host, machine: Topology, pool: Pool, count: Optional[int], dry_run: bool) -> Tuple[Choice, Warnings]:
-    """Chooses the job's cores.
+class Wish(NamedTuple):
+    cores: Optional[int]  # None means one whole CCX.
+    size: int = 0  # The bytes that the job needs, or 0 if it has not said.
+    memory: str = ""  # The value of --memory.
+
+
+def claim(host: Host, machine: Topology, pool: Pool, wish: Wish, dry_run: bool) -> Tuple[Choice, Home, Warnings]:
+    """Chooses the job's cores, and the nodes of its memory.
 
     The load is measured before locking, to hold the lock only briefly. A dry run takes no lock and no claim.
     """
     busy = busy_cpus(host, pool.cpus - union([*pool.unclaimed, *claims.held(host)]))
 
-    def choose() -> Choice:
-        return choice.choose(machine, pool.cpus, count, [*pool.unclaimed, *claims.held(host)], busy)
+    def choose() -> Tuple[Choice, Home]:
+        free = needs.rooms(host, machine) if wish.size else {}
+        size = 0 if wish.memory == "interleave" else wish.size
+        cpus = needs.roomy(machine, pool.cpus, wish.cores or 1, size, free) if size else pool.cpus
+        chosen = choice.choose(machine, cpus, wish.cores, [*pool.unclaimed, *claims.held(host)], busy)
+        return chosen, needs.home(machine, chosen.cpus, wish.size, free, wish.memory)
 
     if dry_run:
-        chosen, problem = choose(), ""
+        (chosen, home), problem = choose(), ""
     else:
         try:
             with claiming.locked(host) as alone:
-                chosen, problem = choose(), "" if alone else "Another process keeps the claims locked"
+                (chosen, home), problem = choose(), "" if alone else "Another process keeps the claims locked"
                 claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
+                if wish.size:
+                    claiming.add(host, claims.NEED, claims.Need(wish.size, home.nodes).target)
         except OSError as error:
-            chosen, problem = choose(), f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
+            (chosen, home), problem = choose(), f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
     shared = cpulist.to_text(chosen.shared)
     sharing = shared and f"Too few cores are free: the job shares CPUs {shared} with others."
-    return chosen, Warnings(problem and f"{problem}, so jobs may share cores.", sharing)
+    return chosen, home, Warnings(problem and f"{problem}, so jobs may share cores.", sharing, home.warnings)
 
 
 def busy_cpus(host: Host, cpus: CpuSet) -> CpuSet:

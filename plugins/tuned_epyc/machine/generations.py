@@ -15,18 +15,20 @@ class Generation(NamedTuple):
     ccxs_per_die: int
     channels: int  # Memory channels per socket, or 0 if that is not known.
     sev_c_bit: Optional[int]  # The address bit that marks an encrypted page.
+    most_ccxs: int = 0  # In a socket, or 0 if that is not known.
+    l3_mib: int = 0  # Of a CCX without stacked cache, or 0 if that is not known.
 
 
 # Zen 6's models are from Linux's amd.c, and its channels from amd64_edac.c.
 _GENERATIONS = (
-    Generation("Naples", 0x17, [0x01], 4, 2, 8, 47),
-    Generation("Rome", 0x17, [0x31], 4, 2, 8, 47),
-    Generation("Milan", 0x19, [0x01], 8, 1, 8, 51),
-    Generation("Trento", 0x19, [0x30], 8, 1, 8, 51),
-    Generation("Genoa", 0x19, range(0x10, 0x20), 8, 1, 12, 51),
-    Generation("Bergamo or Siena", 0x19, range(0xA0, 0xB0), 8, 2, 12, 51),
-    Generation("Turin", 0x1A, [0x02], 8, 1, 12, 51),
-    Generation("Turin dense", 0x1A, [0x11], 16, 1, 12, 51),
+    Generation("Naples", 0x17, [0x01], 4, 2, 8, 47, 8, 8),
+    Generation("Rome", 0x17, [0x31], 4, 2, 8, 47, 16, 16),
+    Generation("Milan", 0x19, [0x01], 8, 1, 8, 51, 8, 32),
+    Generation("Trento", 0x19, [0x30], 8, 1, 8, 51, 8, 32),
+    Generation("Genoa", 0x19, range(0x10, 0x20), 8, 1, 12, 51, 12, 32),
+    Generation("Bergamo or Siena", 0x19, range(0xA0, 0xB0), 8, 2, 12, 51, 16, 16),
+    Generation("Turin", 0x1A, [0x02], 8, 1, 12, 51, 16, 32),
+    Generation("Turin dense", 0x1A, [0x11], 16, 1, 12, 51, 12, 32),
     Generation("Zen 6", 0x1A, [*range(0x50, 0x58), *range(0xC0, 0xC8)], None, 1, 16, None),
     Generation("Zen 6", 0x1A, range(0x90, 0xB0), None, 1, 8, None),
     Generation("Zen 6", 0x1A, [*range(0x58, 0x60), *range(0x80, 0x90)], None, 1, 0, None),

@@ -9,12 +9,15 @@ from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.errors import UserError, Warnings
 from tuned_epyc.machine.model import Device, DeviceKind, Topology
 
-_NVIDIA, _AMD = "10de", "1002"
-_VARIABLES = {_NVIDIA: "CUDA_VISIBLE_DEVICES", _AMD: "ROCR_VISIBLE_DEVICES"}
+NVIDIA, AMD = "10de", "1002"
+VARIABLES = {NVIDIA: "CUDA_VISIBLE_DEVICES", AMD: "ROCR_VISIBLE_DEVICES"}
 # The display chips inside EPYC 4004 and 4005. ROCm gives them a number, but no job wants them.
 _BUILT_IN = ("1002:164e", "1002:13c0")
-# The names that tell ROCm's order, which is the order in which the kernel found the GPUs, and not that of PCI.
-_ROCM_NAMES = (r"rsmi(\d+)", r"opencl\d+d(\d+)", r"renderD(\d+)")
+# These names have ROCm's number in them. A device that is partitioned has one such name for each of its GPUs.
+_ROCM_NAMES = (r"rsmi(\d+)", r"opencl\d+d(\d+)")
+# The MI300 and MI350 families, in which one PCI device can be up to eight GPUs.
+_PARTITIONABLE = ("1002:74a", "1002:74b", "1002:75a", "1002:75b")
+_MOST_PARTITIONS, _FIRST_RENDER_NODE = 8, 128
 _INFINIBAND = ("0207", "0c06")
 # An adapter's name is written into a line for the shell.
 _PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
@@ -23,12 +26,16 @@ _PLAIN_NAME = re.compile(r"[\w.-]+", re.ASCII)
 class Gpu(NamedTuple):
     device: Device
     number: int  # As its runtime counts.
+    file: str = ""  # Its device file, if that is known.
+    uuid: str = ""
+    reset: Tuple[str, ...] = ()  # Variables of the job that would pick again from the one GPU that a rank sees.
     adapter: Optional[Device] = None
     port: str = "1"
+    turn: int = 0  # Tells apart the ranks that share the GPU.
 
     @property
     def variable(self) -> str:
-        return _VARIABLES[self.device.vendor]
+        return VARIABLES[self.device.vendor]
 
     @property
     def nic(self) -> Optional[str]:
@@ -37,8 +44,9 @@ class Gpu(NamedTuple):
     @property
     def variables(self) -> Dict[str, str]:
         # By default CUDA numbers the fastest GPU first.
-        found = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.device.vendor == _NVIDIA else {}
+        found = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.device.vendor == NVIDIA else {}
         found[self.variable] = str(self.number)
+        found.update(dict.fromkeys(self.reset, "0"))
         if self.adapter:
             # UCX names an RDMA device with its port, and a plain interface without.
             found["UCX_NET_DEVICES"] = _name(self.adapter) + (f":{self.port}" if self.adapter.rdma else "")
@@ -47,12 +55,48 @@ class Gpu(NamedTuple):
 
 def of(topology: Topology) -> List[Gpu]:
     """Only NVIDIA's and AMD's count, which leaves out the display chips of management controllers and hypervisors."""
-    found = [Gpu(device, n) for vendor in _VARIABLES for n, device in enumerate(_in_order(topology, vendor)[0])]
-    found = [gpu for gpu in found if gpu.device.pci_id not in _BUILT_IN]
-    if not found:
-        fix = "Choose another --ranks-per. A capture shows GPUs only if it was made with `lstopo --whole-io`."
+    return [gpu for maker in VARIABLES for gpu in of_maker(topology, maker)]
+
+
+def of_maker(topology: Topology, maker: str) -> List[Gpu]:
+    """In the order of the maker's runtime, as far as the topology tells it."""
+    devices = [device for device in topology.devices if device.kind == DeviceKind.GPU and device.vendor == maker]
+    ordered = devices if maker == NVIDIA else _in_rocms_order(devices)
+    renders = {device: _numbers(device, r"renderD(\d+)") for device in devices if ordered.count(device) == 1}
+    files = {device: f"/dev/dri/renderD{own[0]}" for device, own in renders.items() if own and maker == AMD}
+    return [Gpu(device, number, files.get(device, "")) for number, device in enumerate(ordered)]
+
+
+def renumbered(gpus: Sequence[Gpu]) -> List[Gpu]:
+    makers = [gpu.device.vendor for gpu in gpus]
+    return [gpu._replace(number=makers[:place].count(gpu.device.vendor)) for place, gpu in enumerate(gpus)]
+
+
+def computing(gpus: Sequence[Gpu]) -> List[Gpu]:
+    return [gpu for gpu in gpus if gpu.device.pci_id not in _BUILT_IN]
+
+
+def required(gpus: Sequence[Gpu]) -> List[Gpu]:
+    if not computing(gpus):
+        fix = "Check that their driver is loaded. A capture shows GPUs only if it was made with `lstopo --whole-io`."
         raise UserError("this topology has no GPU of NVIDIA or AMD; a display chip does not count", fix)
-    return found
+    return computing(gpus)
+
+
+def usual_file(gpu: Gpu, gpus: Sequence[Gpu]) -> str:
+    """AMD's driver keeps a render node for each partition that a device could have."""
+    if gpu.device.vendor == NVIDIA:
+        return f"/dev/nvidia{gpu.number}"
+    devices = [other.device for other in gpus if other.device.vendor == AMD]
+    earlier = set(devices[: devices.index(gpu.device)])
+    kept = sum(_MOST_PARTITIONS if device.pci_id.startswith(_PARTITIONABLE) else 1 for device in earlier)
+    partition = [other for other in gpus if other.device == gpu.device].index(gpu)
+    return f"/dev/dri/renderD{_FIRST_RENDER_NODE + kept + partition}"
+
+
+def unknown_numbers(cause: str) -> UserError:
+    fix = "Run this on the node, with AMD's driver loaded. Or capture it with an hwloc that has the RSMI plugin."
+    return UserError(f"ROCm's numbers for the GPUs are not known: {cause}", fix)
 
 
 def is_display(device: Device) -> bool:
@@ -88,8 +132,6 @@ def warnings(topology: Topology, gpus: Sequence[Gpu]) -> Warnings:
     found = []
     if len(topology.nodes_of(topology.online)) > 1 and any(gpu.device.cpus == topology.online for gpu in gpus):
         found.append("The machine does not say which NUMA node each GPU is on, so a rank may be far from its GPU.")
-    if not _in_order(topology, _AMD)[1]:
-        found.append("No driver names the AMD GPUs, so they are numbered in PCI order. Compare `rocm-smi --showbus`.")
     if not gpus[0].adapter:
         found.append("No network adapter is known, so UCX_NET_DEVICES is not set.")
     elif not gpus[0].adapter.rdma:
@@ -97,17 +139,24 @@ def warnings(topology: Topology, gpus: Sequence[Gpu]) -> Warnings:
     return Warnings(found)
 
 
-def _in_order(topology: Topology, vendor: str) -> Tuple[List[Device], bool]:
-    """One maker's GPUs in the order of its runtime, and whether that order is certain."""
-    devices = [device for device in topology.devices if device.kind == DeviceKind.GPU and device.vendor == vendor]
-    if vendor == _NVIDIA or len(devices) < 2:
-        return devices, True
+def _in_rocms_order(devices: List[Device]) -> List[Device]:
+    """A device for each GPU. ROCm goes by the order in which the kernel found them, and not by that of PCI."""
     for pattern in _ROCM_NAMES:
-        matches = ((device, re.fullmatch(pattern, name)) for device in devices for name in device.names)
-        numbers = {device: int(match.group(1)) for device, match in matches if match}
-        if len(numbers) == len(devices):
-            return sorted(devices, key=numbers.__getitem__), True
-    return devices, False
+        named = sorted((n, place) for place, device in enumerate(devices) for n in _numbers(device, pattern))
+        if len({place for _, place in named}) == len(devices) and [n for n, _ in named] == list(range(len(named))):
+            return [devices[place] for _, place in named]
+    if any(device.pci_id.startswith(_PARTITIONABLE) for device in devices):
+        raise unknown_numbers("each of these devices can be several GPUs, and the topology does not say how many")
+    renders = {device: _numbers(device, r"renderD(\d+)") for device in devices}
+    if all(renders.values()):
+        return sorted(devices, key=renders.__getitem__)
+    if len({(device.cpus, device.pci_id) for device in devices}) > 1:
+        raise unknown_numbers("no driver names them in the topology")
+    return devices
+
+
+def _numbers(device: Device, pattern: str) -> List[int]:
+    return [int(match.group(1)) for match in (re.fullmatch(pattern, name) for name in device.names) if match]
 
 
 def _fabric(topology: Topology, allowed: str) -> List[Device]:

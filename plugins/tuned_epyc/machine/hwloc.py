@@ -8,7 +8,7 @@ from xml.etree.ElementTree import ParseError
 
 from tuned_epyc import cpulist, files, process, units
 from tuned_epyc.errors import UserError, Warnings, quoted
-from tuned_epyc.machine import generations, hwloc_xml
+from tuned_epyc.machine import generations, hwloc_xml, what_if
 from tuned_epyc.machine.model import Topology
 
 LIMIT_MB = 64
@@ -30,6 +30,8 @@ _HARMLESS = re.compile("HWLOC_COMPONENTS|^Inserting a NUMA level")
 
 def load(source: Optional[str] = None) -> Topology:
     """Reads this machine if `source` is None."""
+    if source is not None and is_description(source) and what_if.is_in_words(source):
+        return what_if.described(source)
     topology = _from_result(run(source), source or "this machine")
     if source is None:
         return with_live_facts(topology, "/")
@@ -122,6 +124,9 @@ def _input_options(source: str) -> List[str]:
             fix = "Name the folder that holds sys/ and proc/, as hwloc-gather-topology makes it."
             raise UserError(f"the folder {source} is not a sysfs snapshot", fix)
         return ["--if", "fsroot", "--input", os.path.abspath(source)]
+    if re.fullmatch(r"(?i)\s*([0-9] ?x ?)?(epyc ?)?[0-9][0-9a-z]*\s*", source):
+        problem = f"{quoted(source)} is no file, and a processor's model does not describe a machine"
+        raise UserError(problem, f"Give its shape, as in --topology '{what_if.EXAMPLE}' for two EPYC 9654.")
     if not re.search(r":\s*[0-9]|^[0-9 ]+$", source):
         raise UserError(f"the topology file {source} does not exist", "Check the path. " + _CAPTURE)
     source = _PROCESSOR.sub("", source).strip()

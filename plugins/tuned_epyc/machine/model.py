@@ -73,6 +73,7 @@ class Topology(NamedTuple):
     irqs: Optional[int] = None  # Device interrupts that can be moved; known only on the live machine.
     cgroup_v1: bool = False
     complaints: Tuple[str, ...] = ()  # What hwloc said was wrong with the machine as it read it.
+    is_made_up: bool = False  # By --as, or from a description in words.
 
     @property
     def online(self) -> CpuSet:

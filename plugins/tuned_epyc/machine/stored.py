@@ -26,7 +26,13 @@ def to_json(topology: Topology) -> Dict[str, Any]:
         "irqs": topology.irqs,
         "cgroup_v1": topology.cgroup_v1,
         "complaints": list(topology.complaints),
+        **made_up_json(topology),
     }
+
+
+def made_up_json(topology: Topology) -> Dict[str, bool]:
+    """The field that marks any result for a made-up machine."""
+    return {"made_up": True} if topology.is_made_up else {}
 
 
 def from_json(data: Any) -> Topology:
@@ -48,6 +54,7 @@ def from_json(data: Any) -> Topology:
         irqs=field(data, "irqs", Optional[int]),
         cgroup_v1=field(data, "cgroup_v1", bool),
         complaints=tuple(field(data, "complaints", List[str])) if "complaints" in data else (),
+        is_made_up=field(data, "made_up", bool) if "made_up" in data else False,
     )
     # A node may have no CPUs, and a kernel may report no dies.
     levels.update(nodes=tuple(n.cpus for n in topology.nodes if n.cpus), dies=topology.dies or topology.sockets)

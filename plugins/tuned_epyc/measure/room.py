@@ -1,13 +1,10 @@
 """What a measurement may take: half of the memory that each node and our cgroup can spare, and the cgroup's quota."""
 
-import re
 from typing import Dict, Iterator, NamedTuple, Optional
 
-from tuned_epyc import cpulist
-from tuned_epyc.host import cgroups
+from tuned_epyc.host import cgroups, node_memory
 from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
-from tuned_epyc.units import KIB
 
 
 class Room(NamedTuple):
@@ -17,22 +14,9 @@ class Room(NamedTuple):
 
 
 def read(host: Host, topology: Topology) -> Room:
-    allowed = re.search(r"Mems_allowed_list:\s*(\S+)", host.get("/proc/self/status") or "")
-    ids = (node.id for node in topology.nodes if node.id is not None)
-    nodes = {n: _available(host, n) // 2 for n in ids if not allowed or n in cpulist.parse(allowed[1])}
+    nodes = {node: size // 2 for node, size in node_memory.available(host, topology).items()}
     half = min((max(spare, 0) // 2 for spare in _under_limits(host)), default=None)
     return Room(nodes, half, min(_quotas(host), default=None))
-
-
-def _available(host: Host, node: int) -> int:
-    """The kernel gives MemAvailable only for the whole machine. A node can spare its free memory and its page cache."""
-    whole = _sum(host.read("/proc/meminfo"), "MemAvailable")
-    own = host.get(f"/sys/devices/system/node/node{node}/meminfo")
-    return KIB * (min(whole, _sum(own, r"MemFree|Active\(file\)|Inactive\(file\)")) if own else whole)
-
-
-def _sum(text: str, names: str) -> int:
-    return sum(map(int, re.findall(rf"\b(?:{names}):? +([0-9]+)", text)))
 
 
 def _folders(host: Host, controller: str) -> Iterator[str]:
@@ -50,7 +34,7 @@ def _under_limits(host: Host) -> Iterator[int]:
         for name, used in (("max", "anon|shmem"), ("high", "anon|shmem"), ("limit_in_bytes", "total_rss|total_shmem")):
             limit = host.get(f"{folder}/memory.{name}") or ""
             if limit.isdecimal():
-                yield int(limit) - _sum(host.get(f"{folder}/memory.stat") or "", used)
+                yield int(limit) - node_memory.total(host.get(f"{folder}/memory.stat") or "", used)
 
 
 def _quotas(host: Host) -> Iterator[float]:

@@ -1,15 +1,15 @@
 """Which CPUs the jobs of `epyc-tune run` hold, shared by all users with no daemon.
 
 A claim is a symbolic link, which anyone can read whatever the umask is. Its name identifies a process, and its target
-is a CPU list, or the name of a workload. The claim counts while the process lives, and only if root or the process's
-own user made it. A file lock could not serve, since csh closes every descriptor.
+is a CPU list, the name of a workload, or a need of memory. The claim counts while the process lives, and only if root
+or the process's own user made it. A file lock could not serve, since csh closes every descriptor.
 """
 
 import contextlib
 import os
 import re
 from stat import S_IWOTH
-from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Tuple
 
 from tuned_epyc import cpulist
 from tuned_epyc.cpulist import CpuSet
@@ -23,7 +23,7 @@ FOLDER = "/run/tuned-epyc-claims"
 # Without the package, as in a checkout, this folder serves. With RemoveIPC=yes, logind empties it at a user's logout.
 WITHOUT_PACKAGE = "/dev/shm"
 
-JOB, WORKLOAD = "epyc-tune-claim", "epyc-tune-workload"
+JOB, WORKLOAD, NEED = "epyc-tune-claim", "epyc-tune-workload", "epyc-tune-needs"
 # After the prefix, a claim's name holds the pid namespace, the pid, and the process's start time.
 _NAME = re.compile(r"([a-z-]+)\.([0-9]+)\.([1-9][0-9]{0,6})\.([0-9]+)")
 
@@ -42,6 +42,15 @@ class Joined(NamedTuple):
 class Job(NamedTuple):
     user: int  # The uid that made the claim.
     cpus: CpuSet
+
+
+class Need(NamedTuple):
+    size: int  # In bytes, which lie evenly on the nodes.
+    nodes: FrozenSet[int]
+
+    @property
+    def target(self) -> str:
+        return f"{self.size}@{cpulist.to_text(self.nodes)}"
 
 
 def folder(host: Host) -> str:
@@ -69,6 +78,16 @@ def jobs(host: Host) -> Dict[int, Job]:
     return found
 
 
+def needs(host: Host) -> Dict[int, Need]:
+    """What each other job has said that it needs, by pid."""
+    found = {}
+    for pid, _, target in _of_others(host, NEED):
+        size, _at, nodes = target.partition("@")
+        with contextlib.suppress(UserError, ValueError):
+            found[pid] = Need(int(size), cpulist.parse(nodes))
+    return found
+
+
 def workloads(host: Host) -> Dict[int, Joined]:
     """The processes that were started as a workload, by pid."""
     return {pid: Joined(target, maker) for pid, maker, target in _of_others(host, WORKLOAD)}
@@ -85,7 +104,7 @@ def _of_others(host: Host, prefix: str) -> Iterator[Tuple[int, int, str]]:
 
 def ended(host: Host) -> List[str]:
     """The paths of the claims that will never count again."""
-    return [link.path for link in _links(host, JOB, WORKLOAD) if _is_over(host, link)]
+    return [link.path for link in _links(host, JOB, WORKLOAD, NEED) if _is_over(host, link)]
 
 
 def _is_over(host: Host, link: Link) -> bool:

@@ -68,7 +68,8 @@ def node_caption(node: Node) -> str:
 
 def title(topology: Topology) -> str:
     known = generations.generation(topology.processor)
-    return (topology.processor.name or "Unnamed processor") + (f" ({known.name})" if known else "")
+    name = (topology.processor.name or "Unnamed processor") + (f" ({known.name})" if known else "")
+    return f"{name}, made up" if topology.is_made_up else name
 
 
 def shape(topology: Topology) -> str:

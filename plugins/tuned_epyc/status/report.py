@@ -6,6 +6,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
 from tuned_epyc.host.interrupts import Irq
 from tuned_epyc.keeper import moves
+from tuned_epyc.machine import stored
 from tuned_epyc.owners import table
 from tuned_epyc.owners.table import Kind, Owner
 from tuned_epyc.owners.threads import Thread
@@ -127,6 +128,7 @@ def as_json(survey: Survey) -> Dict[str, Any]:
         "isolated_cpus": None if survey.cpus is None else cpus,
         "nics": None if survey.nics is None else [_nic_json(*item) for item in survey.nics.items()],
         "warnings": survey.warnings,
+        **stored.made_up_json(survey.plan.topology),
     }
 
 

@@ -8,7 +8,7 @@ from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import union
 from tuned_epyc.hypervisors import wishes
 from tuned_epyc.hypervisors.domain import Domain
-from tuned_epyc.machine import dies
+from tuned_epyc.machine import dies, stored
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import guests as defined_owners
 from tuned_epyc.planning.hugepages import SIZES
@@ -110,6 +110,7 @@ def as_json(plan: Plan, guests: Sequence[Guest], warnings: Sequence[str]) -> Dic
         "dies_guessed": dies.are_guessed(plan.topology),
         "guests": [_guest_json(guest) for guest in guests],
         "warnings": list(warnings),
+        **stored.made_up_json(plan.topology),
     }
 
 
@@ -176,10 +177,11 @@ def audit_text(domains: Sequence[Domain], faults: Sequence[Fault], colour: bool)
     return "\n".join([*lines, f"{units.count(len(names), 'guest')}, {units.count(len(faults), 'fault')}.{fix}"])
 
 
-def audit_json(domains: Sequence[Domain], faults: Sequence[Fault]) -> Dict[str, object]:
+def audit_json(topology: Topology, domains: Sequence[Domain], faults: Sequence[Fault]) -> Dict[str, object]:
     found = [dict(fault._asdict()) for fault in faults]
     return {
         "schema_version": SCHEMA_VERSION,
         "audited": _names([d for d in domains if not d.is_container]),
         "faults": found,
+        **stored.made_up_json(topology),
     }
