@@ -1,3 +1,3 @@
 """Plan, apply and verify Linux tuning for AMD EPYC."""
 
-VERSION = "1.5.0"
+VERSION = "1.6.0"
