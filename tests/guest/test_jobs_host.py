@@ -1,6 +1,7 @@
 """Three real MPIs, OpenMP and Slurm on the emulated EPYC. The tests are steps, and run in order."""
 
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -359,7 +360,9 @@ def test_in_a_slurm_job_exec_uses_srun(guest, options):
 
 
 def test_slurm_gives_a_job_its_need(guest):
-    assert "; 300 MiB on node " in out(guest, "srun -n1 -c2 --mem 300M epyc-tune run --cores auto --dry-run")
+    run = "epyc-tune run --cores auto --dry-run"
+    guest.run(f"cd /root; {SBATCH} -n2 -c2 --mem 300M --wrap '{run}; srun -c2 {run}'", timeout=180)
+    assert re.findall("; ([0-9]+) MiB on node ", out(guest, "cat /root/said")) == ["300", "150", "150"]
 
 
 WITH_GPUS = "export PATH=/root/cards:$PATH;"

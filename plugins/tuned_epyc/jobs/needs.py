@@ -1,8 +1,9 @@
 """Finds room for the memory that a job says it needs, beside what other jobs have said."""
 
 import contextlib
-import re
-from typing import Dict, FrozenSet, List, NamedTuple
+import os
+from itertools import accumulate
+from typing import Dict, FrozenSet, List, NamedTuple, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet, union
@@ -15,7 +16,18 @@ from tuned_epyc.machine.model import Topology
 from tuned_epyc.owners import claims
 from tuned_epyc.units import KIB
 
-Rooms = Dict[int, int]  # Bytes, by node.
+Room = Dict[int, int]  # Bytes, by node.
+
+
+class Rooms(NamedTuple):
+    """Unused memory counts first, because the kernel takes another node's before it evicts any page cache."""
+
+    unused: Room
+    with_cache: Room
+    outer: int = 0  # The need of a job inside which we run.
+
+
+NO_ROOMS = Rooms({}, {})
 
 
 class Home(NamedTuple):
@@ -28,59 +40,82 @@ class Home(NamedTuple):
 
 def rooms(host: Host, topology: Topology) -> Rooms:
     """What each node can spare, less the part of other jobs' needs that they have not yet taken."""
-    found = node_memory.available(host, topology)
+    both = [node_memory.available(host, topology, kinds) for kinds in (node_memory.UNUSED, node_memory.WITH_CACHE)]
+    outer = 0
     for pid, need in claims.needs(host).items():
-        for node in need.nodes.intersection(found):
-            found[node] -= max(need.size - _taken(host, pid), 0) // len(need.nodes)
-    return {node: max(room, 0) for node, room in found.items()}
+        family = _with_descendants(host, pid)
+        if os.getpid() in family:
+            outer = max(outer, need.size)
+            continue
+        rest = max(need.size - sum(_resident(host, each) for each in family), 0)
+        for room in both:
+            _book(room, need.nodes, rest)
+    return Rooms(both[0], both[1], outer)
 
 
-def _taken(host: Host, pid: int) -> int:
-    """The memory of a process and its descendants, since a job is often a script that starts the tool."""
-    size, waiting = 0, [pid]
-    while waiting:
-        folder = f"/proc/{waiting.pop()}"
-        size += KIB * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*([0-9]+)", host.get(f"{folder}/status") or "")))
-        for thread in host.names(f"{folder}/task"):
+def _book(room: Room, nodes: FrozenSet[int], size: int) -> None:
+    """Each node bears an equal share. What a full node cannot bear goes to the others."""
+    fullest_first = sorted(nodes.intersection(room), key=room.__getitem__)
+    for done, node in enumerate(fullest_first):
+        share = min(room[node], size // (len(nodes) - done))
+        room[node] -= share
+        size -= share
+
+
+def _with_descendants(host: Host, pid: int) -> List[int]:
+    """A job is often a script that starts the tool."""
+    found = [pid]
+    for each in found:
+        for thread in host.names(f"/proc/{each}/task"):
             with contextlib.suppress(OSError):
-                waiting += map(int, host.read(f"{folder}/task/{thread}/children").split())
-    return size
+                found += map(int, host.read(f"/proc/{each}/task/{thread}/children").split())
+    return found
 
 
-def roomy(topology: Topology, pool: CpuSet, count: int, size: int, free: Rooms) -> CpuSet:
-    """The part of the pool on nodes that have the room, if that part has `count` cores. Otherwise the whole pool."""
-    cpus = pool & union(node.cpus for node in topology.nodes if node.id in free and free[node.id] >= size)
-    return cpus if len(topology.cores_in(cpus)) >= count else pool
+def _resident(host: Host, pid: int) -> int:
+    return KIB * node_memory.total(host.get(f"/proc/{pid}/status") or "", "RssAnon|RssShmem")
+
+
+def pools(topology: Topology, pool: CpuSet, count: int, size: int, free: Rooms) -> List[CpuSet]:
+    """The parts of the pool that have `count` cores, with the best for the job's memory first, and the whole last."""
+    groups = [[node for node, room in free.unused.items() if room >= size], _fewest(size, free.with_cache)[1]]
+    parts = [pool & union(node.cpus for node in topology.nodes if node.id in group) for group in groups]
+    return list(dict.fromkeys([*(part for part in parts if size and len(topology.cores_in(part)) >= count), pool]))
+
+
+def _fewest(size: int, room: Room) -> Tuple[int, List[int]]:
+    """How many nodes hold the size, and those from which any that many will do."""
+    largest = sorted(room, key=room.__getitem__, reverse=True)
+    count = min(sum(total < size for total in accumulate(room[node] for node in largest)) + 1, len(room))
+    even = [node for node in largest if room[node] * count >= size]
+    return count, even if len(even) >= count else largest[:count]
 
 
 def home(topology: Topology, cpus: CpuSet, size: int, free: Rooms, asked: str = "") -> Home:
     """The job's own nodes, or else the nearest node with room, or else the fewest nodes. `asked` is --memory."""
-    policy = (memory.interleaved if asked == "interleave" else memory.local)(topology, cpus)
+    policy, room = (memory.interleaved if asked == "interleave" else memory.local)(topology, cpus), free.with_cache
     own = policy.nodes or memory.nodes_with_memory(topology, cpus)
-    if not size or (own and _hold(own, size, free)):
+    if not size or (own and _hold(own, size, room)):
         return Home(policy, own)
     need = f"the {units.human_size(size)} that the job needs"
-    if asked or not free:
+    if asked or not room:
         return Home(policy, own, Warnings(f"The nodes of --memory {asked or 'local'} do not have {need} free."))
-    nearest = _nearest_first(topology, cpus, free)
-    for node in (node for node in nearest if free[node] >= size):
-        only = frozenset([node])
-        away = f"Only another node than its cores' has {need} free, so its memory goes to node {node}."
-        return Home(Policy(Mode.PREFERRED, only), only, Warnings(None if node in own else away))
-    spans = (frozenset([node for node in nearest if free[node] >= size / n][:n]) for n in range(2, len(free) + 1))
-    nodes = next((span for span in spans if len(span) > 1 and _hold(span, size, free)), frozenset(free))
-    spread = f"No node has {need} free, so its memory is spread over nodes {cpulist.to_text(nodes)}."
-    total = sum(free.values())
-    short = f"Only {units.human_size(total)} is free in all, against {need}, so it may swap or be killed."
-    if len(nodes) == 1:
-        return Home(policy, nodes, Warnings(short))
-    return Home(Policy(Mode.INTERLEAVE, nodes), nodes, Warnings(spread, short if total < size else None))
+    (count, suitable), total = _fewest(size, room), sum(room.values())
+    nodes = frozenset([node for node in _nearest_first(topology, cpus, room) if node in suitable][:count])
+    named = cpulist.to_text(nodes)
+    lack = f"Only {units.human_size(total)} is free in all, against {need}, so it may swap or be killed."
+    short = lack if total < size else None
+    if count > 1:
+        spread = f"No node has {need} free, so its memory is spread over nodes {named}."
+        return Home(Policy(Mode.INTERLEAVE, nodes), nodes, Warnings(spread, short))
+    away = f"Only another node than its cores' has {need} free, so its memory goes to node {named}."
+    return Home(Policy(Mode.PREFERRED, nodes), nodes, Warnings(short or (None if nodes <= own else away)))
 
 
-def _hold(nodes: FrozenSet[int], size: int, free: Rooms) -> bool:
+def _hold(nodes: FrozenSet[int], size: int, free: Room) -> bool:
     return all(free.get(node, 0) >= size / len(nodes) for node in nodes)
 
 
-def _nearest_first(topology: Topology, cpus: CpuSet, free: Rooms) -> List[int]:
+def _nearest_first(topology: Topology, cpus: CpuSet, free: Room) -> List[int]:
     own, by_id = topology.nodes_of(cpus), {node.id: node for node in topology.nodes}
     return sorted(free, key=lambda n: (min(topology.distance(node, by_id[n]) for node in own), -free[n]))

@@ -1,17 +1,20 @@
 """How many cores, and how much memory, the batch system gave this job on this host, for `run --cores auto`."""
 
+import os
 import re
 import socket
 from typing import List, Mapping, Sequence, Tuple
 
 from tuned_epyc import cpulist, units
 from tuned_epyc.cpulist import CpuSet
-from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, quoted
+from tuned_epyc.errors import NO_WARNINGS, UserError, Warnings, located, quoted
+from tuned_epyc.host.system import Host
 from tuned_epyc.machine.model import Topology
 
 Environment = Mapping[str, str]
 
 _FIX = "Give the count yourself, as in --cores 4."
+_LSF_MEMORY = re.compile(r"rusage\[[^\]]*?\bmem=([0-9]{1,12}(?:\.[0-9]{1,6})?)([KMGT]B?)?(/task)?")
 
 
 def cores(environment: Environment, topology: Topology, pool: CpuSet) -> Tuple[int, Warnings]:
@@ -42,10 +45,20 @@ def memory(environment: Environment) -> int:
             int("0" + re.split(r"[^0-9]", environment.get(f"SLURM_{n}", ""))[0][:12]) for n in names
         )
         return (whole or each * cpus) * units.MIB // max(tasks, 1)
-    reserved = re.search(
-        r"rusage\[[^\]]*?\bmem=([0-9]{1,12}(?:\.[0-9]{1,6})?)", environment.get("LSB_EFFECTIVE_RSRCREQ", "")
-    )
-    return units.parse_size(reserved.group(1) + environment.get("LSF_UNIT_FOR_LIMITS", "MB")) if reserved else 0
+    reserved = _LSF_MEMORY.search(environment.get("LSB_EFFECTIVE_RSRCREQ", ""))
+    if not reserved:
+        return 0
+    number, unit, per_task = reserved.groups()
+    with located("LSF's rusage[mem]"):
+        size = units.parse_size(number + (unit or _lsf_unit(environment)))
+    return size * _lsf(environment) if per_task else size
+
+
+def _lsf_unit(environment: Environment) -> str:
+    """A site sets the unit in lsf.conf, and the job is told only where that file is."""
+    text = Host().get(os.path.join(environment.get("LSF_ENVDIR", "/etc"), "lsf.conf")) or ""
+    configured = re.findall(r"""(?m)^\s*LSF_UNIT_FOR_LIMITS\s*=\s*["']?(\w+)""", text)
+    return environment.get("LSF_UNIT_FOR_LIMITS") or ["MB", *configured][-1]
 
 
 def _slurm(environment: Environment, topology: Topology, limit: int) -> int:

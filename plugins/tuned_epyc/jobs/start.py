@@ -33,24 +33,26 @@ def claim(host: Host, machine: Topology, pool: Pool, wish: Wish, dry_run: bool) 
     """
     busy = busy_cpus(host, pool.cpus - union([*pool.unclaimed, *claims.held(host)]))
 
-    def choose() -> Tuple[Choice, Home]:
-        free = needs.rooms(host, machine) if wish.size else {}
-        size = 0 if wish.memory == "interleave" else wish.size
-        cpus = needs.roomy(machine, pool.cpus, wish.cores or 1, size, free) if size else pool.cpus
-        chosen = choice.choose(machine, cpus, wish.cores, [*pool.unclaimed, *claims.held(host)], busy)
-        return chosen, needs.home(machine, chosen.cpus, wish.size, free, wish.memory)
+    def choose() -> Tuple[Choice, Home, int]:
+        free = needs.rooms(host, machine) if wish.size else needs.NO_ROOMS
+        size, taken = 0 if wish.memory == "interleave" else wish.size, [*pool.unclaimed, *claims.held(host)]
+        parts = needs.pools(machine, pool.cpus, wish.cores or 1, size, free)
+        choices = (choice.choose(machine, part, wish.cores, taken, busy) for part in parts)
+        chosen = min(choices, key=lambda each: len(each.shared))  # A shared core costs more than distant memory.
+        return chosen, needs.home(machine, chosen.cpus, wish.size, free, wish.memory), free.outer
 
     if dry_run:
-        (chosen, home), problem = choose(), ""
+        (chosen, home, _), problem = choose(), ""
     else:
         try:
             with claiming.locked(host) as alone:
-                (chosen, home), problem = choose(), "" if alone else "Another process keeps the claims locked"
+                (chosen, home, outer), problem = choose(), "" if alone else "Another process keeps the claims locked"
                 claiming.take(host, claims.JOB, cpulist.to_text(chosen.cpus))
-                if wish.size:
+                if wish.size > outer:
                     claiming.add(host, claims.NEED, claims.Need(wish.size, home.nodes).target)
         except OSError as error:
-            (chosen, home), problem = choose(), f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
+            chosen, home, _ = choose()
+            problem = f"Cannot record the claim in {claims.folder(host)} ({error.strerror})"
     shared = cpulist.to_text(chosen.shared)
     sharing = shared and f"Too few cores are free: the job shares CPUs {shared} with others."
     return chosen, home, Warnings(problem and f"{problem}, so jobs may share cores.", sharing, home.warnings)

@@ -45,7 +45,7 @@ class Job(NamedTuple):
 
 
 class Need(NamedTuple):
-    size: int  # In bytes, which lie evenly on the nodes.
+    size: int  # In bytes, on all the nodes together.
     nodes: FrozenSet[int]
 
     @property
