@@ -64,6 +64,12 @@ def test_a_launchers_options_come_first_and_the_programs_arguments_last(pin, for
         (OPEN_MPI, "--exec -- a : b", "a second program"),
         (OPEN_MPI, "--exec --format json -- a", "cannot start --format json"),
         (OPEN_MPI, "--exec --format omp -- a", "Leave out --topology"),
+        (OPEN_MPI, "--exec --launcher-arg -- a", "expected one argument"),
+        (OPEN_MPI, "--exec a --launcher-arg -v", "stands after the program"),
+        (OPEN_MPI, "--exec --launcher-arg=-np --launcher-arg 1 -- a", "pin's own options"),
+        (OPEN_MPI, "--exec --launcher-arg=-x --launcher-arg OMP_NUM_THREADS=5 -- a", "env OMP_NUM_THREADS=VALUE"),
+        (MPICH, "--exec --launcher-arg=-genv --launcher-arg OMP_NUM_THREADS -- a", "env OMP_NUM_THREADS=VALUE"),
+        (OPEN_MPI, "--exec --format srun --launcher-arg=--cpu-bind=none -- a", "the layout sets too"),
         (OPEN_MPI, "--launcher-arg -v", "has no launcher"),
     ],
 )

@@ -123,5 +123,12 @@ def test_pin_places_ranks_beside_the_jobs_gpus(tmp_path):
     # A login shell's variable is about its own machine.
     assert len(placed()) == 4
     assert "may use none" in pin("json", SLURM_JOB_ID="1", CUDA_VISIBLE_DEVICES="").stderr
+    assert "cannot tell which" in pin("json", SLURM_JOB_ID="1", CUDA_VISIBLE_DEVICES="0,1").stderr
+    assert "named no GPU" not in pin("json", SLURM_JOB_ID="1").stderr
     assert "on its other nodes" in pin("srun", SLURM_JOB_ID="1", SLURM_JOB_NUM_NODES="2").stderr
     assert "srun --gpu-bind=none " in pin("srun", SLURM_JOB_ID="1", SLURM_GPUS_PER_TASK="1").stdout
+
+
+def test_a_batch_job_that_was_given_no_gpu_is_told_that_it_uses_all(tmp_path):
+    options = ("--topology", four(tmp_path, H200), "--profile", "hpc", "--ranks-per", "gpu")
+    assert "named no GPU" in epyc_tune("pin", *options, env={**os.environ, "SLURM_JOB_ID": "1"}).stderr

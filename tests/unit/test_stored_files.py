@@ -106,9 +106,9 @@ def with_new_fields(data):
 
 
 def command(*words):
-    """Runs in this process, and lets a UserError through."""
+    """Runs in this process, and lets a UserError through. A command keeps its machine in its arguments."""
     args = build_parser(words[:1]).parse_args([str(word) for word in words])
-    return lambda: args.handler(args)
+    return lambda: args.handler(copy.copy(args))
 
 
 def outcome(consumer, path):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -87,6 +88,9 @@ def test_a_setting_that_the_part_cannot_have_is_refused(topology, settings, mess
     [
         ("9654", "does not describe a machine"),
         ("2x EPYC 9654", "does not describe a machine"),
+        ("2 7702", "does not describe a machine"),
+        ("processor=siena sockets=2 ccxs=8 cores=8", "Siena cannot have"),
+        ("processor=naples ccxs=4 cores=4", "a multiple of 8"),
         ("processor=genoa cores=8", "ccxs is missing"),
         ("processor=genoa ccxs=12 cores=96", "cores in a CCX"),
         ("processor=milan ccxs=12 cores=8", "from 1 to 8"),
@@ -108,10 +112,24 @@ def test_every_result_says_that_it_is_made_up(command, source):
     assert done.stderr.count("This machine is made up") == 1
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"vm --vcpus 4 --memory 8G --format {form}" for form in ("libvirt", "qemu", "proxmox", "xen", "nova")),
+        *(f"plan --profile lowlatency --set isolation=dynamic --format {form}" for form in ("kubelet", "openshift")),
+        *(f"pin --format {form}" for form in ("slurm", "omp", "rankfile")),
+    ],
+)
+def test_a_file_says_so_too_in_a_comment(command):
+    text = epyc_tune(*command.split(), "--topology", SMALL).stdout
+    assert re.match(r"(#!/bin/sh\n)?(#|<!--) This machine is made up", text) and "\n#!" not in text
+
+
+@pytest.mark.parametrize("source", [SMALL, "pack:2 l3:4 core:4 pu:2"])
 @pytest.mark.parametrize("command", ["pin --exec -- true", "vm --all --apply", "vm --all --undo"])
-def test_nothing_is_started_or_applied(command):
+def test_nothing_is_started_or_applied(command, source):
     name, *rest = command.split()
-    done = epyc_tune(name, "--topology", SMALL, *rest)
+    done = epyc_tune(name, "--topology", source, *rest)
     assert (done.returncode, done.stdout) == (2, "") and "cannot act on a machine that is made up" in done.stderr
 
 

@@ -16,7 +16,7 @@ from tuned_epyc.bios.wants import Known
 from tuned_epyc.cli import options
 from tuned_epyc.errors import EXIT_FAILED, EXIT_OK, UserError, Warnings
 from tuned_epyc.host.system import Host
-from tuned_epyc.machine import generations, hwloc
+from tuned_epyc.machine import generations, hwloc, stored
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles, settings
 from tuned_epyc.render import terminal
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "text":
         text = output.to_text(found, args.output is None and terminal.wants_colour(sys.stdout))
     elif args.format == "json":
-        text = json.dumps(output.to_json(found, warnings), indent=2)
+        text = json.dumps({**output.to_json(found, warnings), **stored.made_up_json(topology)}, indent=2)
     else:
         text = json.dumps(found.change.body, indent=2)
         warnings = Warnings(warnings, output.sending(found), found.change.notes, output.left_out(found))

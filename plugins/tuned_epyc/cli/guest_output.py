@@ -77,7 +77,7 @@ def launches(args: argparse.Namespace, result: Result, hypervisor: Hypervisor) -
 
 
 def deliver(args: argparse.Namespace, names: Sequence[str], texts: Sequence[str]) -> Warnings:
-    hypervisor = hypervisors.named(args.format)
+    hypervisor, texts = hypervisors.named(args.format), [options.marked(args, text) for text in texts]
     if args.output is not None:
         _save(
             args.output, {f"{name}{hypervisor.suffix}": text for name, text in zip(names, texts)}, hypervisor.file_mode

@@ -84,13 +84,12 @@ def record_value(given: Dict[str, object], option: str, value: object) -> None:
 
 def _with_values_attached(argv: List[str]) -> List[str]:
     """argparse would take the value in `--launcher-arg -x` for an option of ours."""
-    words: List[str] = []
-    rest = iter(argv)
-    for word in rest:
-        if word == "--":
-            return [*words, word, *rest]
-        value = next(rest, None) if word == "--launcher-arg" else None
-        words.append(word if value is None else f"{word}={value}")
+    words = argv[:1]
+    for word in argv[1:]:
+        if argv[0] == "pin" and words[-1] == "--launcher-arg" and "--" not in [*words, word]:
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
     return words
 
 

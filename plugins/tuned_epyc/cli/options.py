@@ -28,6 +28,7 @@ from tuned_epyc.verify.report.archive import Report
 THIS_MACHINE = {"topology": None, "profile": None, "config": None, "set": (), "workloads": None}
 # With --as alone, this is the value of --topology. The machine is then planned offline, but with its own files.
 HERE = "this machine"
+_MADE_UP = "This machine is made up. Plan again on the real one before you use the result."
 
 
 def add_topology(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ class _WhatIf(argparse.Action):
     """Settings add up. They also make the command plan offline, so that nothing acts on a machine that is made up."""
 
     def __call__(self, parser: object, args: argparse.Namespace, value: Any, option: Optional[str] = None) -> None:
-        args.what_if = ",".join([*filter(None, [getattr(args, "what_if", None)]), value])
+        args.what_if = [*(getattr(args, "what_if", None) or []), value]
         args.topology = HERE if getattr(args, "topology", None) is None else args.topology
 
 
@@ -51,8 +52,16 @@ def has_own_files(args: argparse.Namespace) -> bool:
 
 
 def refuse_made_up(args: argparse.Namespace, what: str) -> None:
-    if args.topology is not None and load(args)[0].is_made_up:
+    if args.topology is not None and (load(args)[0].is_made_up or hwloc.is_description(args.topology)):
         raise UserError(f"{what} cannot act on a machine that is made up", f"Leave out {what}, or --as and --topology.")
+
+
+def marked(args: argparse.Namespace, text: str) -> str:
+    """A file for a made-up machine says so in a comment, since it outlasts the warning."""
+    if args.topology is None or not load(args)[0].is_made_up:
+        return text
+    comment = f"<!-- {_MADE_UP} -->" if text.startswith("<") else f"# {_MADE_UP}"
+    return re.sub(r"\A((#!|<\?xml).*\n)?", lambda first: f"{first[0]}{comment}\n", text)
 
 
 def add_plan(parser: argparse.ArgumentParser, default: str) -> None:
@@ -161,7 +170,7 @@ def load(args: argparse.Namespace) -> Tuple[Topology, Optional[Report]]:
     if "machine" not in args:
         topology, report = _read(None if has_own_files(args) else args.topology)
         settings = getattr(args, "what_if", None)
-        args.machine = (topology if settings is None else what_if.under(topology, settings)), report
+        args.machine = (topology if settings is None else what_if.under(topology, ",".join(settings))), report
         warn(_about_made_up(topology, args.machine[0]))
     found: Tuple[Topology, Optional[Report]] = args.machine
     return found
@@ -173,7 +182,7 @@ def _about_made_up(before: Topology, after: Topology) -> Warnings:
         for old, new in zip(before.devices, after.devices)
     )
     return Warnings(
-        "This machine is made up, so the result cannot be applied or started." if after.is_made_up else None,
+        _MADE_UP if after.is_made_up else None,
         "It is not known which new node each device is on, so each counts as near several." if is_vague else None,
     )
 

@@ -23,7 +23,7 @@ from tuned_epyc.jobs.layout import Layout, Request
 from tuned_epyc.jobs.pool import Pool
 from tuned_epyc.jobs.ranks import Level
 from tuned_epyc.jobs.slurm_conf import SocketKind
-from tuned_epyc.machine import gpus, hwloc
+from tuned_epyc.machine import gpus
 from tuned_epyc.machine.gpus import Gpu
 from tuned_epyc.machine.model import Topology
 from tuned_epyc.planning import profiles
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     plan = plan if args.topology is None else plan.once_booted()  # Another machine will have booted with the plan.
     if args.format in pin_slurm.FORMATS:
         text, warnings = pin_slurm.text(args, plan, options.topology_from(args))
-        print(text)
+        print(options.marked(args, text))
         options.warn(warnings)
         return EXIT_OK
     if args.ranks_per == Level.GPU and args.topology is None:
@@ -135,6 +135,12 @@ def _gpus(args: argparse.Namespace, topology: Topology) -> List[Gpu]:
     if is_part and _hosts(args) > 1 and scope.in_batch_job():
         problem = "the job has only some of this node's GPUs, and may have other ones on its other nodes"
         raise UserError(problem, "Ask for whole nodes with all their GPUs, or for one node.")
+    if is_part and not is_here and all(gpu.number < len(given) for gpu in given):
+        problem = "a job that has some of a node's GPUs may number them from 0, so a capture cannot tell which they are"
+        raise UserError(problem, "Run pin on the node, without --topology.")
+    if given and are_all and scope.in_batch_job() and not given_gpus.are_named(os.environ):
+        fix = "If other jobs share the node, ask for GPUs, as with sbatch --gres=gpu:4."
+        options.warn([f"The batch system has named no GPU for this job, so it uses all of the node's. {fix}"])
     return given
 
 
@@ -149,6 +155,8 @@ def _check_command(args: argparse.Namespace) -> None:
     if command and command[0].startswith("-"):
         fix = "Put pin's options before --, and give the launcher's with --launcher-arg."
         raise UserError(f"{quoted(command[0])} is an option, not a program", fix)
+    if stray != "--" and any(word.startswith("--launcher-arg") for word in command):
+        raise UserError("--launcher-arg stands after the program", "Put pin's options first, and then --.")
     if args.exec and not command:
         raise UserError("--exec needs a program", "Give it after --, as in `--exec -- ./solver input.dat`.")
     if command and not args.exec and args.format not in _TAKE_A_COMMAND:
@@ -191,7 +199,7 @@ def _check_start(args: argparse.Namespace) -> None:
     if args.format not in (*Launcher, "omp"):
         raise UserError(f"--exec cannot start --format {args.format}", f"Use one of: {', '.join(Launcher)}, omp.")
     options.refuse_made_up(args, "--exec")
-    if args.topology is not None and (args.format == "omp" or hwloc.is_description(args.topology)):
+    if args.topology is not None and args.format == "omp":
         fix = "Leave out --topology. With a launcher, it may be a capture of the hosts that run the ranks."
         raise UserError("--exec cannot start a layout for that --topology", fix)
 
@@ -242,7 +250,7 @@ def _launch(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
     total = args.ranks or (args.hosts * len(layout.ranks) if args.hosts else None)
     launch = launchers.line(Launcher(args.format), layout, _visible(pool, layout), plan, total)
     ours = launchers.for_slurms_gpus(os.environ) if args.format == Launcher.SRUN and layout.ranks[0].gpu else []
-    return launchers.with_options(launch, [*launchers.options_from(args.launcher_arg), *ours])
+    return launchers.with_options(launchers.with_options(launch, ours), launchers.options_from(args.launcher_arg))
 
 
 def _openmp(args: argparse.Namespace, pool: Pool, layout: Layout) -> Variables:
@@ -260,9 +268,9 @@ def _output(args: argparse.Namespace, plan: Plan, pool: Pool, layout: Layout) ->
             return f"# {launch.caption}: {launchers.quote(launch.words)} PROGRAM\n{launchers.exports(launch.variables)}"
         return launchers.command_line(launch, command)
     if args.format == "omp":
-        return launchers.exports(_openmp(args, pool, layout))
+        return options.marked(args, launchers.exports(_openmp(args, pool, layout)))
     if args.format == "rankfile":
-        return launchers.rankfile(layout, _visible(pool, layout))
+        return options.marked(args, launchers.rankfile(layout, _visible(pool, layout)))
     if args.format == "appfile":
         return launchers.appfile(layout, command or ["./a.out"])
     if args.format == "cpulist":

@@ -57,6 +57,6 @@ def _for_cluster(args: argparse.Namespace, plan: Plan) -> int:
     minor = kubernetes.minor_version(version)
     kubernetes.check_fits(plan, [workload.name for workload in ownership.asked_for(args)])
     document, warnings = _FOR_CLUSTERS[args.format](plan, minor)
-    print(document)
+    print(options.marked(args, document))
     options.warn([*plan.warnings, *warnings])
     return EXIT_OK

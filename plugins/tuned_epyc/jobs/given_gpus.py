@@ -11,7 +11,12 @@ Environment = Mapping[str, str]
 _CUDA, _ROCR = gpus.VARIABLES[NVIDIA], gpus.VARIABLES[AMD]
 # HIP and OpenCL pick from what ROCR_VISIBLE_DEVICES leaves, by these variables.
 _ABOVE_ROCR = ("HIP_VISIBLE_DEVICES", _CUDA, "GPU_DEVICE_ORDINAL")
+_BY_SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_GPU = ("", "-1", "NoDevFiles", "none", "void")
+
+
+def are_named(environment: Environment) -> bool:
+    return any(name in environment for name in (_ROCR, *_ABOVE_ROCR, *_BY_SLURM))
 
 
 def among(environment: Environment, usable: Sequence[Gpu], are_all: bool) -> List[Gpu]:
@@ -19,7 +24,7 @@ def among(environment: Environment, usable: Sequence[Gpu], are_all: bool) -> Lis
     nvidia, amd = ([gpu for gpu in usable if gpu.device.vendor == maker] for maker in (NVIDIA, AMD))
     above = tuple(name for name in _ABOVE_ROCR if name in environment and not (nvidia and name == _CUDA))
     # Slurm can be told to set no variable of a runtime. It still sets these.
-    by_slurm = next((name for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if name in environment), None)
+    by_slurm = next((name for name in _BY_SLURM if name in environment), None)
     if by_slurm and are_all and not any(name in environment for name in (_ROCR, *_ABOVE_ROCR)):
         return _named(environment, by_slurm, list(usable))
     _check_order(environment, nvidia)

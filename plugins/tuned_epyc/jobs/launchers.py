@@ -85,7 +85,17 @@ def line(launcher: Launcher, layout: Layout, visible: CpuSet, plan: Plan, total:
 
 def with_options(launch: Launch, options: Sequence[str]) -> Launch:
     """They go right after the launcher's name, since its later words may be a wrapper that starts each rank."""
+    ours = {*_names(launch.words), *launch.variables, "n", "c"} - {"x"}
+    for name in (name for name in _names(options) if name in ours):
+        fix = f"For another value, start the program as `env {name}=VALUE PROGRAM`."
+        fix = fix if name.isupper() else "Leave it out, and shape the layout with pin's own options."
+        raise UserError(f"--launcher-arg sets {quoted(name)}, which the layout sets too", fix)
     return launch._replace(words=[launch.words[0], *options, *launch.words[1:]])
+
+
+def _names(words: Sequence[str]) -> List[str]:
+    """The options and the variables among a launcher's words."""
+    return [word.lstrip("-").partition("=")[0] for word in words if re.match(r"-|(OMP|I_MPI)_", word)]
 
 
 def options_from(values: Sequence[str]) -> List[str]:

@@ -124,7 +124,7 @@ def _input_options(source: str) -> List[str]:
             fix = "Name the folder that holds sys/ and proc/, as hwloc-gather-topology makes it."
             raise UserError(f"the folder {source} is not a sysfs snapshot", fix)
         return ["--if", "fsroot", "--input", os.path.abspath(source)]
-    if re.fullmatch(r"(?i)\s*([0-9] ?x ?)?(epyc ?)?[0-9][0-9a-z]*\s*", source):
+    if re.fullmatch(r"(?i)\s*([0-9] ?x ?|[12] (?=[0-9]{4}))?(epyc ?)?[0-9][0-9a-z]*\s*", source):
         problem = f"{quoted(source)} is no file, and a processor's model does not describe a machine"
         raise UserError(problem, f"Give its shape, as in --topology '{what_if.EXAMPLE}' for two EPYC 9654.")
     if not re.search(r":\s*[0-9]|^[0-9 ]+$", source):

@@ -30,12 +30,13 @@ def described(text: str) -> Topology:
         words = _words(text, [*_SHAPE, *_SETTINGS])
         processor = generations.processor_named(words["processor"]) if "processor" in words else Processor()
         known = generations.generation(processor)
-        sockets = _count({"sockets": "1", **words}, "sockets", _MOST_SOCKETS, "EPYC")
+        most, part = (1, "Siena") if words.get("processor") == "siena" else (_MOST_SOCKETS, "EPYC")
+        sockets = _count({"sockets": "1", **words}, "sockets", most, part)
         ccxs = _count(words, "ccxs", (known and known.most_ccxs) or 32, known.name if known else "EPYC")
         cores = _count(words, "cores", (known and known.cores_per_ccx) or 32, known.name if known else "EPYC")
         nodes = 4 if known and known.name == "Naples" else 1
-        if known and ccxs % max(known.ccxs_per_die, nodes):
-            step = max(known.ccxs_per_die, nodes)
+        if known and ccxs % (known.ccxs_per_die * nodes):
+            step = known.ccxs_per_die * nodes
             raise UserError(f"a socket of {known.name} cannot have {ccxs} CCXs", f"Give a multiple of {step}.")
         memory = units.parse_size(words["memory"]) // (sockets * nodes) if "memory" in words else None
         total = sockets * ccxs * cores
