@@ -85,6 +85,7 @@ def line(launcher: Launcher, layout: Layout, visible: CpuSet, plan: Plan, total:
 
 def with_options(launch: Launch, options: Sequence[str]) -> Launch:
     """They go right after the launcher's name, since its later words may be a wrapper that starts each rank."""
+    # -n and -c are short for counts that the layout sets. Open MPI's -x can be given once for each variable.
     ours = {*_names(launch.words), *launch.variables, "n", "c"} - {"x"}
     for name in (name for name in _names(options) if name in ours):
         fix = f"For another value, start the program as `env {name}=VALUE PROGRAM`."

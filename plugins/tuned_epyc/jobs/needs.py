@@ -20,7 +20,7 @@ Room = Dict[int, int]  # Bytes, by node.
 
 
 class Rooms(NamedTuple):
-    """Unused memory counts first, because the kernel takes another node's before it evicts any page cache."""
+    """Unused memory counts first, since the kernel would rather use another node than evict page cache."""
 
     unused: Room
     with_cache: Room
@@ -84,7 +84,7 @@ def pools(topology: Topology, pool: CpuSet, count: int, size: int, free: Rooms) 
 
 
 def _fewest(size: int, room: Room) -> Tuple[int, List[int]]:
-    """How many nodes hold the size, and those from which any that many will do."""
+    """The least count of nodes that together hold the size, and the nodes that can be among them."""
     largest = sorted(room, key=room.__getitem__, reverse=True)
     count = min(sum(total < size for total in accumulate(room[node] for node in largest)) + 1, len(room))
     even = [node for node in largest if room[node] * count >= size]
